@@ -1,0 +1,1 @@
+ops::walk_elements(args, place);

@@ -1,0 +1,26 @@
+// cap * tanh(x / cap), for the softcap map, for tanh itself and for capped scores.
+
+namespace ops {
+
+struct Capped {
+  float value;
+  float slope;  // d value / d x
+};
+
+// The exponential form cancels near 0, where a minimax polynomial (relative
+// error 4e-8) takes over. Every step is an explicit fma or a lone product, so
+// that all kernels get the same bits from the same x.
+inline Capped capped(float x, float cap, float inverse_cap) {
+  const float a = fabs(x);
+  const float u = a * inverse_cap, u2 = u * u;
+  const float r = inverse(two_to(u * 2.88539008f) + 1.0f);
+  float p = fma(u2, -0.00476948498f, 0.0196649078f);
+  p = fma(u2, p, -0.0533902571f);
+  p = fma(u2, p, 0.133265212f);
+  p = fma(u2, p, -0.333330691f);
+  const float near_zero = fma(a * u2, p, a), far_out = fma(-2.0f * cap, r, cap);
+  const Capped result = {copysign(u < 0.75f ? near_zero : far_out, x), r * fma(r, -4.0f, 4.0f)};
+  return result;
+}
+
+}  // namespace ops

@@ -1,0 +1,260 @@
+"""Runs the row ops of `msl/rows/` on the row and column engines."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_ops.kernels import plans
+from mlx_ops.kernels.backends import Site
+from mlx_ops.kernels.launch import (
+    MAX_RANK,
+    TYPE_NAMES,
+    Arrays,
+    Program,
+    Shape,
+    defines,
+    launcher,
+    text,
+    typedefs,
+)
+from mlx_ops.kernels.tuning import Tier, Tuning, tuning_for
+
+_TEAMS = {"LANES": 0, "GROUP": 1, "CLUSTER": 2, "SPLIT": 3, "COLUMNS": 4}
+_FULL_SIZE = ("x", "other", "mask", "out")
+_LONG_INDEX = 1 << 30  # from this row length on, a column plus a stride can overflow an int
+
+Named = tuple[tuple[str, mx.Dtype], ...]
+
+
+class Scoring(NamedTuple):
+    """The first step of every row op: scale, cap, mask."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    causal: bool = False
+
+
+class Span(NamedTuple):
+    """A row is `axes` adjacent axes, followed by `trailing` others."""
+
+    axes: int = 1
+    trailing: int = 0
+
+    def split(self, shape: Shape) -> tuple[Shape, Shape, Shape]:
+        stop = len(shape) - self.trailing
+        return shape[: stop - self.axes], shape[stop - self.axes : stop], shape[stop:]
+
+
+class RowOp(NamedTuple):
+    """A file of `msl/rows/`. `msl/scores.h` gives the meaning of each field."""
+
+    name: str
+    extras: int = 0
+    weighted: int = 0
+    reduces: bool = True
+    skips_rows: bool = False
+    to_mask: bool = False
+    needs: tuple[str, ...] = ()
+
+
+class Output(NamedTuple):
+    """`out` has the shape of `x`. Any other has a value of shape `each` for every row."""
+
+    name: str
+    dtype: mx.Dtype
+    each: Shape = ()
+
+
+class _Variant(NamedTuple):
+    """What is compiled in. Lengths, scales and caps are not."""
+
+    op: RowOp
+    capped: bool
+    causal: bool
+    span: Span
+    tier: Tier
+    width: int
+    chunks: int
+    looped: bool
+    long_index: bool
+
+
+@cache
+def _program(variant: _Variant, inputs: Named, outputs: Named) -> Program:
+    op, tier, dtypes = variant.op, variant.tier, dict(inputs + outputs)
+    first_pass = "partials" in dict(outputs)
+    constants = {
+        **_TEAMS,
+        "TEAM": tier.team,
+        "THREADS": tier.threads,
+        "PARTS": tier.parts,
+        "WIDTH": variant.width,
+        "CHUNKS": variant.chunks,
+        "LOOPED": variant.looped,
+        "FIRST_PASS": first_pass,
+        "AXES": variant.span.axes,
+        "TRAILING": variant.span.trailing,
+        "CAPPED": variant.capped,
+        "CAUSAL": variant.causal,
+        "EXTRAS": op.extras,
+        "WEIGHTED": op.weighted,
+        "REDUCES": op.reduces,
+        "SKIPS_ROWS": op.skips_rows,
+        "TO_MASK": op.to_mask,
+        "WRITES": "out" in dtypes,
+        **{name.upper(): name in dtypes for name in ("other", "mask", "sinks")},
+    }
+    types = {name.title(): TYPE_NAMES[dtypes[name]] for name in _FULL_SIZE if name in dtypes}
+    types["Index"] = "int64_t" if variant.long_index else "int"
+    engine = "columns" if tier.team == "COLUMNS" else "rows"
+    headers = ["softcap.h"] * variant.capped + ["strided.h"] * ("mask" in dtypes)
+    headers += ["cuda_cluster.h"] * (tier.team == "CLUSTER")
+    headers += ["scores.h", *(f"rows/{name}.h" for name in (*op.needs, op.name))]
+    headers += ["absorb.h", f"{engine}.h"]
+    attributes = f"__launch_bounds__({tier.threads}, {max(tier.resident // tier.threads, 1)})"
+    if tier.team == "CLUSTER":
+        attributes += f" __cluster_dims__({tier.parts}, 1, 1)"
+    return Program(
+        op.name,
+        defines(constants) + typedefs(types) + "".join(map(text, headers)),
+        text(f"{engine}.metal"),
+        inputs,
+        outputs,
+        described=("x", "mask") if "mask" in dtypes else ("x",),
+        contiguous="mask" not in dtypes,
+        cuda_attributes=attributes,
+    )
+
+
+def _pack_width(dtypes: Sequence[mx.Dtype]) -> int:
+    return 16 // max(dtype.size for dtype in dtypes)
+
+
+def suits_columns(site: Site, shape: Shape, span: Span, dtypes: Sequence[mx.Dtype]) -> bool:
+    """Whether rows with trailing axes can be walked in place. If not, move them to the end."""
+    outer, length, inner = map(math.prod, span.split(shape))
+    return plans.suits_columns(tuning_for(site.backend), outer, length, inner, _pack_width(dtypes))
+
+
+class RowKernel:
+    """A row op with its options fixed, for arrays of any shape.
+
+    Args:
+        site: Where it runs.
+        op: The op.
+        inputs: The names of the arrays that it is called with, `x` first. `other` has the shape
+            of `x`, `mask` has its rank and broadcasts to it, and the rest have values for each row.
+        outputs: What it returns.
+        scoring: Its first step.
+        span: Which axes make a row.
+        settings: Floats that the op reads after scale, cap and 1 / cap.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        op: RowOp,
+        inputs: Sequence[str],
+        outputs: Sequence[Output],
+        scoring: Scoring,
+        span: Span,
+        settings: Sequence[float] = (),
+    ) -> None:
+        self._site, self._op, self._scoring, self._span = site, op, scoring, span
+        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+        cap = scoring.cap or 1.0
+        self._settings = mx.array([scoring.scale, cap, 1 / cap, *settings], mx.float32)
+        self._prepared = lru_cache(64)(self._prepare)
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        launch = self._prepared(arrays[0].shape, *[array.dtype for array in arrays])
+        return launch([*arrays, self._settings])
+
+    def _tier(self, table: Tuning, rows: int, columns: int) -> Tier:
+        if not self._op.reduces:
+            return next(tier for tier in table.write if columns <= tier.limit)
+        if self._outputs[0].name != "out":
+            return plans.choose_tier(table, table.reduce, rows, columns)
+        if "other" not in self._inputs:
+            return plans.choose_tier(table, table.forward, rows, columns)
+        tier = plans.choose_tier(table, table.backward, rows, columns)
+        if self._scoring.cap or self._scoring.causal or "mask" in self._inputs:
+            # Each element's slope is held too.
+            tier = tier._replace(resident=max(tier.resident * 3 // 4, tier.threads))
+        return tier
+
+    def _prepare(self, shape: Shape, *dtypes: mx.Dtype) -> Callable[[Arrays], Arrays]:
+        site, op, span = self._site, self._op, self._span
+        before, along, after = span.split(shape)
+        outer, length, inner = math.prod(before), math.prod(along), math.prod(after)
+        shapes = [shape if o.name == "out" else before + after + o.each for o in self._outputs]
+        inputs = (*zip(self._inputs, dtypes, strict=True), ("settings", mx.float32))
+        outputs = tuple((o.name, o.dtype) for o in self._outputs)
+        width = _pack_width([dtype for name, dtype in inputs + outputs if name in _FULL_SIZE])
+
+        table = tuning_for(site.backend)
+        if span.trailing:
+            plan = plans.plan_columns(table, outer, length, inner, width)
+        else:
+            plan = plans.plan_rows(self._tier(table, outer, length), outer, length, width)
+        if len(shape) > MAX_RANK:
+            queries = before[-1] if self._scoring.causal else 1
+            span = Span(1, min(span.trailing, 1))
+            folded = (outer // queries, queries, length) + (inner,) * span.trailing
+        else:
+            folded = shape
+        capped, causal = self._scoring.cap is not None, self._scoring.causal
+        variant = _Variant(
+            op,
+            capped,
+            causal,
+            span,
+            plan.tier,
+            width,
+            plan.chunks,
+            plan.looped,
+            length >= _LONG_INDEX,
+        )
+
+        if plan.tier.team == "SPLIT" and op.reduces:
+            launch = self._two_passes(variant, plan, inputs, outputs, shapes)
+        else:
+            program = _program(variant, inputs, outputs)
+            launch = launcher(site, program, shapes, plan.groups, plan.threads)
+        if folded == shape and before + after and "mask" not in self._inputs:
+            return launch
+        return lambda arrays: launch(self._adapt(arrays, folded))
+
+    def _two_passes(
+        self,
+        variant: _Variant,
+        plan: plans.Plan,
+        inputs: Named,
+        outputs: Named,
+        shapes: list[Shape],
+    ) -> Callable[[Arrays], Arrays]:
+        rows, partials = plan.groups // plan.parts, (("partials", mx.float32),)
+        scratch = [(plan.groups, 2 + variant.op.extras)]
+        groups = plan.groups if outputs[0][0] == "out" else rows
+        first, second = (
+            _program(variant, inputs, partials),
+            _program(variant, inputs + partials, outputs),
+        )
+        reduce = launcher(self._site, first, scratch, plan.groups, plan.threads)
+        finish = launcher(self._site, second, shapes, groups, plan.threads)
+        return lambda arrays: finish(arrays + reduce(arrays))
+
+    def _adapt(self, arrays: Arrays, folded: Shape) -> Arrays:
+        """Bring arrays within what a kernel takes: rank 1 to 10, and dense but for the mask."""
+        shape, adapted = arrays[0].shape, []
+        with mx.stream(self._site.stream):
+            for name, array in zip(self._inputs, arrays, strict=False):
+                if name in _FULL_SIZE and folded != shape:
+                    array = mx.broadcast_to(array, shape).reshape(folded)
+                if name != "mask" and "mask" in self._inputs:
+                    array = mx.contiguous(array)
+                adapted.append(mx.atleast_1d(array))
+        return [*adapted, arrays[-1]]
