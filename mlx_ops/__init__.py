@@ -1,0 +1,109 @@
+"""Fused GPU kernels for MLX: softmax, softcap, maps, attention and cross entropy."""
+
+try:
+    import mlx.core as _mx  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f"mlx_ops needs MLX's library ({error}). On Linux, install mlx_ops with one extra: "
+        "mlx_ops[cpu], mlx_ops[cuda12] or mlx_ops[cuda13]."
+    ) from error
+
+from mlx_ops._attention import attention
+from mlx_ops._cross_entropy import cross_entropy
+from mlx_ops._gated import geglu, swiglu
+from mlx_ops._linear_cross_entropy import linear_cross_entropy
+from mlx_ops._map import define_map
+from mlx_ops._maps import (
+    abs,
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctanh,
+    bitwise_invert,
+    ceil,
+    cos,
+    cosh,
+    erf,
+    exp,
+    expm1,
+    floor,
+    gelu,
+    gelu_approx,
+    hardswish,
+    log,
+    log1p,
+    negative,
+    reciprocal,
+    round_half_away,
+    rsqrt,
+    sigmoid,
+    sign,
+    silu,
+    sin,
+    sinh,
+    softcap,
+    sqrt,
+    square,
+    tan,
+    tanh,
+)
+from mlx_ops._online import SoftmaxState, merge_states, softmax_step
+from mlx_ops._round import round
+from mlx_ops._softmax import log_softmax, logsumexp, softmax
+from mlx_ops.kernels.backends import backend, use_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SoftmaxState",
+    "abs",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctanh",
+    "attention",
+    "backend",
+    "bitwise_invert",
+    "ceil",
+    "cos",
+    "cosh",
+    "cross_entropy",
+    "define_map",
+    "erf",
+    "exp",
+    "expm1",
+    "floor",
+    "geglu",
+    "gelu",
+    "gelu_approx",
+    "hardswish",
+    "linear_cross_entropy",
+    "log",
+    "log1p",
+    "log_softmax",
+    "logsumexp",
+    "merge_states",
+    "negative",
+    "reciprocal",
+    "round",
+    "round_half_away",
+    "rsqrt",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "sinh",
+    "softcap",
+    "softmax",
+    "softmax_step",
+    "sqrt",
+    "square",
+    "swiglu",
+    "tan",
+    "tanh",
+    "use_backend",
+]

@@ -1,0 +1,68 @@
+"""The steps that all row ops share, in plain MLX: scale, cap, mask, and the shifted sum."""
+
+import math
+
+import mlx.core as mx
+
+from mlx_ops.kernels.rows import Scoring
+
+Axes = tuple[int, ...]
+
+
+def widen(x: mx.array) -> mx.array:
+    """`x` in the type that the reference computes in.
+
+    On a GPU that is float32. MLX's CPU sums and transcendentals fall well short of float32
+    accuracy in float32, so there it is float64.
+    """
+    if x.dtype == mx.complex64:
+        return x
+    return x.astype(mx.float64 if mx.default_device().type == mx.cpu else mx.float32)
+
+
+def visible(x: mx.array, mask: mx.array | None, scoring: Scoring) -> mx.array | None:
+    """Which scores a bool or causal mask keeps, or None without one."""
+    if scoring.causal:
+        queries, keys = x.shape[-2:]
+        return mx.arange(keys) <= mx.arange(keys - queries, keys)[:, None]
+    return mask if mask is not None and mask.dtype == mx.bool_ else None
+
+
+def scores(x: mx.array, mask: mx.array | None, scoring: Scoring) -> mx.array:
+    """`x` widened, scaled, capped and masked."""
+    keep, z = visible(x, mask, scoring), widen(x)
+    if keep is not None:
+        z = mx.where(keep, z, 0)  # or a hidden NaN would reach the gradient
+    if scoring.scale != 1:
+        z = z * scoring.scale
+    if scoring.cap is not None:
+        z = mx.tanh(z / scoring.cap) * scoring.cap
+    if keep is not None:
+        return mx.where(keep, z, -math.inf)
+    return z if mask is None else z + widen(mask)
+
+
+def largest(z: mx.array, axes: Axes) -> mx.array:
+    """The maximum over `axes`, which are kept. -inf if they are empty."""
+    if z.size == 0:
+        return mx.sum(z, axes, keepdims=True) - math.inf
+    return mx.max(mx.real(z), axes, keepdims=True)
+
+
+def finite(top: mx.array) -> mx.array:
+    """`top` with infinities pulled in, so that subtracting it never gives inf - inf."""
+    limit = mx.finfo(top.dtype).max
+    return mx.where(mx.isinf(top), mx.where(top > 0, mx.array(limit, top.dtype), -limit), top)
+
+
+def shifted_sum(z: mx.array, axes: Axes) -> tuple[mx.array, mx.array]:
+    """`(top, sum(exp(z - top)))` over `axes`, which are kept. `top` carries no gradient."""
+    top = mx.stop_gradient(finite(largest(z, axes)))
+    return top, mx.sum(mx.exp(z - top), axes, keepdims=True)
+
+
+def sum_to(gradient: mx.array, like: mx.array) -> mx.array:
+    """Reduce the gradient of a broadcast array to that array's own shape and type."""
+    sizes = zip(like.shape, gradient.shape, strict=True)
+    spread = [axis for axis, (own, full) in enumerate(sizes) if own != full]
+    return mx.sum(gradient, spread, keepdims=True).astype(like.dtype)
