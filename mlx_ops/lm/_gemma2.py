@@ -1,0 +1,58 @@
+"""Gemma 2's modules on our kernels.
+
+Each class adds no state to the one that it extends, so an instance can change between the two
+and keep its weights, their names and any LoRA or quantized layers inside it.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models import gemma2
+from mlx_lm.models.base import create_attention_mask
+
+import mlx_ops
+
+
+class Attention(gemma2.Attention):
+    def _heads(self, x: mx.array) -> mx.array:
+        return mx.unflatten(x, -1, (-1, self.head_dim)).swapaxes(1, 2)
+
+    def __call__(
+        self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None
+    ) -> mx.array:
+        offset = 0 if cache is None else cache.offset
+        q = self.rope(self._heads(self.q_proj(x)), offset=offset)
+        k = self.rope(self._heads(self.k_proj(x)), offset=offset)
+        v = self._heads(self.v_proj(x))
+        if cache is not None:
+            k, v = cache.update_and_fetch(k, v)
+        mixed = mlx_ops.attention(
+            q, k, v, scale=self.scale, mask=mask, softcap=self.attn_logit_softcapping
+        )
+        result: mx.array = self.o_proj(mx.flatten(mixed.swapaxes(1, 2), 2))
+        return result
+
+
+class MLP(gemma2.MLP):
+    def __call__(self, x: mx.array) -> mx.array:
+        result: mx.array = self.down_proj(mlx_ops.geglu(self.gate_proj(x), self.up_proj(x)))
+        return result
+
+
+class GemmaModel(gemma2.GemmaModel):
+    """Leaves a causal mask as its name, so that attention can skip what it hides."""
+
+    def __call__(self, inputs: mx.array, cache: Any = None) -> mx.array:
+        caches = cache or [None] * len(self.layers)
+        hidden: mx.array = self.embed_tokens(inputs) * self.args.hidden_size**0.5
+        mask = create_attention_mask(hidden, caches[0])
+        for layer, layer_cache in zip(self.layers, caches, strict=False):
+            hidden = layer(hidden, mask, layer_cache)
+        hidden = self.norm(hidden)
+        return hidden
+
+
+class Model(gemma2.Model):
+    def __call__(self, inputs: mx.array, cache: Any = None) -> mx.array:
+        logits = self.model.embed_tokens.as_linear(self.model(inputs, cache))
+        return mlx_ops.softcap(logits, self.final_logit_softcapping)
