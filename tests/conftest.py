@@ -1,0 +1,100 @@
+"""One suite for every backend: a test that takes `backend` runs on each that this machine has."""
+
+import os
+import sys
+
+# Read once by MLX's CUDA backend, whose float32 matmuls otherwise keep only 10 bits.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
+import mlx.core as mx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from mlx_ops.kernels import backends, launch
+from tests.emulator import Emulator
+
+GPU = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
+AVAILABLE = ["reference", *["emulator"] * (sys.platform == "linux"), *["gpu"] * (GPU is not None)]
+
+settings.register_profile(
+    "suite",
+    max_examples=25,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("suite")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends", default=",".join(AVAILABLE), help="of reference, emulator and gpu"
+    )
+
+
+def _selected(config):
+    names = config.getoption("backends").split(",")
+    if missing := set(names) - set(AVAILABLE):
+        raise pytest.UsageError(f"this machine has {AVAILABLE}, not {sorted(missing)}")
+    return names
+
+
+def pytest_report_header(config):
+    return f"backends: {', '.join(_selected(config))}; GPU: {GPU and mx.device_info(mx.gpu)['device_name']}"
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        marks = {mark.name for mark in metafunc.definition.iter_markers()}
+        unsuited = {
+            "kernels": {"reference"},
+            "lazy": {"emulator"},
+            "gpu": {"reference", "emulator"},
+        }
+        left_out = set().union(*(names for mark, names in unsuited.items() if mark in marks))
+        names = [name for name in _selected(metafunc.config) if name not in left_out]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def emulator(request):
+    if "emulator" not in _selected(request.config):
+        pytest.skip("the emulator is not among the backends")
+    device = Emulator(request.config.cache.mkdir("emulator"))
+    yield device
+    device.close()
+
+
+@pytest.fixture
+def backend(request, monkeypatch):
+    """Puts the named backend in force."""
+    name = request.param
+    if name == "emulator":
+        monkeypatch.setattr(
+            mx.fast, "metal_kernel", request.getfixturevalue("emulator").metal_kernel
+        )
+        monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
+        monkeypatch.setattr(backends, "_state", request.getfixturevalue("_emulated_sites"))
+        mx.disable_compile()
+    with mx.stream(mx.gpu if name == "gpu" else mx.cpu):
+        assert backends.backend() == {"gpu": GPU, "emulator": "metal"}.get(name, name)
+        yield name
+    mx.enable_compile()
+
+
+@pytest.fixture(scope="session")
+def _emulated_sites():
+    return backends._ThreadState()
+
+
+@pytest.fixture
+def programs(backend, monkeypatch):
+    """The programs that this test prepares for launch."""
+    seen, build = [], launch._build
+    # Ops cache by site, so fresh sites prepare everything again.
+    monkeypatch.setattr(backends, "_state", backends._ThreadState())
+    monkeypatch.setattr(
+        launch, "_build", lambda name, program: seen.append(program) or build(name, program)
+    )
+    return seen

@@ -1,0 +1,75 @@
+"""Inputs and comparisons for all tests."""
+
+import zlib
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_ops._selfcheck.oracle import exact, relative_error
+
+FLOATS = (mx.float32, mx.bfloat16, mx.float16)
+HALVES = FLOATS[1:]
+INTEGERS = (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
+
+# Of the largest magnitude: one rounding for the half types.
+TOLERANCE = {
+    mx.float32: 1e-5,
+    mx.bfloat16: 2**-8 + 1e-5,
+    mx.float16: 2**-11 + 1e-5,
+    mx.float64: 1e-12,
+}
+
+
+def normal(shape, dtype=mx.float32, std=3.0, seed=0):
+    rng = np.random.default_rng([seed, zlib.crc32(repr(shape).encode())])
+    return mx.array(rng.normal(0, std, shape).astype(np.float32)).astype(dtype)
+
+
+def coins(shape, keep=0.7, seed=0):
+    return mx.array(np.random.default_rng(seed).random(shape) < keep)
+
+
+def assert_close(got, want, tolerance=None):
+    """`got` has the shape and special values of `want`, and its other values to within rounding."""
+    want = exact(want) if isinstance(want, mx.array) else np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    error = relative_error(got, want)
+    assert error <= (tolerance or TOLERANCE[got.dtype]), f"error {error:.3g}\n{exact(got)}\n{want}"
+
+
+def pull(function, primals, cotangent):
+    """The result of a function of one output, and its gradients."""
+    (result,), gradients = mx.vjp(function, list(primals), [cotangent])
+    return result, *gradients
+
+
+def differences(function, arrays, step=1e-6):
+    """The gradients of a scalar NumPy function by central differences, in float64."""
+    arrays = [exact(a) if isinstance(a, mx.array) else np.array(a) for a in arrays]
+    gradients = [np.zeros(a.shape) for a in arrays]
+    for array, gradient in zip(arrays, gradients, strict=True):
+        for index in np.ndindex(array.shape):
+            kept = array[index]
+            array[index] = kept + step
+            above = function(*arrays)
+            array[index] = kept - step
+            gradient[index] = (above - function(*arrays)) / (2 * step)
+            array[index] = kept
+    return gradients
+
+
+def numpy_options(options):
+    return {k: exact(v) if isinstance(v, mx.array) else v for k, v in options.items()}
+
+
+# Each makes a view of shape (6, 24) that is not a fresh row-major array.
+LAYOUTS = {
+    "transposed": lambda make: make((24, 6)).T,
+    "reversed": lambda make: make((6, 24))[::-1, ::-1],
+    "broadcast rows": lambda make: mx.broadcast_to(make((24,)), (6, 24)),
+    "broadcast columns": lambda make: mx.broadcast_to(make((6, 1)), (6, 24)),
+    "broadcast scalar": lambda make: mx.broadcast_to(make(()), (6, 24)),
+    "strided": lambda make: make((12, 72))[::2, ::3],
+    "column slice": lambda make: make((6, 31))[:, 5:29],
+    "odd offset": lambda make: make((145,))[1:].reshape(6, 24),
+}

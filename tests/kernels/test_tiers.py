@@ -1,0 +1,138 @@
+"""Both sides of every limit in the tuning tables, and what gets compiled."""
+
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_ops
+from mlx_ops._selfcheck import oracle
+from mlx_ops._selfcheck.oracle import exact
+from mlx_ops._selfcheck.tiers import split_shape, tier_shapes
+from mlx_ops.kernels import launch, plans
+from mlx_ops.kernels.tuning import HOPPER, METAL, tuning_for
+from tests.helpers import assert_close, normal, pull
+from tests.rows import OPS, check_row_op
+
+pytestmark = pytest.mark.kernels
+DTYPES = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+
+
+def shapes(*kinds):
+    table = tuning_for(mlx_ops.backend())
+    return sorted({shape for kind in kinds for shape in tier_shapes(table, getattr(table, kind))})
+
+
+def teams(programs):
+    return {re.search(r"#define TEAM (\w+)", program.header)[1] for program in programs}
+
+
+@DTYPES
+@pytest.mark.parametrize("half", [0, 1])
+def test_softmax_at_each_limit(backend, dtype, half):
+    found = shapes("forward", "backward")
+    for shape in sorted(found, key=lambda shape: shape[1])[
+        half * len(found) // 2 : (half + 1) * len(found) // 2
+    ]:
+        check_row_op("softmax", normal(shape, dtype))
+
+
+@DTYPES
+def test_cross_entropy_at_each_limit(backend, dtype):
+    for rows, columns in shapes("reduce", "write"):
+        x, targets = (
+            normal((rows, columns), dtype),
+            mx.array(np.linspace(0, columns - 1, rows).astype(np.int32)),
+        )
+        loss, gradient = pull(
+            lambda x, t=targets: mlx_ops.cross_entropy(x, t), [x], mx.ones((rows,))
+        )
+        want = oracle.cross_entropy(exact(x), exact(targets))
+        assert_close(loss, want[0])
+        assert_close(gradient, want[1])
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_few_long_rows_are_split(programs, op):
+    check_row_op(op, normal(split_shape(tuning_for(mlx_ops.backend())), mx.bfloat16))
+    assert teams(programs) == {"SPLIT"}
+
+
+def test_both_sides_of_the_split(programs):
+    table = tuning_for(mlx_ops.backend())
+    rows, columns = table.few_rows, table.long_row
+    for shape, split in [
+        ((rows - 1, columns + 1), True),
+        ((rows, columns + 1), False),
+        ((2, columns), False),
+    ]:
+        programs.clear()
+        x = normal(shape)
+        assert_close(mlx_ops.logsumexp(x, -1), oracle.logsumexp(exact(x)))
+        assert (teams(programs) == {"SPLIT"}) == split
+
+
+def test_a_leading_axis_is_walked_in_place(programs):
+    check_row_op("softmax", normal((600, 64)), axis=0)
+    assert teams(programs) == {"COLUMNS"}
+
+
+def test_threadgroups_wrap_into_a_second_grid_axis(programs, monkeypatch):
+    monkeypatch.setattr(launch, "_GRID_WIDTH", 8)
+    for shape in [(2500, 9), (21, 1500), (5, 40000)]:
+        check_row_op("softmax", normal(shape))
+    check_row_op("softmax", normal((21, 40, 32)), axis=1)
+    x = normal((70001,))
+    assert_close(mlx_ops.tanh(x), np.tanh(exact(x)))
+
+
+def test_64_bit_columns(programs, monkeypatch):
+    monkeypatch.setattr("mlx_ops.kernels.rows._LONG_INDEX", 0)
+    check_row_op("softmax", normal((700, 401)), axis=None)
+    assert all("typedef int64_t Index" in program.header for program in programs)
+
+
+@DTYPES
+def test_growing_rows_compile_few_kernels(backend, programs, monkeypatch, dtype):
+    monkeypatch.setattr(
+        launch,
+        "_build",
+        lambda _, program: programs.append(program) or (lambda **_: [mx.array(0.0)]),
+    )
+    for length in range(1, 8193):
+        mlx_ops.softmax(mx.zeros((1, length), dtype), -1, scale=1 / length)
+    assert len(programs) == 8192
+    assert len(set(programs)) + 1 <= 12  # Metal has another signature for under 8 elements
+
+
+def test_new_scales_and_caps_compile_nothing(programs):
+    x = normal((4, 50))
+    for scale, cap in [(1.0, 30.0), (0.5, 50.0)]:
+        mlx_ops.softmax(x, -1, scale=scale, softcap=cap)
+        mlx_ops.softcap(x, cap)
+    assert len(set(programs)) == 2
+
+
+def test_nothing_is_launched_on_empty_arrays(programs):
+    for shape in [(0, 3), (3, 0)]:
+        x = mx.zeros(shape)
+        mx.eval(
+            mlx_ops.softmax(x, -1), mlx_ops.exp(x), mlx_ops.swiglu(x, x), mlx_ops.softmax_step(x)
+        )
+    assert not programs
+
+
+@pytest.mark.parametrize("table", [METAL, HOPPER], ids=["metal", "hopper"])
+@pytest.mark.parametrize("width", [4, 8])
+def test_plans_cover_their_rows(table, width):
+    for tiers in (table.forward, table.backward, table.reduce, table.write):
+        for rows, columns in [*tier_shapes(table, tiers), (3, 1), (1 << 33, 2)]:
+            plan = plans.plan_rows(
+                next(t for t in tiers if columns <= t.limit), rows, columns, width
+            )
+            lanes, height = plan.threads
+            assert lanes * height % 32 == 0
+            assert lanes * height <= plan.tier.threads <= (256 if table is METAL else 1024)
+            assert plan.groups * height >= rows * plan.parts
+            assert plan.looped or plan.parts * lanes * plan.chunks >= columns // width
