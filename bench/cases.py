@@ -1,0 +1,244 @@
+"""The cases. Each baseline is the fastest way to write the same thing in stock MLX."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+import mlx_ops
+from bench.case import FULL_SIZE, Case, fit, normals, room
+from mlx_ops._selfcheck import stock
+from mlx_ops._selfcheck.oracle import MAPS
+from mlx_ops._selfcheck.stock import with_backward
+
+BF16 = mx.bfloat16
+GRID = [
+    (1048576, 64), (262144, 256), (65536, 1024), (16384, 4096), (16384, 4099),
+    (4096, 32768), (2048, 50257), (1024, 131072), (512, 262144),
+]  # fmt: skip
+SMALL = [(1024, 4096), (1, 262144), (8, 262144), (4, 1024)]
+
+Function = Callable[..., Any]
+
+
+def _plain(
+    group: str,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: mx.Dtype,
+    ours: Function,
+    builtin: Function,
+    passes: float = 2,
+    count: int = 1,
+) -> Case:
+    """A case on `count` random arrays of one shape."""
+    return Case(
+        group, name, shape, dtype, partial(normals, dtype, *[shape] * count), ours, builtin, passes
+    )
+
+
+def _trained(function: Function, count: int = 1) -> Function:
+    """Forward and backward, compiled as a training step would be."""
+    return mx.compile(with_backward(function, count))
+
+
+def _softmax(x: mx.array) -> mx.array:
+    return mlx_ops.softmax(x, -1)
+
+
+def _builtin_softmax(x: mx.array) -> mx.array:
+    return mx.softmax(x, -1, precise=True)
+
+
+def softmaxes() -> Iterator[Case]:
+    for dtype in (mx.float32, BF16):
+        for shape in (fit(*shape) for shape in GRID):
+            yield _plain("forward", "softmax", shape, dtype, _softmax, _builtin_softmax)
+            yield _plain(
+                "backward",
+                "softmax + backward",
+                shape,
+                dtype,
+                _trained(_softmax),
+                _trained(_builtin_softmax),
+                5,
+                2,
+            )
+        for shape in (fit(*shape) for shape in SMALL):
+            yield _plain("small", "softmax", shape, dtype, _softmax, _builtin_softmax, 0)._replace(
+                batch=200
+            )
+
+    shape = fit(2048, 262144)
+    yield _plain(
+        "rows",
+        "log_softmax",
+        shape,
+        BF16,
+        mlx_ops.log_softmax,
+        lambda x: x - mx.logsumexp(x, -1, True),
+    )._replace(batch=10)
+    yield _plain(
+        "rows",
+        "logsumexp",
+        shape,
+        BF16,
+        partial(mlx_ops.logsumexp, axis=-1),
+        partial(mx.logsumexp, axis=-1),
+        1,
+    )
+    yield _plain(
+        "rows",
+        "softmax over axis 0",
+        fit(4096, 16384),
+        BF16,
+        partial(mlx_ops.softmax, axis=0),
+        partial(mx.softmax, axis=0, precise=True),
+    )
+
+    def step(x: mx.array, top: mx.array, total: mx.array) -> list[mx.array]:
+        p, correction, state = mlx_ops.softmax_step(x, mlx_ops.SoftmaxState(top, total))
+        return [p, correction, *state]
+
+    tile = fit(65536, 1024)
+    yield Case(
+        "rows", "softmax_step", tile, BF16,
+        lambda: [*normals(BF16, tile), *normals(mx.float32, tile[:1], std=9.0), mx.ones(tile[:1])],
+        step, mx.compile(stock.softmax_step), 2,
+    )  # fmt: skip
+
+
+def masked() -> Iterator[Case]:
+    length = min(2048, math.isqrt(room() // 16))
+    shape = (1, 16, length, length)
+
+    def ours(x: mx.array, mask: Any = "causal") -> mx.array:
+        return mlx_ops.softmax(x, -1, scale=0.5, softcap=50.0, mask=mask)
+
+    def builtin(x: mx.array, mask: Any = "causal") -> mx.array:
+        return stock.softmax(x, 0.5, 50.0, mask)
+
+    yield _plain("rows", "scale, cap, causal", shape, BF16, ours, mx.compile(builtin), 1.5)
+    yield _plain(
+        "rows",
+        "scale, cap, causal + backward",
+        shape,
+        BF16,
+        _trained(ours),
+        _trained(builtin),
+        3.5,
+        2,
+    )
+    with_mask = _plain("rows", "scale, cap, bool mask", shape, BF16, ours, mx.compile(builtin))
+    yield with_mask._replace(
+        inputs=lambda: [*normals(BF16, shape), mx.tri(length, length, 0, mx.bool_)]
+    )
+
+
+def _in_domain(name: str, shape: tuple[int, ...]) -> list[mx.array]:
+    if name in ("arcsin", "arccos", "arctanh"):
+        return [mx.random.uniform(-0.99, 0.99, shape, BF16)]
+    if name in ("log", "log1p", "sqrt", "rsqrt", "reciprocal", "arccosh"):
+        return [mx.random.uniform(1, 9, shape, BF16)]
+    return normals(BF16, shape)
+
+
+def maps() -> Iterator[Case]:
+    shape = fit(1 << 27)
+    for name in MAPS:
+        builtin = mx.compile(stock.unary(name)) if name == "round_half_away" else stock.unary(name)
+        yield _plain("maps", name, shape, BF16, getattr(mlx_ops, name), builtin)._replace(
+            inputs=partial(_in_domain, name, shape)
+        )
+    yield Case(
+        "maps", "bitwise_invert", shape, mx.int16, lambda: [mx.random.randint(-999, 999, shape, mx.int16)],
+        mlx_ops.bitwise_invert, mx.bitwise_invert, 2,
+    )  # fmt: skip
+    fused: list[tuple[str, Function, Function, int]] = [
+        ("softcap", partial(mlx_ops.softcap, cap=30.0), lambda x: stock.softcap(x, 30.0), 1),
+        ("swiglu", mlx_ops.swiglu, stock.swiglu, 2),
+        ("geglu", mlx_ops.geglu, stock.geglu, 2),
+    ]
+    for name, ours, composed, n in fused:
+        yield _plain("maps", name, shape, BF16, ours, mx.compile(composed), n + 1, n)
+        # Only the gradients are evaluated: in a model the two passes lie far apart.
+        backward = [
+            mx.compile(lambda *a, f=f, n=n: with_backward(f, n)(*a)[1:]) for f in (ours, composed)
+        ]
+        yield _plain(
+            "maps", f"{name} backward", shape, BF16, backward[0], backward[1], 2 * n + 1, n + 1
+        )
+
+
+def _attention(
+    name: str, queries: int, keys: int, backward: bool = False, compare: bool = True
+) -> Case:
+    shapes = [(1, 8, queries, 256)] * (1 + backward) + [(1, 4, keys, 256)] * 2
+    mask = "causal" if queries > 1 else None
+
+    def ours(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        return mlx_ops.attention(q, k, v, scale=1 / 16, softcap=50.0, mask=mask)
+
+    def builtin(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        return stock.attention(q, k, v, 1 / 16, 50.0, mask)
+
+    prepare: Function = partial(_trained, count=3) if backward else mx.compile
+    return Case(
+        "large", name, (queries, keys), BF16, partial(normals, BF16, *shapes, std=1.0),
+        prepare(ours), prepare(builtin) if compare else None,
+        batch=100 if queries == 1 else 4 if compare else 1, memory=True,
+    )  # fmt: skip
+
+
+def attentions() -> Iterator[Case]:
+    cut = math.isqrt(FULL_SIZE // room())
+    yield _attention("attention", 1, 8192 // cut)
+    for name, backward in (("attention", False), ("attention + backward", True)):
+        yield _attention(name, 8192 // cut, 8192 // cut, backward)
+        yield _attention(name, 3200 // cut, 3200 // cut, backward)
+        yield _attention(name, 32000 // cut, 32000 // cut, backward, compare=False)
+
+
+def _loss(name: str, cap: float | None) -> Case:
+    shape = fit(2048, 262144)
+    return Case(
+        "rows", name, shape, BF16,
+        lambda: [*normals(mx.float32, shape[:1]), *normals(BF16, shape), mx.random.randint(0, shape[1], shape[:1])],
+        _trained(partial(mlx_ops.cross_entropy, softcap=cap)), _trained(partial(stock.cross_entropy, cap=cap)),
+        passes=3, batch=5,
+    )  # fmt: skip
+
+
+def _linear_loss(name: str, trained: tuple[int, ...], compiled: bool) -> Case:
+    cut = math.isqrt(FULL_SIZE // room())
+    rows, features, classes = shape = 8192 // cut, 2304 // cut, 256000 // cut
+
+    def ours(hidden: mx.array, head: mx.array, targets: mx.array) -> mx.array:
+        return mlx_ops.linear_cross_entropy(hidden, head, targets, reduction="mean", softcap=30.0)
+
+    def builtin(hidden: mx.array, head: mx.array, targets: mx.array) -> mx.array:
+        return stock.cross_entropy(hidden @ head.T, targets, 30.0).mean()
+
+    def inputs() -> list[mx.array]:
+        head = normals(BF16, (classes, features), std=features**-0.5)
+        return [*normals(BF16, (rows, features)), *head, mx.random.randint(0, classes, (rows,))]
+
+    step = mx.value_and_grad(ours, trained)
+    return Case(
+        "large", name, shape, BF16, inputs, mx.compile(step) if compiled else step,
+        mx.compile(mx.value_and_grad(builtin, trained)), batch=1, memory=True, tolerance=0.05,
+    )  # fmt: skip
+
+
+def losses() -> Iterator[Case]:
+    yield _loss("cross_entropy + backward", None)
+    yield _loss("capped cross_entropy + backward", 30.0)
+    for compiled, note in ((True, ""), (False, ", not compiled")):
+        yield _linear_loss(f"linear_cross_entropy, frozen head{note}", (0,), compiled)
+        yield _linear_loss(f"linear_cross_entropy, trained head{note}", (0, 1), compiled)
+
+
+def op_cases() -> list[Case]:
+    return [*softmaxes(), *masked(), *maps(), *losses(), *attentions()]

@@ -1,0 +1,66 @@
+"""Softmax in PyTorch and Liger, each as a share of PyTorch's own copy. Needs a CUDA PyTorch."""
+
+import statistics
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+_LIGER_LONGEST_ROW = 65536
+
+
+def _rivals(columns: int) -> dict[str, Callable[[Any], Any]]:
+    found: dict[str, Callable[[Any], Any]] = {
+        "torch.softmax": lambda x: torch.softmax(x, -1),
+        "torch.compile": torch.compile(lambda x: torch.softmax(x, -1), dynamic=False),
+    }
+    if find_spec("liger_kernel") and columns <= _LIGER_LONGEST_ROW:
+        from liger_kernel.ops.softmax import LigerSoftmaxFunction
+
+        found["Liger"] = LigerSoftmaxFunction.apply
+    return found
+
+
+def _seconds(function: Callable[[Any], Any], x: Any, batch: int) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(batch):
+        function(x)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / batch
+
+
+def prepare(
+    shape: tuple[int, ...], dtype: str, batch: int, rounds: int
+) -> Callable[[], dict[str, float]]:
+    """Compile and check each rival. Returns the function that times them."""
+    torch._dynamo.config.recompile_limit = 64
+
+    def random() -> Any:
+        return 3 * torch.randn(shape, dtype=getattr(torch, dtype), device="cuda")
+
+    x, rivals = random(), _rivals(shape[-1])
+    for name, function in rivals.items():
+        torch.testing.assert_close(
+            function(x)[-8:].float(),
+            torch.softmax(x[-8:].float(), -1),
+            rtol=0.05,
+            atol=1e-6,
+            msg=name,
+        )
+    del x
+    torch.cuda.empty_cache()
+
+    def shares() -> dict[str, float]:
+        x = random()
+        copy, *times = (
+            statistics.median(_seconds(f, x, batch) for _ in range(rounds))
+            for f in (torch.neg, *rivals.values())
+        )
+        del x
+        torch.cuda.empty_cache()
+        return {name: copy / seconds for name, seconds in zip(rivals, times, strict=True)}
+
+    return shares

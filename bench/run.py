@@ -1,0 +1,112 @@
+"""Time mlx_ops against stock MLX on this device, at sizes that fit it."""
+
+import argparse
+import json
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import mlx.core as mx
+
+import mlx_ops
+from bench import harness, tables
+from bench.case import Case
+from bench.cases import op_cases
+from mlx_ops._selfcheck import measure
+
+_ALONE = ("large", "models")  # groups that take too much memory to be checked side by side
+
+
+def _cases(options: argparse.Namespace) -> list[Case]:
+    cases = op_cases()
+    if options.models:
+        from bench.models import model_cases
+
+        cases += model_cases()
+    return [
+        case
+        for case in cases
+        if any(text in f"{case.group} {case.name}" for text in options.k or [""])
+    ]
+
+
+def _prepare(
+    options: argparse.Namespace, alone: bool, rank: int, jobs: int
+) -> Iterator[harness.Timer]:
+    if mx.default_device().type == mx.cpu:
+        mx.disable_compile()  # each fused chain would start a C++ compiler
+    for case in [c for c in _cases(options) if (c.group in _ALONE) == alone][rank::jobs]:
+        mx.clear_cache()
+        harness.check(case)
+        mx.clear_cache()
+        timer: harness.Timer = partial(
+            harness.measured, case, min(options.rounds, 5) if alone else options.rounds
+        )
+        if options.rivals and case.group == "forward":
+            from bench import rivals
+
+            shares = rivals.prepare(
+                case.shape, measure.type_name(case.dtype), case.batch, options.rounds
+            )
+            timer = partial(lambda ours, theirs: ours() | {"rivals": theirs()}, timer, shares)
+        yield timer
+
+
+def _first_call_seconds() -> float:
+    x = mx.random.normal((64, 4096), mx.float16)
+    mx.eval(x)
+    start = time.perf_counter()
+    mx.eval(mlx_ops.softmax(x, -1))
+    return round(time.perf_counter() - start, 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument(
+        "-k", metavar="TEXT", action="append", help="only cases whose group or name has TEXT"
+    )
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--models", action="store_true", help="also Gemma 2 (needs mlx-lm)")
+    parser.add_argument(
+        "--rivals", action="store_true", help="also PyTorch on CUDA, and Liger if installed"
+    )
+    parser.add_argument(
+        "--rounds", type=int, default=9 if mx.default_device().type == mx.gpu else 1
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="processes that compile; one times at a time"
+    )
+    options = parser.parse_args()
+    if options.rivals and not (find_spec("torch") and mx.cuda.is_available()):
+        parser.error("--rivals needs PyTorch and an NVIDIA GPU")
+    if not (cases := _cases(options)):
+        parser.error(f"no case matches {options.k}")
+
+    environment = measure.environment()
+    if options.rivals:
+        environment |= {
+            name: version(name) for name in ("torch", "liger_kernel") if find_spec(name)
+        }
+    print(", ".join(f"{key}: {value}" for key, value in environment.items()))
+    first_call, results = _first_call_seconds(), []
+    for alone, jobs in ((False, options.jobs), (True, 1)):
+        if count := sum((case.group in _ALONE) == alone for case in cases):
+            results += harness.run(partial(_prepare, options, alone), count, jobs)
+    order = [(case.name, case.shape, measure.type_name(case.dtype)) for case in cases]
+    results.sort(key=lambda result: order.index((result["name"], result["shape"], result["dtype"])))
+
+    for group in dict.fromkeys(result["group"] for result in results):
+        print(f"\n{group}\n{tables.table([r for r in results if r['group'] == group])}")
+    if options.json:
+        record = {
+            "command": shlex.join(["python", "-m", "bench", *sys.argv[1:]]),
+            "environment": environment,
+        }
+        options.json.write_text(
+            json.dumps(record | {"first_call_s": first_call, "results": results}, indent=1) + "\n"
+        )

@@ -1,0 +1,62 @@
+"""Results as Markdown tables, which also read well in a terminal."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
+    """A table whose first `left` columns are text and the rest numbers."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    rule = ["-" * width if i < left else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = (
+            c.ljust(w) if i < left else c.rjust(w)
+            for i, (c, w) in enumerate(zip(cells, widths, strict=True))
+        )
+        return f"| {' | '.join(padded)} |"
+
+    return "\n".join(map(line, [header, rule, *rows]))
+
+
+def speedup(result: Result) -> float:
+    return float(result["stock_us"] / result["ours_us"])
+
+
+def share(result: Result) -> float:
+    return float(result["copy_us"] / result["ours_us"])
+
+
+def shape(result: Result) -> str:
+    return " x ".join(map(str, result["shape"]))
+
+
+def _amount(value: float) -> str:
+    return f"{value:.1f}" if value < 100 else f"{value:,.0f}"
+
+
+# A heading, the key that a result needs for it, and its cell.
+_COLUMNS: list[tuple[str, str, Callable[[Result], str]]] = [
+    ("Case", "name", lambda r: r["name"]),
+    ("Shape", "shape", shape),
+    ("Type", "dtype", lambda r: r["dtype"]),
+    ("Ours, µs", "ours_us", lambda r: _amount(r["ours_us"])),
+    ("Stock, µs", "stock_us", lambda r: _amount(r["stock_us"])),
+    ("Speed-up", "stock_us", lambda r: f"{speedup(r):.2f}"),
+    ("Of the limit", "copy_us", lambda r: f"{share(r):.0%}"),
+    ("Ours, MiB", "ours_mib", lambda r: _amount(r["ours_mib"])),
+    ("Stock, MiB", "stock_mib", lambda r: _amount(r["stock_mib"])),
+]
+
+
+def table(results: Sequence[Result]) -> str:
+    columns = [column for column in _COLUMNS if any(column[1] in result for result in results)]
+    rivals = list(dict.fromkeys(name for result in results for name in result.get("rivals", ())))
+    rows = [
+        [cell(result) if key in result else "" for _, key, cell in columns]
+        + [f"{result['rivals'][name]:.0%}" if name in result["rivals"] else "" for name in rivals]
+        for result in results
+    ]
+    return markdown([heading for heading, _, _ in columns] + rivals, rows, left=3)

@@ -1,0 +1,114 @@
+"""Time softmax under many tiers, to fill a table in `mlx_ops/kernels/tuning.py`."""
+
+import argparse
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import mlx.core as mx
+
+import mlx_ops
+from bench import harness, tables
+from bench.case import Case, fit, normals
+from mlx_ops._selfcheck import stock
+from mlx_ops.kernels import backends, rows
+from mlx_ops.kernels.tuning import ANY, Tier, tuning_for
+
+_LENGTHS = {
+    "LANES": (64, 256, 1024),
+    "GROUP": (1024, 2048, 4096, 4099, 8192, 16384, 32768, 50257),
+    "CLUSTER": (16384, 32768, 50257, 131072, 262144),
+}
+
+
+class Trial(NamedTuple):
+    tier: Tier
+    backward: bool
+    dtype: mx.Dtype
+
+
+def _tiers(cuda: bool) -> Iterator[Tier]:
+    for values, resident in (
+        ((8, 1536), (16, 1024), (32, 1024), (32, 512)) if cuda else ((8, 0), (16, 0), (32, 0))
+    ):
+        yield Tier(ANY, "LANES", values, 128, resident=resident)
+        for threads, parts in (
+            itertools.product((256, 512, 1024), (1, 2, 4, 8)) if cuda else [(256, 1)]
+        ):
+            if threads <= resident or not cuda:
+                yield Tier(
+                    ANY, "CLUSTER" if parts > 1 else "GROUP", values, threads, parts, resident
+                )
+
+
+def _trials() -> list[Trial]:
+    options = itertools.product(
+        (False, True), (mx.float32, mx.bfloat16), _tiers(mlx_ops.backend() == "cuda")
+    )
+    return [Trial(tier, backward, dtype) for backward, dtype, tier in options]
+
+
+def under(tier: Tier, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """`function`, with every row op that it runs on one tier."""
+    tiers = (tier,)
+    table = tuning_for(mlx_ops.backend())._replace(
+        forward=tiers, backward=tiers, reduce=tiers, write=tiers, few_rows=0
+    )
+    state = backends._ThreadState()  # plans are cached by site
+
+    def call(*inputs: mx.array) -> mx.array:
+        with (
+            patch.object(rows, "tuning_for", lambda _: table),
+            patch.object(backends, "_state", state),
+        ):
+            return function(*inputs)
+
+    return mx.compile(call)
+
+
+def _case(trial: Trial, shape: tuple[int, ...]) -> Case:
+    def task(softmax: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        return lambda g, x: stock.with_backward(softmax)(g, x)[trial.backward]
+
+    return Case(
+        "backward" if trial.backward else "forward", str(trial.tier[1:]), shape, trial.dtype,
+        partial(normals, trial.dtype, shape, shape), under(trial.tier, task(lambda x: mlx_ops.softmax(x, -1))),
+        task(stock.softmax), batch=10,
+    )  # fmt: skip
+
+
+def _prepare(rank: int, jobs: int) -> Iterator[harness.Timer]:
+    for trial in _trials()[rank::jobs]:
+        for length in _LENGTHS[trial.tier.team]:
+            harness.check(_case(trial, (9, length)))
+            timed = _case(trial, fit((1 << 27) // length, length))._replace(stock=None)
+            yield partial(harness.measured, timed, 2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.tune", description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile")
+    parser.add_argument("--json", type=Path, help="write every result here")
+    options = parser.parse_args()
+    if mlx_ops.backend() == "reference":
+        parser.error("there are no kernels to tune on the reference backend")
+    results = harness.run(
+        _prepare, sum(len(_LENGTHS[t.tier.team]) for t in _trials()), options.jobs
+    )
+    if options.json:
+        options.json.write_text(json.dumps(results))
+    results.sort(key=lambda r: (r["group"], r["dtype"], r["shape"][1], r["ours_us"]))
+    print("The best (team, values, threads, parts, resident) for each shape:")
+    for group, same in itertools.groupby(results, lambda r: r["group"]):
+        best = [
+            next(each) for _, each in itertools.groupby(same, lambda r: (r["dtype"], r["shape"]))
+        ]
+        print(f"\n{group}\n{tables.table(best)}")
+
+
+if __name__ == "__main__":
+    main()
