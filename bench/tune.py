@@ -20,8 +20,8 @@ from mlx_ops.kernels.tuning import ANY, Tier, tuning_for
 
 _LENGTHS = {
     "LANES": (64, 256, 1024),
-    "GROUP": (1024, 2048, 4096, 4099, 8192, 16384, 32768, 50257),
-    "CLUSTER": (16384, 32768, 50257, 131072, 262144),
+    "GROUP": (1024, 4096, 4099, 8192, 16384, 32768),
+    "PEERS": (32768, 50257, 262144),
 }
 
 
@@ -32,17 +32,12 @@ class Trial(NamedTuple):
 
 
 def _tiers(cuda: bool) -> Iterator[Tier]:
-    for values, resident in (
-        ((8, 1536), (16, 1024), (32, 1024), (32, 512)) if cuda else ((8, 0), (16, 0), (32, 0))
-    ):
+    for values, resident in ((8, 1536), (16, 1024), (32, 1024), (32, 512)):
         yield Tier(ANY, "LANES", values, 128, resident=resident)
-        for threads, parts in (
-            itertools.product((256, 512, 1024), (1, 2, 4, 8)) if cuda else [(256, 1)]
-        ):
-            if threads <= resident or not cuda:
-                yield Tier(
-                    ANY, "CLUSTER" if parts > 1 else "GROUP", values, threads, parts, resident
-                )
+        yield Tier(ANY, "GROUP", values, resident if cuda and values > 8 else 256, resident=resident)
+        if cuda and values > 8:
+            for threads, tiles in itertools.product((256, 512), (1, 2, 4)):
+                yield Tier(ANY, "PEERS", values, threads, 32, tiles, resident)
 
 
 def _trials() -> list[Trial]:
@@ -62,7 +57,7 @@ def under(tier: Tier, function: Callable[..., mx.array]) -> Callable[..., mx.arr
 
     def call(*inputs: mx.array) -> mx.array:
         with (
-            patch.object(rows, "tuning_for", lambda _: table),
+            patch.object(rows, "tuning_for", lambda *_: table),
             patch.object(backends, "_state", state),
         ):
             return function(*inputs)
@@ -102,7 +97,7 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(results))
     results.sort(key=lambda r: (r["group"], r["dtype"], r["shape"][1], r["ours_us"]))
-    print("The best (team, values, threads, parts, resident) for each shape:")
+    print("The best (team, values, threads, parts, tiles, resident) for each shape:")
     for group, same in itertools.groupby(results, lambda r: r["group"]):
         best = [
             next(each) for _, each in itertools.groupby(same, lambda r: (r["dtype"], r["shape"]))

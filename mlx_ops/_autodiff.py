@@ -139,3 +139,12 @@ def differentiable(
     function.vmap(vmap)
     result: Function = function
     return result
+
+
+def replayed(function: Function) -> Callable[..., mx.array]:
+    """`function`'s first result, with arrays as arguments, for calls of one shape and dtype.
+
+    Building a kernel call under its rules takes MLX three times as long as replaying one that
+    it has traced. The trace keeps the rules, and holds nothing that would be fused.
+    """
+    return mx.compile(lambda *arrays: function(list(arrays))[0])

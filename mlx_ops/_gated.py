@@ -1,16 +1,17 @@
 """Gated activations: `swiglu` and `geglu`."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
 import mlx.core as mx
 
 from mlx_ops import _activations as plain
 from mlx_ops import _checks as check
-from mlx_ops._autodiff import Function, Pullback, differentiable
+from mlx_ops._autodiff import Function, Pullback, differentiable, replayed
 from mlx_ops._scores import widen
 from mlx_ops.kernels.backends import Site, StreamOrDevice, site_of
 from mlx_ops.kernels.elements import Formula, evaluate
-from mlx_ops.kernels.launch import Arrays
+from mlx_ops.kernels.launch import Arrays, Shape
 
 _ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_approx"}
 
@@ -36,8 +37,16 @@ def _with_kernels(op: str, site: Site) -> Function:
     )
 
 
+@lru_cache(1024)
+def _quick(op: str, site: Site, shape: Shape, dtype: mx.Dtype) -> Callable[..., mx.array] | None:
+    return replayed(_with_kernels(op, site)) if site.has_kernels(dtype) else None
+
+
 def _gated(op: str, gate: mx.array, x: mx.array, stream: StreamOrDevice) -> mx.array:
     site = site_of(stream)
+    alike = type(gate) is type(x) is mx.array and gate.shape == x.shape and gate.dtype == x.dtype
+    if alike and (quick := _quick(op, site, x.shape, x.dtype)):
+        return quick(gate, x)
     arrays = [
         check.real(op, name, check.array(op, name, a)) for name, a in (("gate", gate), ("x", x))
     ]

@@ -9,10 +9,10 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_ops import _checks as check
-from mlx_ops._autodiff import Function, Pullback, differentiable
+from mlx_ops._autodiff import Function, Pullback, differentiable, replayed
 from mlx_ops.kernels.backends import Site, StreamOrDevice, site_of
 from mlx_ops.kernels.elements import Formula, evaluate
-from mlx_ops.kernels.launch import Arrays
+from mlx_ops.kernels.launch import Arrays, Shape
 
 Unary = Callable[[mx.array], mx.array]
 
@@ -52,7 +52,7 @@ class Map(NamedTuple):
 
     def __call__(self, x: mx.array, stream: StreamOrDevice) -> mx.array:
         x = check.array(self.name, "the input", x)
-        return _route(self, site_of(stream), x.dtype)([x])[0]
+        return _prepared(self, site_of(stream), x.dtype, x.shape)(x)
 
     def plain(self, arrays: Arrays) -> Arrays:
         """The reference on a float array, rounded once."""
@@ -118,6 +118,15 @@ def _route(entry: Map, site: Site, dtype: mx.Dtype) -> Function:
             mx.array(arrays[0])
         ]  # a new handle: assigning to it leaves the input
     return _on_integers(entry, entry.integer, site)
+
+
+@lru_cache(1024)
+def _prepared(entry: Map, site: Site, dtype: mx.Dtype, shape: Shape) -> Unary:
+    function = _route(entry, site, dtype)
+    integers = entry.integer not in (None, UNCHANGED) and mx.issubdtype(dtype, mx.integer)
+    if site.has_kernels() if integers else site.has_kernels(dtype):
+        return replayed(function)
+    return lambda x: function([x])[0]
 
 
 def publish(entry: Map, doc: str) -> MapOp:

@@ -27,6 +27,10 @@ def _activation(name: str, formula: str, msl: str, derivative: str) -> MapOp:
     return publish(entry, f"`{formula}`, with full relative accuracy for negative `x`.")
 
 
+def _by_width(function: str) -> str:
+    return f"HALF_RESULT ? rough_{function}(x) : {function}(x)"
+
+
 def _expm1(x: mx.array) -> mx.array:
     """MLX differentiates expm1 as expm1 + 1, which cancels on the left."""
     left = (x := widen(x)) < -1
@@ -36,7 +40,7 @@ def _expm1(x: mx.array) -> mx.array:
 exp = _elementary("exp", "exp(x)", "exp(x)")
 expm1 = publish(Map("expm1", "expm1(x)", "exp(x)", _expm1), "`mx.expm1`" + _ROUNDED)
 log = _elementary("log", "log(x)", "1.0f / x")
-log1p = _elementary("log1p", "log1p(x)", "1.0f / (1.0f + x)")
+log1p = _elementary("log1p", _by_width("log1p"), "1.0f / (1.0f + x)")
 sqrt = _elementary("sqrt", "sqrt(x)", "0.5f * rsqrt(x)")
 rsqrt = _elementary("rsqrt", "rsqrt(x)", "-0.5f * rsqrt(x) * rsqrt(x) * rsqrt(x)")
 reciprocal = _elementary("reciprocal", "1.0f / x", "-(1.0f / x) * (1.0f / x)")
@@ -53,10 +57,10 @@ sinh = _elementary("sinh", "sinh(x)", "cosh(x)")
 cosh = _elementary("cosh", "cosh(x)", "sinh(x)")
 tanh = _elementary("tanh", "tanh(x)", "capped(x, 1.0f, 1.0f).slope")
 arcsinh = _elementary(
-    "arcsinh", "asinh(x)", "fabs(x) > 1e9f ? inverse(fabs(x)) : rsqrt(fma(x, x, 1.0f))"
+    "arcsinh", _by_width("asinh"), "fabs(x) > 1e9f ? inverse(fabs(x)) : rsqrt(fma(x, x, 1.0f))"
 )
-arccosh = _elementary("arccosh", "acosh(x)", "rsqrt(x - 1.0f) * rsqrt(x + 1.0f)")
-arctanh = _elementary("arctanh", "atanh(x)", "inverse((1.0f - x) * (1.0f + x))")
+arccosh = _elementary("arccosh", _by_width("acosh"), "rsqrt(x - 1.0f) * rsqrt(x + 1.0f)")
+arctanh = _elementary("arctanh", _by_width("atanh"), "inverse((1.0f - x) * (1.0f + x))")
 
 sigmoid = _activation("sigmoid", "1 / (1 + exp(-x))", "logistic(x).value", "logistic(x).slope")
 silu = _activation("silu", "x * sigmoid(x)", "silu(x).value", "silu(x).slope")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops import _checks as check
-from mlx_ops._autodiff import Function, Pullback, differentiable
+from mlx_ops._autodiff import Function, Pullback, differentiable, replayed
 from mlx_ops._scores import finite, largest, scores, shifted_sum, sum_to, visible, widen
 from mlx_ops.kernels.backends import Site, StreamOrDevice, site_of
 from mlx_ops.kernels.launch import Arrays, Shape
@@ -120,8 +120,8 @@ def _route(
     dtype: mx.Dtype | None,
     mask_dtype: mx.Dtype | None = None,
     sinks: bool = False,
-) -> tuple[Function, bool]:
-    """The function for one kind of call, and whether it is a bare kernel, which names its stream."""
+) -> tuple[Function, Callable[..., mx.array] | None]:
+    """The function for one kind of call; and its quick form, if it is a kernel and nothing else."""
     rank, first_step = len(shape), Scoring(*scoring)
     axes, dtype = check.axes(op, axis, rank), check.result_dtype(op, dtype, x_dtype)
     if (first_step.causal or sinks) and axes != (rank - 1,):
@@ -149,8 +149,8 @@ def _route(
         back = (lambda y: y) if op == "logsumexp" else (lambda y: y.transpose(restore))
         function = _through(function, lambda x: x.transpose(order), back)
     if promoted != x_dtype:
-        return lambda arrays: function([arrays[0].astype(promoted), *arrays[1:]]), False
-    return function, bare
+        return lambda arrays: function([arrays[0].astype(promoted), *arrays[1:]]), None
+    return function, replayed(function) if bare and not sinks else None
 
 
 def normalise(
@@ -174,10 +174,10 @@ def normalise(
         axis = check.axes(op, tuple(axis) if isinstance(axis, list) else axis, x.ndim)
     if dtype is not None:
         check.result_dtype(op, dtype, x.dtype)
-    if mask is None and sinks is None:
-        function, bare = _route(site, op, (scale, cap, False), x.shape, x.dtype, axis, dtype)
-        if bare:  # the common call, kept short since Python's share of a small one is large
-            return function([x])[0]
+    if mask is None and sinks is None:  # the common call: Python is much of a small one's time
+        _, quick = _route(site, op, (scale, cap, False), x.shape, x.dtype, axis, dtype)
+        if quick:
+            return quick(x)
     with mx.stream(site.stream):
         mask, causal = check.mask(op, mask, x.shape)
         arrays, mask_dtype = ([x], None) if mask is None else ([x, mask], mask.dtype)
@@ -187,10 +187,10 @@ def normalise(
             wide = mx.float64 if x.dtype == mx.float64 else mx.float32
             arrays.append(mx.broadcast_to(sinks.astype(wide), x.shape[:-1]))
         scoring = (scale, cap, causal)
-        function, _ = _route(
+        function, quick = _route(
             site, op, scoring, x.shape, x.dtype, axis, dtype, mask_dtype, sinks is not None
         )
-        return function(arrays)[0]
+        return quick(*arrays) if quick else function(arrays)[0]
 
 
 def softmax(

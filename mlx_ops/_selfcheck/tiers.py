@@ -8,18 +8,11 @@ def tier_shapes(table: Tuning, tiers: tuple[Tier, ...]) -> list[Shape]:
     """(rows, columns) on both sides of each limit, with enough rows not to be split."""
     lengths = set()
     for tier in tiers:
-        limit = tier.limit
-        if limit == ANY:  # the longest row that is read once, if there is such a limit
-            limit = tier.values * tier.threads * min(tier.parts, 8)
+        # The last tier has no limit, but changes where a row outgrows one threadgroup's tiles.
+        limit = tier.values * tier.threads * tier.tiles if tier.limit == ANY else tier.limit
         lengths |= {limit, limit + 1}
-    lengths.add(max(lengths) * 5 // 4 + 10)
-    shapes: list[Shape] = []
-    for columns in sorted(lengths):
-        parts = min(next(tier for tier in tiers if columns <= tier.limit).parts, 8)
-        shapes.append(
-            (-(-table.few_rows // parts) if columns > table.long_row * parts else 5, columns)
-        )
-    return shapes
+    lengths.add(max(lengths) * 9 // 4 + 10)
+    return [(5 if columns <= table.long_row else table.few_rows, columns) for columns in sorted(lengths)]
 
 
 def split_shape(table: Tuning) -> Shape:

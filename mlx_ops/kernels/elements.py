@@ -54,14 +54,17 @@ def _apply(formula: Formula, setting: mx.Dtype | None) -> str:
     )
 
 
+def _chunks(backend: str, formula: Formula) -> int:
+    return max(tuning_for(backend).map_chunks // len(formula.variables), 1)
+
+
 @cache
 def _program(backend: str, formula: Formula, dtype: mx.Dtype, setting: mx.Dtype | None) -> Program:
-    table = tuning_for(backend)
     inputs = [f"in{k}" for k in range(len(formula.variables))]
     outputs = [f"out{k}" for k in range(len(formula.results))]
     constants: dict[str, int | str] = {
         "WIDTH": 16 // dtype.size,
-        "CHUNKS": table.map_chunks,
+        "CHUNKS": _chunks(backend, formula),
         "INPUTS": len(inputs),
         "OUTPUTS": len(outputs),
         "EACH_INPUT(f)": " ".join(f"f({k}, {name})" for k, name in enumerate(inputs)),
@@ -91,7 +94,7 @@ def _prepare(
     site: Site, formula: Formula, shape: Shape, dtype: mx.Dtype, setting: mx.Dtype | None
 ) -> Callable[[Arrays], Arrays]:
     table = tuning_for(site.backend)
-    span = table.map_threads * table.map_chunks * 16 // dtype.size
+    span = table.map_threads * _chunks(site.backend, formula) * 16 // dtype.size
     program = _program(site.backend, formula, dtype, setting)
     groups = -(-math.prod(shape) // span)
     return launcher(site, program, [shape] * len(formula.results), groups, (table.map_threads, 1))

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ MAX_RANK = 10  # of an array whose layout a CUDA kernel is given
 
 # A grid counts threads in 32-bit ints, so threadgroups beyond this many wrap into a second axis.
 _GRID_WIDTH = 1 << 20
-_LARGEST_CLUSTER = 8
 
 TYPE_NAMES = {
     mx.float32: "float",
@@ -57,6 +56,7 @@ class Program(NamedTuple):
     described: tuple[str, ...] = ()
     contiguous: bool = False  # have MLX copy any input that is not row-contiguous
     cuda_attributes: str = ""
+    stash_bytes: int = 0  # of the threadgroup array `stash`, which on CUDA may pass the static limit
 
 
 @cache
@@ -107,7 +107,8 @@ def _build(backend: str, program: Program) -> Callable[..., Any]:
     name = f"{program.name}_{hashlib.sha256(repr(program).encode()).hexdigest()[:12]}"
     create: Callable[..., Any] = mx.fast.metal_kernel
     if backend == "cuda":
-        create = mx.fast.cuda_kernel
+        create = partial(mx.fast.cuda_kernel, shared_memory=program.stash_bytes)
+        body = re.sub(r"threadgroup uint stash\[\w+\]", "extern __shared__ __align__(16) uint stash[]", body)
         # MLX writes the kernel's signature; a macro on its name slips the attributes in.
         symbol = f"custom_kernel_{name}"
         header += f"#define {symbol} {program.cuda_attributes} {symbol}\n"
@@ -145,7 +146,7 @@ def launcher(
             mx.zeros(s, t, stream=stream) for s, t in zip(shapes, dtypes, strict=True)
         ]
     down = -(-groups // _GRID_WIDTH)
-    across = groups if down == 1 else -(-groups // (down * _LARGEST_CLUSTER)) * _LARGEST_CLUSTER
+    across = -(-groups // down)
     grid, threadgroup = (across * threads[0], down * threads[1], 1), (*threads, 1)
     kernel = _build(site.backend, program)
 

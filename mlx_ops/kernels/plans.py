@@ -27,7 +27,7 @@ def _power_of_two(at_least: int) -> int:
 def choose_tier(table: Tuning, tiers: tuple[Tier, ...], rows: int, columns: int) -> Tier:
     """The first tier that takes rows this long, unless too few would leave the GPU idle."""
     tier = next(tier for tier in tiers if columns <= tier.limit)
-    # A cluster already spreads a row, and needs one launch where a split needs two.
+    # Peers already spread a row, and read it once where a split reads it twice.
     few = rows * tier.parts < table.few_rows and columns > table.long_row * tier.parts
     return table.split if few else tier
 
@@ -44,9 +44,10 @@ def plan_rows(tier: Tier, rows: int, columns: int, width: int) -> Plan:
         parts = min(_ceil_div(columns, tier.threads * chunks * width), tier.parts)
         looped = tier.parts <= tier.threads  # else there is a part for every tile
         return Plan(tier, chunks, (tier.threads, 1), rows * parts, parts, looped)
-    tiles = _ceil_div(wanted, tier.threads * tier.parts)
-    threads = _ceil_div(wanted, tiles * tier.parts * SIMD) * SIMD
-    return Plan(tier, chunks, (threads, 1), rows * tier.parts, tier.parts, tiles > 1)
+    parts = min(_ceil_div(wanted, tier.threads * tier.tiles), tier.parts)
+    tiles = _ceil_div(wanted, tier.threads * parts)
+    threads = _ceil_div(wanted, tiles * parts * SIMD) * SIMD
+    return Plan(tier, chunks, (threads, 1), rows * parts, parts, tiles > 1)
 
 
 def plan_columns(table: Tuning, outer: int, length: int, inner: int, width: int) -> Plan:

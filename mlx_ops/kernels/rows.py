@@ -22,11 +22,15 @@ from mlx_ops.kernels.launch import (
 )
 from mlx_ops.kernels.tuning import Tier, Tuning, tuning_for
 
-_TEAMS = {"LANES": 0, "GROUP": 1, "CLUSTER": 2, "SPLIT": 3, "COLUMNS": 4}
+_TEAMS = {"LANES": 0, "GROUP": 1, "PEERS": 2, "SPLIT": 3, "COLUMNS": 4}
 _FULL_SIZE = ("x", "other", "mask", "out")
 _LONG_INDEX = 1 << 30  # from this row length on, a column plus a stride can overflow an int
 
 Named = tuple[tuple[str, mx.Dtype], ...]
+
+_CLEAR_BOARD = Program(
+    "clear_board", "", text("clear_board.metal"), (("after", mx.float32),), (("board", mx.uint32),)
+)
 
 
 class Scoring(NamedTuple):
@@ -86,7 +90,9 @@ class _Variant(NamedTuple):
 def _program(variant: _Variant, inputs: Named, outputs: Named) -> Program:
     op, tier, dtypes = variant.op, variant.tier, dict(inputs + outputs)
     first_pass = "partials" in dict(outputs)
-    constants = {
+    stashed = tier.tiles if tier.team == "PEERS" and variant.looped else 0
+    stash_bytes = stashed * variant.chunks * (1 + ("other" in dtypes)) * tier.threads * 16
+    constants: dict[str, int | str] = {
         **_TEAMS,
         "TEAM": tier.team,
         "THREADS": tier.threads,
@@ -94,6 +100,9 @@ def _program(variant: _Variant, inputs: Named, outputs: Named) -> Program:
         "WIDTH": variant.width,
         "CHUNKS": variant.chunks,
         "LOOPED": variant.looped,
+        "STASHED": stashed,
+        "STASH_WORDS": max(stash_bytes // 4, 1),
+        "AHEAD": 0 if variant.causal or op.skips_rows else tier.ahead,
         "FIRST_PASS": first_pass,
         "AXES": variant.span.axes,
         "TRAILING": variant.span.trailing,
@@ -111,21 +120,20 @@ def _program(variant: _Variant, inputs: Named, outputs: Named) -> Program:
     types["Index"] = "int64_t" if variant.long_index else "int"
     engine = "columns" if tier.team == "COLUMNS" else "rows"
     headers = ["softcap.h"] * variant.capped + ["strided.h"] * ("mask" in dtypes)
-    headers += ["cuda_cluster.h"] * (tier.team == "CLUSTER")
     headers += ["scores.h", *(f"rows/{name}.h" for name in (*op.needs, op.name))]
-    headers += ["absorb.h", f"{engine}.h"]
+    headers += ["absorb.h", *["teams.h"] * (engine == "rows"), *["peers.h"] * ("board" in dtypes)]
+    headers += [f"{engine}.h"]
     attributes = f"__launch_bounds__({tier.threads}, {max(tier.resident // tier.threads, 1)})"
-    if tier.team == "CLUSTER":
-        attributes += f" __cluster_dims__({tier.parts}, 1, 1)"
     return Program(
         op.name,
         defines(constants) + typedefs(types) + "".join(map(text, headers)),
         text(f"{engine}.metal"),
         inputs,
         outputs,
-        described=("x", "mask") if "mask" in dtypes else ("x",),
+        described=tuple(name for name in ("x", "mask", "board") if name in dtypes),
         contiguous="mask" not in dtypes,
         cuda_attributes=attributes,
+        stash_bytes=stash_bytes,
     )
 
 
@@ -182,8 +190,8 @@ class RowKernel:
             return plans.choose_tier(table, table.forward, rows, columns)
         tier = plans.choose_tier(table, table.backward, rows, columns)
         if self._scoring.cap or self._scoring.causal or "mask" in self._inputs:
-            # Each element's slope is held too.
-            tier = tier._replace(resident=max(tier.resident * 3 // 4, tier.threads))
+            # Each element's slope is held too, so fewer fit.
+            tier = tier._replace(values=min(tier.values, 16), resident=max(768, tier.threads))
         return tier
 
     def _prepare(self, shape: Shape, *dtypes: mx.Dtype) -> Callable[[Arrays], Arrays]:
@@ -195,7 +203,7 @@ class RowKernel:
         outputs = tuple((o.name, o.dtype) for o in self._outputs)
         width = _pack_width([dtype for name, dtype in inputs + outputs if name in _FULL_SIZE])
 
-        table = tuning_for(site.backend)
+        table = tuning_for(site.backend, 16 // width)
         if span.trailing:
             plan = plans.plan_columns(table, outer, length, inner, width)
         else:
@@ -221,6 +229,8 @@ class RowKernel:
 
         if plan.tier.team == "SPLIT" and op.reduces:
             launch = self._two_passes(variant, plan, inputs, outputs, shapes)
+        elif plan.tier.team == "PEERS":
+            launch = self._among_peers(variant, plan, inputs, outputs, shapes)
         else:
             program = _program(variant, inputs, outputs)
             launch = launcher(site, program, shapes, plan.groups, plan.threads)
@@ -246,6 +256,23 @@ class RowKernel:
         reduce = launcher(self._site, first, scratch, plan.groups, plan.threads)
         finish = launcher(self._site, second, shapes, groups, plan.threads)
         return lambda arrays: finish(arrays + reduce(arrays))
+
+    def _among_peers(
+        self, variant: _Variant, plan: plans.Plan, inputs: Named, outputs: Named, shapes: list[Shape]
+    ) -> Callable[[Arrays], Arrays]:
+        """One launch that writes on a board of its own, which a small launch before it clears.
+
+        Thread-block clusters would need no board, but MLX reuses CUDA graphs without regard to
+        a custom kernel's cluster size, which corrupts whichever kernel takes its place next.
+        """
+        site, height = self._site, 8
+        blocks = -(-plan.groups // (plan.parts * height))
+        board = (blocks * height, plan.parts, 4)
+        clear = launcher(site, _CLEAR_BOARD, [board], blocks, (plan.parts, height))
+        program = _program(variant, (*inputs, ("board", mx.uint32)), outputs)
+        walk = launcher(site, program, shapes, plan.groups, plan.threads)
+        # The board depends on all that the walk does, or mx.compile might let two walks share one.
+        return lambda arrays: walk(arrays + clear(mx.depends(arrays[-1:], arrays[:-1])))
 
     def _adapt(self, arrays: Arrays, folded: Shape) -> Arrays:
         """Bring arrays within what a kernel takes: rank 1 to 10, and dense but for the mask."""

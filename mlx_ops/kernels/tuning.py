@@ -16,7 +16,9 @@ class Tier(NamedTuple):
     values: int  # that a thread holds at once
     threads: int  # in a threadgroup, at most
     parts: int = 1  # threadgroups to a row, at most
+    tiles: int = 1  # PEERS: that a thread keeps in threadgroup memory
     resident: int = 1024  # CUDA: threads that must fit a multiprocessor, which caps their registers
+    ahead: int = 0  # bytes by which a prefetch runs ahead of the reads
 
 
 class Tuning(NamedTuple):
@@ -30,7 +32,7 @@ class Tuning(NamedTuple):
     columns: Tier  # for an axis that is not the last
     column_lanes: int  # threads side by side there, when the axis is long
     map_threads: int
-    map_chunks: int  # 16-byte loads from each input, for each thread
+    map_chunks: int  # 16-byte loads for each thread, shared among the inputs
 
 
 # Unmeasured, so it stays within what every Apple GPU allows: 256 threads and 16 values each.
@@ -50,43 +52,51 @@ METAL = Tuning(
     map_chunks=1,
 )
 
-# Measured on an H100 with `python -m bench.tune`.
+# Measured on an H100 with `python -m bench.tune`. This one is for float32.
 HOPPER = Tuning(
     forward=(
-        Tier(256, "LANES", 16, 256),
+        Tier(512, "LANES", 16, 128),
         Tier(1024, "LANES", 32, 128),
-        Tier(16384, "GROUP", 32, 512),
-        Tier(32768, "CLUSTER", 32, 512, 2),
-        Tier(65536, "CLUSTER", 32, 512, 4),
-        Tier(ANY, "CLUSTER", 32, 512, 8),
+        Tier(32768, "GROUP", 32, 1024),
+        Tier(ANY, "PEERS", 16, 256, 32, 4, resident=768),
     ),
     backward=(
-        Tier(512, "LANES", 16, 256),
-        Tier(8192, "GROUP", 16, 512),
-        Tier(16384, "CLUSTER", 16, 512, 2),
-        Tier(32768, "CLUSTER", 16, 512, 4),
-        Tier(ANY, "CLUSTER", 16, 512, 8),
+        Tier(512, "LANES", 16, 128),
+        Tier(16384, "GROUP", 16, 1024),
+        Tier(ANY, "PEERS", 8, 256, 32, 4, resident=768),
     ),
-    reduce=(Tier(256, "LANES", 16, 256), Tier(1024, "LANES", 32, 128), Tier(ANY, "GROUP", 32, 256)),
+    reduce=(
+        Tier(512, "LANES", 16, 128),
+        Tier(1024, "LANES", 32, 128),
+        Tier(ANY, "GROUP", 32, 1024),
+    ),
     write=(
-        Tier(512, "LANES", 16, 256),
+        Tier(512, "LANES", 16, 128),
         Tier(4096, "GROUP", 16, 256),
-        Tier(ANY, "SPLIT", 16, 256, 1 << 30),
+        Tier(ANY, "SPLIT", 32, 256, 1 << 30, resident=768),
     ),
     split=Tier(ANY, "SPLIT", 16, 256, 256),
     few_rows=128,
     long_row=32768,
-    columns=Tier(ANY, "COLUMNS", 32, 512, resident=512),
+    columns=Tier(ANY, "COLUMNS", 32, 256, resident=512),
     column_lanes=8,
     map_threads=256,
-    map_chunks=2,
+    map_chunks=4,
+)
+HOPPER_HALF = HOPPER._replace(
+    forward=(*HOPPER.forward[:-1], Tier(ANY, "PEERS", 32, 256, 32, 4, resident=768)),
+    backward=(
+        Tier(512, "LANES", 16, 128),
+        Tier(4096, "GROUP", 16, 256),
+        Tier(32768, "GROUP", 32, 512, resident=512),
+        Tier(ANY, "PEERS", 16, 256, 32, 4, resident=768),
+    ),
 )
 
 
 @cache
-def tuning_for(backend: str) -> Tuning:
-    """The table of a backend. NVIDIA cards without clusters take the portable one."""
-    if backend != "cuda":
+def tuning_for(backend: str, itemsize: int = 4) -> Tuning:
+    """The table for a backend and an element size. Cards before Hopper take the portable one."""
+    if backend != "cuda" or int(mx.device_info(mx.gpu)["compute_capability_major"]) < 9:
         return METAL
-    generation = int(str(mx.device_info(mx.gpu)["architecture"]).removeprefix("sm_"))
-    return HOPPER if generation >= 90 else METAL
+    return HOPPER_HALF if itemsize == 2 else HOPPER

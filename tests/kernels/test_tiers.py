@@ -11,7 +11,7 @@ from mlx_ops._selfcheck import oracle
 from mlx_ops._selfcheck.oracle import exact
 from mlx_ops._selfcheck.tiers import split_shape, tier_shapes
 from mlx_ops.kernels import launch, plans
-from mlx_ops.kernels.tuning import HOPPER, METAL, tuning_for
+from mlx_ops.kernels.tuning import ANY, HOPPER, HOPPER_HALF, METAL, Tier, tuning_for
 from tests.helpers import assert_close, normal, pull
 from tests.rows import OPS, check_row_op
 
@@ -19,19 +19,19 @@ pytestmark = pytest.mark.kernels
 DTYPES = pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
 
 
-def shapes(*kinds):
-    table = tuning_for(mlx_ops.backend())
+def shapes(dtype, *kinds):
+    table = tuning_for(mlx_ops.backend(), dtype.size)
     return sorted({shape for kind in kinds for shape in tier_shapes(table, getattr(table, kind))})
 
 
 def teams(programs):
-    return {re.search(r"#define TEAM (\w+)", program.header)[1] for program in programs}
+    return {team for program in programs for team in re.findall(r"#define TEAM (\w+)", program.header)}
 
 
 @DTYPES
 @pytest.mark.parametrize("half", [0, 1])
 def test_softmax_at_each_limit(backend, dtype, half):
-    found = shapes("forward", "backward")
+    found = shapes(dtype, "forward", "backward")
     for shape in sorted(found, key=lambda shape: shape[1])[
         half * len(found) // 2 : (half + 1) * len(found) // 2
     ]:
@@ -40,7 +40,7 @@ def test_softmax_at_each_limit(backend, dtype, half):
 
 @DTYPES
 def test_cross_entropy_at_each_limit(backend, dtype):
-    for rows, columns in shapes("reduce", "write"):
+    for rows, columns in shapes(dtype, "reduce", "write"):
         x, targets = (
             normal((rows, columns), dtype),
             mx.array(np.linspace(0, columns - 1, rows).astype(np.int32)),
@@ -90,7 +90,7 @@ def test_threadgroups_wrap_into_a_second_grid_axis(programs, monkeypatch):
 def test_64_bit_columns(programs, monkeypatch):
     monkeypatch.setattr("mlx_ops.kernels.rows._LONG_INDEX", 0)
     check_row_op("softmax", normal((700, 401)), axis=None)
-    assert all("typedef int64_t Index" in program.header for program in programs)
+    assert "typedef int64_t Index" in programs[-1].header
 
 
 @DTYPES
@@ -123,7 +123,7 @@ def test_nothing_is_launched_on_empty_arrays(programs):
     assert not programs
 
 
-@pytest.mark.parametrize("table", [METAL, HOPPER], ids=["metal", "hopper"])
+@pytest.mark.parametrize("table", [METAL, HOPPER, HOPPER_HALF], ids=["metal", "hopper", "half"])
 @pytest.mark.parametrize("width", [4, 8])
 def test_plans_cover_their_rows(table, width):
     for tiers in (table.forward, table.backward, table.reduce, table.write):
@@ -136,3 +136,29 @@ def test_plans_cover_their_rows(table, width):
             assert lanes * height <= plan.tier.threads <= (256 if table is METAL else 1024)
             assert plan.groups * height >= rows * plan.parts
             assert plan.looped or plan.parts * lanes * plan.chunks >= columns // width
+
+
+@pytest.mark.parametrize("tiles", [1, 3])
+def test_peers(backend, programs, monkeypatch, tiles):
+    """The emulator runs threadgroups one by one, so there every first group stands in for the rest."""
+    if backend == "gpu" and mlx_ops.backend() == "metal":
+        pytest.skip("peers rely on what only CUDA promises")
+    tiers = (Tier(ANY, "PEERS", 16, 64, 32, tiles, ahead=4096),)
+    table = METAL._replace(forward=tiers, backward=tiers, few_rows=0)
+    monkeypatch.setattr("mlx_ops.kernels.rows.tuning_for", lambda *_: table)
+    check_row_op("softmax", normal((3, 9001), mx.bfloat16), mask="causal")
+    check_row_op("softmax", normal((2 * 70001 + 1,))[1:].reshape(2, -1))
+    assert teams(programs) == {"PEERS"}
+
+
+@pytest.mark.gpu
+def test_long_rows_in_turn_and_side_by_side(backend):
+    """Launches that share an input, a compiled graph or a cached CUDA graph must not share state."""
+    x = normal((33, 70001))
+    step = mx.compile(lambda x: [mlx_ops.softmax(x, -1, scale=s) for s in (1.0, 0.5) * 20] + [mlx_ops.log_softmax(x)])
+    for scores in (x, -x):
+        *results, last = step(scores)
+        mx.eval(results, last)
+        assert_close(last, oracle.log_softmax(exact(scores)))
+        assert_close(results[1], oracle.softmax(exact(scores) / 2))
+        assert all(mx.array_equal(result, results[i % 2]) for i, result in enumerate(results))

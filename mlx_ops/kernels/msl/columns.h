@@ -26,7 +26,7 @@ inline Score score_in(thread const Stack& stack, Scaling scaling, int c, int i) 
 #if OTHER
   other = float(value(stack.other[c], i));
 #endif
-  return score_of(scaling, float(value(stack.x[c], i)), other);
+  return score_of(scaling, is_rough(scaling), float(value(stack.x[c], i)), other);
 }
 
 // Merges the partials of threads above one another. place.height is a power of two.

@@ -105,13 +105,43 @@ inline void store(T* to, const U (&values)[N]) {
   *(decltype(words)*)to = words;
 }
 
+template <typename T, int N, int C, typename I>
+inline void stash_packs(Pack<T, N> (&packs)[C], uint* to, int apart, const T* from, I step, I room) {
+  const bool direct = sizeof(packs[0]) == 16 && size_t(from) % 16 == 0;
+  if (!direct) load_packs(packs, from, step, room);
+  UNROLL for (int c = 0; c < C; ++c) {
+    const uint slot = __cvta_generic_to_shared(to + c * apart);
+    if (c * step >= room) continue;
+    if (direct) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(slot), "l"(from + c * step) : "memory");
+    else *(Words<sizeof(T) * N / 4>*)(to + c * apart) = as_type<Words<sizeof(T) * N / 4>>(packs[c]);
+  }
+}
+
+inline void await_stash() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+template <typename T, int N>
+inline void unstash(Pack<T, N>& pack, uint* from) {
+  pack = as_type<Pack<T, N>>(*(Words<sizeof(T) * N / 4>*)from);
+}
+
+// Fetches into L2 the whole 16-byte blocks of the range. Needs sm_90.
+template <typename T>
+inline void will_read(const T* from, int count) {
+  const size_t end = size_t(from + count) / 16 * 16;
+  ROLLED for (size_t at = (size_t(from) + 15) / 16 * 16; at < end; at += 8192) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(min(uint(end - at), 8192u)));
+  }
+}
+
 inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
-// Within 2 ULP and 1 ULP. Both flush denormals.
+// The hardware approximations: within 2 ULP, within 2^-22 absolute near 1, and within 1 ULP.
 inline float two_to(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+
+inline float log_two(float x) { return __log2f(x); }
 
 inline float inverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -57,6 +57,31 @@ inline float log1p(float x) {
   return copysign(precise::log(u) + lost, x);
 }
 
+// Forms for results of 11 bits or fewer, within 2e-5: the library's would outlast the memory traffic.
+#define HALF_RESULT (sizeof(Stored) == 2)
+
+inline float rough_log(float x) { return 0.693147181f * log_two(x); }
+
+inline float rough_log1p(float x) {
+  return fabs(x) < 0.03f ? x * fma(x, fma(x, 0.333333333f, -0.5f), 1.0f) : rough_log(1.0f + x);
+}
+
+inline float rough_asinh(float x) {
+  const float a = fabs(x), square = fma(a, a, 1.0f);
+  const float far_out = rough_log(a > 1e9f ? a : fma(square, rsqrt(square), a)) + (a > 1e9f ? 0.693147181f : 0.0f);
+  return copysign(a < 0.03f ? a * fma(a * a, -0.166666667f, 1.0f) : far_out, x);
+}
+
+inline float rough_acosh(float x) {
+  return x < 1.0f ? NAN : rough_log(x > 1e9f ? x : x + sqrt(fma(x, x, -1.0f))) + (x > 1e9f ? 0.693147181f : 0.0f);
+}
+
+inline float rough_atanh(float x) {
+  const float a = fabs(x);
+  const float far_out = a > 1.0f ? NAN : 0.5f * rough_log((1.0f + a) * inverse(1.0f - a));
+  return copysign(a < 0.03f ? a * fma(a * a, 0.333333333f, 1.0f) : far_out, x);
+}
+
 // erf(x) / x on [0, 1], and log2(erfc(x)) on [1, 4].
 inline float erf(float x) {
   const float a = fabs(x), a2 = a * a, b = a > 4.0f ? 4.0f : a;

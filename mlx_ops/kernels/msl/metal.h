@@ -68,10 +68,32 @@ inline void store(device T* to, thread const U (&values)[N]) {
   UNROLL for (int i = 0; i < N; ++i) to[i] = T(values[i]);
 }
 
+// Starts to copy packs to 16-byte slots of threadgroup memory, `apart` words apart, by the
+// rule of load_packs. A thread may unstash its own packs after await_stash.
+template <typename T, int N, int C, typename Pointer, typename I>
+inline void stash_packs(thread Pack<T, N> (&packs)[C], threadgroup uint* to, int apart, Pointer from, I step, I room) {
+  for (int c = 0; c < C && c * step < room; ++c) {
+    for (int i = 0; i < N; ++i) reinterpret_cast<threadgroup T*>(to + c * apart)[i] = from[c * step + i];
+  }
+}
+
+inline void await_stash() {}
+
+template <typename T, int N>
+inline void unstash(thread Pack<T, N>& pack, threadgroup uint* from) {
+  load(pack, reinterpret_cast<threadgroup T*>(from));
+}
+
+// Says that `count` elements will soon be read.
+template <typename Pointer>
+inline void will_read(Pointer from, int count) {}
+
 // a * b, never fused into a later addition. Safe math contracts only within a statement.
 inline float rounded_product(float a, float b) { return a * b; }
 
 inline float two_to(float x) { return precise::exp2(x); }
+
+inline float log_two(float x) { return precise::log2(x); }
 
 inline float inverse(float x) { return 1.0f / x; }
 

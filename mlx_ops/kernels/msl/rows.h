@@ -3,13 +3,14 @@
 // A thread holds a tile of CHUNKS packs in registers. If the team's tiles cover
 // the row, it is read once. If not (LOOPED), they are folded last to first by the
 // online softmax, and all but the first are read again, newest first, for the write.
+// The first STASHED of those are read from memory only once, into threadgroup memory.
 // Packs are aligned in the output; the few elements before and after them go singly.
 //
 // TEAM says who shares a row:
 //   LANES    place.width lanes of a simdgroup
 //   GROUP    a threadgroup
-//   CLUSTER  PARTS threadgroups that can reach each other's memory
-//   SPLIT    up to PARTS threadgroups that cannot. An op that REDUCES is then
+//   PEERS    several threadgroups, which meet within the launch (peers.h)
+//   SPLIT    up to PARTS threadgroups, which do not. An op that REDUCES is then
 //            launched twice: to write their partial sums (FIRST_PASS), and to merge them.
 
 namespace ops {
@@ -24,6 +25,9 @@ struct Walk {
   Index head, end;     // the packs cover columns [head, end)
   Index step;          // between one thread's packs
   Scaling scaling;
+  threadgroup uint* stash;  // this thread's first slot
+  int apart;                // words from one of its slots to the next
+  int stashed;              // tiles that are there
 };
 
 struct Packs {
@@ -57,7 +61,7 @@ inline Score score_at(thread const Args& args, thread const Walk& walk, Index co
 #if OTHER
   other = float(args.other[walk.start + column]);
 #endif
-  Score score = score_of(walk.scaling, float(args.x[walk.start + column]), other);
+  Score score = score_of(walk.scaling, is_rough(walk.scaling), float(args.x[walk.start + column]), other);
 #if MASK
   score = masked(score, mask_at(args, walk, column));
 #endif
@@ -67,21 +71,50 @@ inline Score score_at(thread const Args& args, thread const Walk& walk, Index co
 // How many columns from `column` on lie in packs that hold something visible.
 inline Index readable(thread const Walk& walk, Index column) { return least(walk.end, walk.visible) - column; }
 
+// The slot of the first pack of a tile of x (0) or other (1).
+inline threadgroup uint* slot_of(thread const Walk& walk, int tile, int array) {
+  return walk.stash + (tile * (1 + OTHER) + array) * CHUNKS * walk.apart;
+}
+
 template <typename Args>
-inline void fetch(thread const Args& args, thread const Walk& walk, Index column, thread Packs& packs) {
+inline void start_stash(thread const Args& args, thread const Walk& walk, Index column) {
+  Packs packs;
+  ROLLED for (int t = 0; t < walk.stashed; ++t, column += walk.step * CHUNKS) {
+    const Index room = readable(walk, column);
+    if (room <= 0) return;
+    stash_packs(packs.x, slot_of(walk, t, 0), walk.apart, args.x + walk.start + column, walk.step, room);
+#if OTHER
+    stash_packs(packs.other, slot_of(walk, t, 1), walk.apart, args.other + walk.start + column, walk.step, room);
+#endif
+  }
+}
+
+// Reads tile number `t`, which starts at `column`.
+template <typename Args>
+inline void fetch(thread const Args& args, thread const Walk& walk, int t, Index column, thread Packs& packs) {
   const Index room = readable(walk, column);
   if (room <= 0) return;
-  load_packs(packs.x, args.x + walk.start + column, walk.step, room);
+  if (STASHED && t < walk.stashed) {
+    UNROLL for (int c = 0; c < CHUNKS; ++c) {
+      if (c * walk.step >= room) continue;
+      unstash(packs.x[c], slot_of(walk, t, 0) + c * walk.apart);
 #if OTHER
-  load_packs(packs.other, args.other + walk.start + column, walk.step, room);
+      unstash(packs.other[c], slot_of(walk, t, 1) + c * walk.apart);
 #endif
+    }
+  } else {
+    load_packs(packs.x, args.x + walk.start + column, walk.step, room);
+#if OTHER
+    load_packs(packs.other, args.other + walk.start + column, walk.step, room);
+#endif
+  }
 #if MASK && AXES == 1
   read_packs(packs.mask, args.mask + walk.mask_start + column * walk.mask_stride, walk.mask_stride, walk.step, room);
 #endif
 }
 
-template <typename Args>
-inline void unpack(thread const Args& args, thread const Walk& walk, Index column,
+template <bool ROUGH, typename Args>
+inline void unpack_as(thread const Args& args, thread const Walk& walk, Index column,
                    thread const Packs& packs, thread Tile& tile) {
   UNROLL for (int c = 0; c < CHUNKS; ++c) {
     const Index at = column + c * walk.step;
@@ -94,7 +127,7 @@ inline void unpack(thread const Args& args, thread const Walk& walk, Index colum
 #if OTHER
       other = float(value(packs.other[c], i));
 #endif
-      Score score = score_of(walk.scaling, float(value(packs.x[c], i)), other);
+      Score score = score_of(walk.scaling, ROUGH, float(value(packs.x[c], i)), other);
 #if MASK && AXES == 1
       score = masked(score, value(packs.mask[c], i));
 #elif MASK
@@ -103,6 +136,13 @@ inline void unpack(thread const Args& args, thread const Walk& walk, Index colum
       tile.score[c][i] = masked(score, !CAUSAL || i < walk.visible - at);
     }
   }
+}
+
+template <typename Args>
+inline void unpack(thread const Args& args, thread const Walk& walk, Index column,
+                   thread const Packs& packs, thread Tile& tile) {
+  if (is_rough(walk.scaling)) unpack_as<true>(args, walk, column, packs, tile);
+  else unpack_as<false>(args, walk, column, packs, tile);
 }
 
 inline void fold(thread Partial& partial, thread const Row& row, thread const Walk& walk, Index column,
@@ -120,38 +160,78 @@ inline void fold(thread Partial& partial, thread const Row& row, thread const Wa
   }
 }
 
-// Merges within each aligned run of `lanes` lanes, a power of two. Every lane gets the result.
-inline void merge_lanes(thread Partial& partial, int lanes) {
-  float top = partial.top;
-  UNROLL for (int apart = 1; apart < 32; apart *= 2) {
-    if (apart < lanes) top = fmax(top, simd_shuffle_xor(top, ushort(apart)));
-  }
-  raise_top(partial, top);
-  UNROLL for (int apart = 1; apart < 32; apart *= 2) {
-    if (apart < lanes) {
-      partial.sum += simd_shuffle_xor(partial.sum, ushort(apart));
-#if EXTRAS
-      UNROLL for (int k = 0; k < EXTRAS; ++k) partial.extra[k] += simd_shuffle_xor(partial.extra[k], ushort(apart));
-#endif
-    }
+// The elements outside the packs, and the column of one of them.
+inline Index singles(thread const Walk& walk) { return walk.columns - (walk.end - walk.head); }
+inline Index single_at(thread const Walk& walk, Index i) { return i < walk.head ? i : i - walk.head + walk.end; }
+
+template <typename Args>
+inline void fold_singles(thread const Args& args, thread const Walk& walk, thread const Row& row,
+                         Index member, Index team, thread Partial& partial) {
+  ROLLED for (Index i = member; i < singles(walk); i += team) {
+    const Index at = single_at(walk, i);
+    if (at >= walk.visible) continue;
+    const Score score = score_at(args, walk, at);
+    raise_top(partial, score.z);
+    absorb(partial, row, score, at);
   }
 }
 
-inline void merge_team(thread Partial& partial, Place place, threadgroup float* slots) {
-  merge_lanes(partial, TEAM == LANES ? place.width : 32);
-  if (TEAM == LANES) return;
-  const int lane = place.x % 32;
-  if (lane == 0) put_partial(slots + place.x / 32 * PARTIAL_FLOATS, partial);
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  partial = lane < place.width / 32 ? get_partial(slots + lane * PARTIAL_FLOATS) : empty_partial();
-  merge_lanes(partial, 32);
-#if TEAM == CLUSTER
-  threadgroup Partial* peers = (threadgroup Partial*)slots + 32;
-  share_with_cluster(peers, partial);
-  partial = peers[lane % PARTS];
-  merge_lanes(partial, PARTS);
-#endif
+// The sums over one member's share of the row. Its first tile is left in `tile`.
+// The singles are read while other loads are in flight.
+template <typename Args>
+inline Partial reduce(thread const Args& args, thread const Walk& walk, thread const Row& row,
+                      Index member, Index team, thread Tile& tile) {
+  const Index first = walk.head + member * WIDTH, stride = walk.step * CHUNKS;
+  Partial partial = empty_partial();
+  if (STASHED) {
+    start_stash(args, walk, first);
+    fold_singles(args, walk, row, member, team, partial);
+    await_stash();
+  }
+  ROLLED for (int t = LOOPED && readable(walk, first) > 0 ? int((readable(walk, first) - 1) / stride) : 0;; --t) {
+    const Index column = first + t * stride;
+    Packs packs;
+    fetch(args, walk, t, column, packs);
+    if (!STASHED && t == 0) fold_singles(args, walk, row, member, team, partial);
+    unpack(args, walk, column, packs, tile);
+    fold(partial, row, walk, column, tile);
+    if (!LOOPED || t == 0) return partial;
+  }
 }
+
+#if WRITES
+template <typename Args>
+inline void refill(thread const Args& args, thread const Walk& walk, int t, Index column, thread Tile& tile) {
+  Packs packs;
+  fetch(args, walk, t, column, packs);
+  unpack(args, walk, column, packs, tile);
+}
+
+// Writes one member's share of the row, starting with the tile that `reduce` left, if it ran.
+template <typename Args>
+inline void write(thread const Args& args, thread const Walk& walk, thread const Row& row,
+                  Index member, Index team, thread Tile& tile) {
+  Index column = walk.head + member * WIDTH;
+  if (MERGES || !REDUCES) refill(args, walk, 0, column, tile);
+  ROLLED for (int t = 1;; ++t) {
+    UNROLL for (int c = 0; c < CHUNKS; ++c) {
+      const Index at = column + c * walk.step;
+      if (at < walk.end) {
+        float values[WIDTH];
+        UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = result(row, tile.score[c][i], at + i);
+        store(args.out + walk.start + at, values);
+      }
+    }
+    column += walk.step * CHUNKS;
+    if (!LOOPED || column >= walk.end) break;
+    refill(args, walk, t, column, tile);
+  }
+  ROLLED for (Index i = member; i < singles(walk); i += team) {
+    const Index at = single_at(walk, i);
+    store_one(args.out + walk.start + at, result(row, score_at(args, walk, at), at));
+  }
+}
+#endif
 
 template <typename Args>
 inline Walk walk_of(thread const Args& args, int64_t index, Index columns, Index team) {
@@ -173,12 +253,27 @@ inline Walk walk_of(thread const Args& args, int64_t index, Index columns, Index
   return walk;
 }
 
+// Asks early for what a later threadgroup will read, so that memory works while this one computes.
 template <typename Args>
-inline void walk_row(thread const Args& args, Place place, threadgroup float* slots) {
+inline void read_ahead(thread const Args& args, int64_t from, Index count, int64_t size) {
+  from += AHEAD / (sizeof(X) * (1 + OTHER));
+  if (from + count > size) return;
+  will_read(args.x + from, int(count));
+#if OTHER
+  will_read(args.other + from, int(count));
+#endif
+}
+
+template <typename Args>
+inline void walk_row(thread const Args& args, Place place, threadgroup float* slots, threadgroup uint* stash) {
   const int axes = args.x_layout.rank - AXES;
   const int64_t rows = extent(args.x_layout, 0, axes);
   const Index columns = AXES == 1 ? args.x_layout.shape[axes] : Index(extent(args.x_layout, axes, axes + AXES));
-  const int parts = TEAM == SPLIT ? int(least((columns - 1) / (THREADS * CHUNKS * WIDTH) + 1, PARTS)) : PARTS;
+#if TEAM == PEERS
+  const int parts = args.board_layout.shape[1];
+#else
+  const int parts = TEAM == SPLIT ? int(least((columns - 1) / (THREADS * CHUNKS * WIDTH) + 1, PARTS)) : 1;
+#endif
   const int groups = MERGES && !WRITES ? 1 : parts;
   int64_t index = TEAM == LANES ? place.group * place.height + place.y : int64_t(uint64_t(place.group) / uint(groups));
   const int part = TEAM == LANES ? 0 : int(place.group - index * groups);
@@ -187,44 +282,45 @@ inline void walk_row(thread const Args& args, Place place, threadgroup float* sl
   const bool live = index < rows;
   if (!live && TEAM != LANES) return;
   if (!live) index = 0;
-#if TEAM == CLUSTER
-  join_cluster();
-#endif
 
   const Index team = Index(parts) * place.width, member = Index(part) * place.width + place.x;
   Walk walk = walk_of(args, index, live ? columns : 0, team);
+  walk.stash = stash + 4 * place.x, walk.apart = 4 * place.width, walk.stashed = STASHED;
+#if AHEAD
+  if (place.x + place.y == 0) {
+    const Index share = TEAM == LANES ? columns * place.height : columns / parts;
+    read_ahead(args, walk.start + part * share, share, rows * columns);
+  }
+#endif
   Row row = begin(args, index);
 #if SKIPS_ROWS
   if (row.skipped) walk.visible = 0;
 #endif
-  const Index first = walk.head + member * WIDTH, stride = walk.step * CHUNKS;
-  const Index singles = walk.columns - (walk.end - walk.head);
-  Packs packs;
   Tile tile;
   Partial total = empty_partial();
 
 #if MERGES
   if (place.x < parts) total = get_partial(args.partials + (index * parts + place.x) * PARTIAL_FLOATS);
+  merge_team(total, place, slots);
 #elif REDUCES
-  Index column = first;
-  if (LOOPED && readable(walk, first) > 0) column += (readable(walk, first) - 1) / stride * stride;
-  ROLLED for (;; column -= stride) {
-    const bool last = !LOOPED || column == first;
-    fetch(args, walk, column, packs);
-    // Here, so that these loads are in flight beside the tile's.
-    ROLLED for (Index i = member; last && i < singles; i += team) {
-      const Index at = i < walk.head ? i : i - walk.head + walk.end;
-      if (at >= walk.visible) continue;
-      const Score score = score_at(args, walk, at);
-      raise_top(total, score.z);
-      absorb(total, row, score, at);
+  total = reduce(args, walk, row, member, team, tile);
+  merge_team(total, place, slots);
+#endif
+
+#if TEAM == PEERS
+  device float* posts = (device float*)args.board + index * parts * 4;
+  threadgroup float* verdict = slots + 32 * PARTIAL_FLOATS;
+  int missing = meet_peers(total, posts, parts, part, place, verdict);
+  if (missing >= 0) {
+    walk.stashed = 0;  // what is there is ours
+    ROLLED while (missing >= 0) {
+      total = reduce(args, walk, row, Index(missing) * place.width + place.x, team, tile);
+      merge_team(total, place, slots);
+      missing = meet_peers(total, posts, parts, missing, place, verdict);
     }
-    unpack(args, walk, column, packs, tile);
-    fold(total, row, walk, column, tile);
-    if (last) break;
+    refill(args, walk, 0, walk.head + member * WIDTH, tile);
   }
 #endif
-  if (REDUCES) merge_team(total, place, slots);
 
 #if FIRST_PASS
   if (place.x == 0) put_partial(args.partials + (index * parts + part) * PARTIAL_FLOATS, total);
@@ -233,28 +329,7 @@ inline void walk_row(thread const Args& args, Place place, threadgroup float* sl
 #endif
 
 #if WRITES && !FIRST_PASS
-  if (MERGES || !REDUCES) {
-    fetch(args, walk, first, packs);
-    unpack(args, walk, first, packs, tile);
-  }
-  ROLLED for (Index from = first;;) {
-    UNROLL for (int c = 0; c < CHUNKS; ++c) {
-      const Index at = from + c * walk.step;
-      if (at < walk.end) {
-        float values[WIDTH];
-        UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = result(row, tile.score[c][i], at + i);
-        store(args.out + walk.start + at, values);
-      }
-    }
-    from += stride;
-    if (!LOOPED || from >= walk.end) break;
-    fetch(args, walk, from, packs);
-    unpack(args, walk, from, packs, tile);
-  }
-  ROLLED for (Index i = member; i < singles; i += team) {
-    const Index at = i < walk.head ? i : i - walk.head + walk.end;
-    store_one(args.out + walk.start + at, result(row, score_at(args, walk, at), at));
-  }
+  write(args, walk, row, member, team, tile);
 #endif
 }
 

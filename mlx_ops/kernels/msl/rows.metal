@@ -1,3 +1,4 @@
-// One partial for each simdgroup, then one for each group of a cluster.
-threadgroup float slots[(32 + 8) * PARTIAL_FLOATS];
-ops::walk_row(args, place, slots);
+// A partial for each simdgroup, and what peers.h tells the threadgroup.
+threadgroup float slots[33 * PARTIAL_FLOATS + 1];
+threadgroup uint stash[STASH_WORDS];
+ops::walk_row(args, place, slots, stash);

@@ -45,10 +45,14 @@ inline Score hidden_score() {
   return score;
 }
 
-inline Score score_of(Scaling scaling, float x, float other) {
+// Whether the cap may be off by 2e-5, which is far below the last bit of a half-type score.
+inline bool is_rough(Scaling scaling) { return CAPPED && sizeof(X) == 2 && scaling.cap <= 64.0f; }
+
+inline Score score_of(Scaling scaling, bool rough, float x, float other) {
   Score score = {rounded_product(x, scaling.scale), scaling.scale, other};
 #if CAPPED
-  const Capped result = capped(score.z, scaling.cap, scaling.inverse_cap);
+  const Capped result = rough ? roughly_capped(x, scaling.cap, scaling.scale * scaling.inverse_cap)
+                              : capped(score.z, scaling.cap, scaling.inverse_cap);
   score.z = result.value;
   score.slope *= result.slope;
 #endif

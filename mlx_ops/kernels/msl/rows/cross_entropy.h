@@ -37,7 +37,8 @@ inline void finish(thread const Args& args, thread Row& row, Partial total, int6
 #else
   if (target.column >= 0) {
     const int64_t at = index * args.x_layout.shape[args.x_layout.rank - 1] + target.column;
-    picked = score_of(scaling_of(args), float(args.x[at]), 0.0f).z;
+    const Scaling scaling = scaling_of(args);
+    picked = score_of(scaling, is_rough(scaling), float(args.x[at]), 0.0f).z;
   }
 #endif
   const float log_sum = precise::log(total.sum), lse = total.top + log_sum;
