@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 FULL_SIZE = 1 << 29  # elements in the largest array of any case
 
@@ -43,3 +44,7 @@ def fit(*shape: int) -> tuple[int, ...]:
 
 def normals(dtype: mx.Dtype, *shapes: tuple[int, ...], std: float = 3.0) -> list[mx.array]:
     return [mx.random.normal(shape, dtype, scale=std) for shape in shapes]
+
+
+def leaves(tree: Any) -> list[mx.array]:
+    return list(dict(tree_flatten(tree)).values())

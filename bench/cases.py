@@ -104,10 +104,15 @@ def softmaxes() -> Iterator[Case]:
 
     tile = fit(65536, 1024)
     yield Case(
-        "rows", "softmax_step", tile, BF16,
+        "rows",
+        "softmax_step",
+        tile,
+        BF16,
         lambda: [*normals(BF16, tile), *normals(mx.float32, tile[:1], std=9.0), mx.ones(tile[:1])],
-        step, mx.compile(stock.softmax_step), 2,
-    )  # fmt: skip
+        step,
+        mx.compile(stock.softmax_step),
+        2,
+    )
 
 
 def masked() -> Iterator[Case]:
@@ -153,9 +158,15 @@ def maps() -> Iterator[Case]:
             inputs=partial(_in_domain, name, shape)
         )
     yield Case(
-        "maps", "bitwise_invert", shape, mx.int16, lambda: [mx.random.randint(-999, 999, shape, mx.int16)],
-        mlx_ops.bitwise_invert, mx.bitwise_invert, 2,
-    )  # fmt: skip
+        "maps",
+        "bitwise_invert",
+        shape,
+        mx.int16,
+        lambda: [mx.random.randint(-999, 999, shape, mx.int16)],
+        mlx_ops.bitwise_invert,
+        mx.bitwise_invert,
+        2,
+    )
     fused: list[tuple[str, Function, Function, int]] = [
         ("softcap", partial(mlx_ops.softcap, cap=30.0), lambda x: stock.softcap(x, 30.0), 1),
         ("swiglu", mlx_ops.swiglu, stock.swiglu, 2),
@@ -186,10 +197,16 @@ def _attention(
 
     prepare: Function = partial(_trained, count=3) if backward else mx.compile
     return Case(
-        "large", name, (queries, keys), BF16, partial(normals, BF16, *shapes, std=1.0),
-        prepare(ours), prepare(builtin) if compare else None,
-        batch=100 if queries == 1 else 4 if compare else 1, memory=True,
-    )  # fmt: skip
+        "large",
+        name,
+        (queries, keys),
+        BF16,
+        partial(normals, BF16, *shapes, std=1.0),
+        prepare(ours),
+        prepare(builtin) if compare else None,
+        batch=100 if queries == 1 else 4 if compare else 1,
+        memory=True,
+    )
 
 
 def attentions() -> Iterator[Case]:
@@ -204,11 +221,20 @@ def attentions() -> Iterator[Case]:
 def _loss(name: str, cap: float | None) -> Case:
     shape = fit(2048, 262144)
     return Case(
-        "rows", name, shape, BF16,
-        lambda: [*normals(mx.float32, shape[:1]), *normals(BF16, shape), mx.random.randint(0, shape[1], shape[:1])],
-        _trained(partial(mlx_ops.cross_entropy, softcap=cap)), _trained(partial(stock.cross_entropy, cap=cap)),
-        passes=3, batch=5,
-    )  # fmt: skip
+        "rows",
+        name,
+        shape,
+        BF16,
+        lambda: [
+            *normals(mx.float32, shape[:1]),
+            *normals(BF16, shape),
+            mx.random.randint(0, shape[1], shape[:1]),
+        ],
+        _trained(partial(mlx_ops.cross_entropy, softcap=cap)),
+        _trained(partial(stock.cross_entropy, cap=cap)),
+        passes=3,
+        batch=5,
+    )
 
 
 def _linear_loss(name: str, trained: tuple[int, ...], compiled: bool) -> Case:
@@ -227,9 +253,17 @@ def _linear_loss(name: str, trained: tuple[int, ...], compiled: bool) -> Case:
 
     step = mx.value_and_grad(ours, trained)
     return Case(
-        "large", name, shape, BF16, inputs, mx.compile(step) if compiled else step,
-        mx.compile(mx.value_and_grad(builtin, trained)), batch=1, memory=True, tolerance=0.05,
-    )  # fmt: skip
+        "large",
+        name,
+        shape,
+        BF16,
+        inputs,
+        mx.compile(step) if compiled else step,
+        mx.compile(mx.value_and_grad(builtin, trained)),
+        batch=1,
+        memory=True,
+        tolerance=0.05,
+    )
 
 
 def losses() -> Iterator[Case]:

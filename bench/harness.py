@@ -9,41 +9,36 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_flatten
 from tqdm import tqdm
 
-from bench.case import Case
+from bench.case import Case, leaves
+from bench.tables import Result
 from mlx_ops._selfcheck import measure
 from mlx_ops._selfcheck.oracle import exact
 
-Result = dict[str, Any]
 Timer = Callable[[], Result]
-
-
-def _leaves(tree: Any) -> list[mx.array]:
-    return [leaf for _, leaf in tree_flatten(tree)]
 
 
 def _distance(ours: mx.array, stock: mx.array) -> float:
     """The norm of the difference over that of the stock result, on a sample from end to end."""
     step = max(ours.size >> 20, 1) | 1
     a, b = (exact(mx.contiguous(x.flatten()[(x.size - 1) % step :: step])) for x in (ours, stock))
-    return float(np.linalg.norm(a - b) / max(np.linalg.norm(b), 1e-30))
+    return float(np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30))
 
 
 def check(case: Case) -> None:
     """Raise unless our results are the baseline's, to within the baseline's own rounding."""
     inputs = case.inputs()
     mx.eval(inputs)
-    ours = _leaves(case.ours(*inputs))
+    ours = leaves(case.ours(*inputs))
     mx.eval(ours)
     if case.stock is None:  # too large for stock MLX; smaller cases compare the values
         worst = 0.0 if all(mx.isfinite(array).all() for array in ours) else math.nan
     else:
-        pairs = zip(ours, _leaves(case.stock(*inputs)), strict=True)
+        pairs = zip(ours, leaves(case.stock(*inputs)), strict=True)
         worst = float(np.max([_distance(*pair) for pair in pairs]))
     if not worst <= (case.tolerance or (1e-3 if case.dtype == mx.float32 else 0.05)):
-        print(f"BAD {case.name} on {case.shape} is {worst:.2g} from stock MLX")
+        raise ArithmeticError(f"{case.name} on {case.shape} is {worst:.2g} from stock MLX")
 
 
 def measured(case: Case, rounds: int) -> Result:

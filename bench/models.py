@@ -8,13 +8,12 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optimizers
-from mlx.utils import tree_flatten
 from mlx_lm.models import gemma2
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from bench.case import FULL_SIZE, Case, room
+from bench.case import FULL_SIZE, Case, leaves, room
 from mlx_ops import lm
 
 
@@ -73,10 +72,10 @@ def _trainer(loss: Callable[..., Any]) -> Callable[..., Any]:
             lengths = mx.array([[0, tokens.shape[1]]] * len(tokens))
             (value, _), gradients = nn.value_and_grad(model, loss)(model, tokens, lengths)
             optimizer.update(model, gradients)
-            return [value, mx.concatenate([g.flatten() for _, g in tree_flatten(gradients)])]
+            return [value, mx.concatenate([g.flatten() for g in leaves(gradients)])]
 
         compiled = mx.compile(step, inputs=state, outputs=state)
-        return lambda tokens: mx.depends(compiled(tokens), [a for _, a in tree_flatten(state)])
+        return lambda tokens: mx.depends(compiled(tokens), leaves(state))
 
     def run(model: nn.Module, tokens: mx.array) -> Any:
         if id(model) not in steps:
@@ -95,17 +94,24 @@ def _case(
     name: str, cut: int, shape: tuple[int, int], ours: Callable[..., Any], stock: Callable[..., Any]
 ) -> Case:
     return Case(
-        "models", name, shape, mx.bfloat16, partial(_inputs, cut, "LoRA" in name, shape),
-        lambda patched, _, tokens: ours(patched, tokens), lambda _, model, tokens: stock(model, tokens),
-        batch=1, memory=True, tolerance=0.25,  # two orders of rounding, through 26 bfloat16 layers
-    )  # fmt: skip
+        "models",
+        name,
+        shape,
+        mx.bfloat16,
+        partial(_inputs, cut, "LoRA" in name, shape),
+        lambda patched, _, tokens: ours(patched, tokens),
+        lambda _, model, tokens: stock(model, tokens),
+        batch=1,
+        memory=True,
+        tolerance=0.25,  # two orders of rounding, through 26 bfloat16 layers
+    )
 
 
 def model_cases() -> list[Case]:
     cut = 1 << math.ceil(math.log2(FULL_SIZE // room()) / 2)
     return [
         _case("Gemma 2 prefill, without the head", cut, (1, 8192 // cut), _prefill, _prefill),
-        _case("Gemma 2 decoding", cut, (1, 64), _decode, _decode),
+        _case("Gemma 2 decoding", cut, (1, 32), _decode, _decode),
         _case(
             "Gemma 2 LoRA step",
             cut,

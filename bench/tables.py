@@ -59,4 +59,5 @@ def table(results: Sequence[Result]) -> str:
         + [f"{result['rivals'][name]:.0%}" if name in result["rivals"] else "" for name in rivals]
         for result in results
     ]
-    return markdown([heading for heading, _, _ in columns] + rivals, rows, left=3)
+    left = sum(key in ("name", "shape", "dtype") for _, key, _ in columns)
+    return markdown([heading for heading, _, _ in columns] + rivals, rows, left)

@@ -32,12 +32,12 @@ class Trial(NamedTuple):
 
 
 def _tiers(cuda: bool) -> Iterator[Tier]:
-    for values, resident in ((8, 1536), (16, 1024), (32, 1024), (32, 512)):
-        yield Tier(ANY, "LANES", values, 128, resident=resident)
-        yield Tier(ANY, "GROUP", values, resident if cuda and values > 8 else 256, resident=resident)
-        if cuda and values > 8:
-            for threads, tiles in itertools.product((256, 512), (1, 2, 4)):
-                yield Tier(ANY, "PEERS", values, threads, 32, tiles, resident)
+    for values, ahead in itertools.product((8, 16, 32), (0, 6 << 20) if cuda else (0,)):
+        yield Tier(ANY, "LANES", values, 128, ahead=ahead)
+        for threads in (512, 1024) if cuda else (256,):
+            yield Tier(ANY, "GROUP", values, threads, resident=threads, ahead=ahead)
+        for threads, tiles, resident in ((128, 4, 768), (256, 3, 1024)) if cuda else ():
+            yield Tier(ANY, "PEERS", values, threads, 32, tiles, resident, ahead)
 
 
 def _trials() -> list[Trial]:
@@ -70,10 +70,15 @@ def _case(trial: Trial, shape: tuple[int, ...]) -> Case:
         return lambda g, x: stock.with_backward(softmax)(g, x)[trial.backward]
 
     return Case(
-        "backward" if trial.backward else "forward", str(trial.tier[1:]), shape, trial.dtype,
-        partial(normals, trial.dtype, shape, shape), under(trial.tier, task(lambda x: mlx_ops.softmax(x, -1))),
-        task(stock.softmax), batch=10,
-    )  # fmt: skip
+        "backward" if trial.backward else "forward",
+        str(trial.tier[1:]),
+        shape,
+        trial.dtype,
+        partial(normals, trial.dtype, shape, shape),
+        under(trial.tier, task(lambda x: mlx_ops.softmax(x, -1))),
+        task(stock.softmax),
+        batch=10,
+    )
 
 
 def _prepare(rank: int, jobs: int) -> Iterator[harness.Timer]:
@@ -97,7 +102,7 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(results))
     results.sort(key=lambda r: (r["group"], r["dtype"], r["shape"][1], r["ours_us"]))
-    print("The best (team, values, threads, parts, tiles, resident) for each shape:")
+    print("The best (team, values, threads, parts, tiles, resident, ahead) for each shape:")
     for group, same in itertools.groupby(results, lambda r: r["group"]):
         best = [
             next(each) for _, each in itertools.groupby(same, lambda r: (r["dtype"], r["shape"]))

@@ -10,7 +10,6 @@ import mlx_ops
 from mlx_ops._selfcheck import measure
 from mlx_ops._selfcheck.cases import Check, checks
 from mlx_ops._selfcheck.oracle import Floats, exact, relative_error
-from mlx_ops.kernels.tuning import tuning_for
 
 _ROW = "{:<28}{:<18}{:<10}{:>9}{:>9}{:>11}{:>11}  {}"
 
@@ -49,9 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     print("Errors are over the largest true value. Most lines include the backward pass.")
     print("These arrays are small, so times are mostly launch cost. Stock MLX is not compiled.\n")
     print(_ROW.format("op", "shape", "dtype", "error", "stock", "us", "stock us", ""))
-    verdicts = [
-        _run(check) for check in checks(tuning_for(mlx_ops.backend())) if wanted in check.name
-    ]
+    verdicts = [_run(check) for check in checks(mlx_ops.backend()) if wanted in check.name]
     if not verdicts:
         parser.error(f"no check has {wanted!r} in its name")
     print(f"\n{sum(verdicts)} of {len(verdicts)} checks passed.")

@@ -14,10 +14,11 @@ from mlx_ops.kernels.backends import Site, StreamOrDevice, plain_twin, site_of
 from mlx_ops.kernels.launch import Arrays
 from mlx_ops.kernels.pacing import Pacer
 
-TILE_ELEMENTS = 1 << 26
+TILE_ELEMENTS = 1 << 27
+_ALLOWANCE = 1280 << 20  # bytes of blocks alive at once
 FEW_QUERIES = 16  # whose scores are no larger than the keys, and so are simply kept
 _CAUSAL_BLOCKS = 8  # in which a causal mask computes 9/16 of the scores
-_LEAST_CAUSAL_BLOCK = 512
+_LEAST_CAUSAL_BLOCK = 1024
 
 Named = dict[str, mx.array]
 
@@ -100,11 +101,18 @@ class _Attention:
             found.append(block)
         return found
 
+    def _pacer(self, all_blocks: list[Named], copies: int, *after: mx.array) -> Pacer:
+        """Holding blocks back costs time, so it is not done if all of them fit the allowance."""
+        scores = sum(math.prod(a["q"].shape[:3]) * a["k"].shape[2] for a in all_blocks)
+        fits = copies * scores * all_blocks[0]["q"].itemsize <= _ALLOWANCE
+        return Pacer(self.site, math.inf if fits else _ALLOWANCE, *after)
+
     def forward(self, arrays: Arrays) -> Arrays:
         if (fused := self.builtin(arrays)) is not None:
             return fused
-        pacer, results = Pacer(self.site), []
-        for a in self._blocks(arrays):
+        all_blocks, results = self._blocks(arrays), []
+        pacer = self._pacer(all_blocks, 2)
+        for a in all_blocks:
             a["q"] = pacer.wait(a["q"])
             weights = self._weights(self._scores(a), a)
             results.append(_ungrouped(_grouped(weights, a["v"]) @ a["v"], a["q"]))
@@ -135,7 +143,8 @@ class _Attention:
         Going backwards each block sees no more keys than the one before, so the rest are finished.
         """
         whole, stop = self._named(arrays), cotangent.shape[2]
-        pacer, all_blocks = Pacer(self.site, cotangent), self._blocks(arrays)
+        all_blocks = self._blocks(arrays)
+        pacer = self._pacer(all_blocks, 4, cotangent)
         totals: dict[str, Any] = {self.names[k]: None for k in of}
         finished: dict[str, Arrays] = {name: [] for name in totals}
         for a in all_blocks:

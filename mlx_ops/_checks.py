@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from mlx_ops.kernels.launch import Shape
 
@@ -12,11 +13,13 @@ FLOAT32_MAX = 3.4028234663852886e38
 
 
 def array(op: str, name: str, value: Any) -> mx.array:
-    """`value` as an array. Like MLX's ops, takes Python scalars too."""
+    """`value` as an array. Like MLX's ops, takes Python scalars and NumPy arrays too."""
     if isinstance(value, mx.array):
         return value
     if isinstance(value, bool | int | float | complex):
         return mx.array(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return mx.array(np.asarray(value))  # type: ignore[arg-type]
     raise TypeError(f"[{op}] {name} must be an mx.array, got {type(value).__name__}.")
 
 

@@ -59,6 +59,7 @@ def reduced(
 ) -> mx.array:
     """Weigh and reduce the losses of the rows `kept`."""
     if weights is not None:
+        weights = mx.array(weights)
         loss = (loss * (weights if kept is None else mx.where(kept, weights, 0))).astype(mx.float32)
     if reduction == "none":
         return loss

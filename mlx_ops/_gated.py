@@ -52,7 +52,8 @@ def _gated(op: str, gate: mx.array, x: mx.array, stream: StreamOrDevice) -> mx.a
     ]
     shapes = arrays[0].shape, arrays[1].shape
     # As in MLX, a Python scalar takes the type of the array beside it.
-    typed = [a.dtype for a in (gate, x) if isinstance(a, mx.array)] or [mx.float32]
+    pairs = zip(arrays, (gate, x), strict=True)
+    typed = [a.dtype for a, given in pairs if hasattr(given, "dtype")] or [mx.float32]
     if isinstance(gate, mx.array):
         typed[0] = check.promoted(gate.dtype)
     dtype = check.promoted(mx.result_type(*typed))

@@ -22,8 +22,9 @@ from mlx_ops.kernels.backends import Site, StreamOrDevice, site_of
 from mlx_ops.kernels.launch import Arrays
 from mlx_ops.kernels.pacing import Pacer
 
-TILE_ELEMENTS = 1 << 25
-TILE_ROWS = 4096
+TILE_ELEMENTS = 1 << 26
+TILE_ROWS = 8192
+_ALLOWANCE = 640 << 20  # bytes of tiles alive at once
 _ALIGNMENT = 128  # of a tile's edges, for the matmul kernels' sake
 
 
@@ -47,7 +48,7 @@ class _Tiled:
     def forward(self, arrays: Arrays) -> Arrays:
         targets, hidden, *head = arrays
         row_blocks, class_blocks = self._tiles(len(hidden))
-        pacer, slices = Pacer(self.site), []
+        pacer, slices = Pacer(self.site, _ALLOWANCE), []
         for classes in class_blocks:
             part, found = [array[classes] for array in head], []
             for rows in row_blocks:
@@ -66,7 +67,7 @@ class _Tiled:
         row_blocks, class_blocks = self._tiles(len(hidden))
         if (kept := self.objective.kept(targets)) is not None and len(of) > 1:
             hidden = mx.where(kept[:, None], hidden, 0)  # or an ignored NaN would reach the head
-        pacer = Pacer(self.site, cotangent, sums)
+        pacer = Pacer(self.site, _ALLOWANCE, cotangent, sums)
         to_hidden: list[Any] = [None] * len(row_blocks)
         to_head = []
         for classes in class_blocks:

@@ -152,7 +152,8 @@ def _expression(name: str, value: object) -> str:
         )
     if not value.isascii() or re.search(r"[;{}#]", value) or value.count("(") != value.count(")"):
         raise ValueError(
-            f"[define_map] {name} must be one ASCII expression with balanced parentheses, got {value!r}."
+            f"[define_map] {name} must be one ASCII expression with balanced parentheses, "
+            f"got {value!r}."
         )
     return value.strip()
 

@@ -74,7 +74,7 @@ class Objective(NamedTuple):
             if (kept := self.kept(labels)) is not None:
                 logits, invalid = mx.where(kept, logits, 0), invalid & kept
             z = scores(logits * mx.where(invalid, math.nan, 1.0), None, Scoring(cap=self.cap))
-            # As a scalar, `first` would be built into the code that mx.compile makes for each slice.
+            # As a scalar, `first` would be built into mx.compile's code, anew for each slice.
             column = labels - mx.array([first], mx.int64)
             here = (column >= 0) & (column < z.shape[-1])
             picked = mx.where(here, mx.take_along_axis(z, mx.where(here, column, 0), -1), 0)

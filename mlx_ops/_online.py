@@ -163,7 +163,8 @@ def softmax_step(
 _WEIGHTS = """
 const float top_a = sum_a == 0.0f ? -INFINITY : max_a, top_b = sum_b == 0.0f ? -INFINITY : max_b;
 const float top = top_a > top_b ? top_a : top_b;
-const float of_a = sum_a == 0.0f ? 0.0f : exp(top_a - top), of_b = sum_b == 0.0f ? 0.0f : exp(top_b - top);
+const float of_a = sum_a == 0.0f ? 0.0f : exp(top_a - top);
+const float of_b = sum_b == 0.0f ? 0.0f : exp(top_b - top);
 const float sum = sum_a * of_a + sum_b * of_b;
 """
 _STATES = ("max_a", "sum_a", "max_b", "sum_b")

@@ -271,6 +271,6 @@ def logsumexp(
     result = normalise("logsumexp", site, a, axis, scale, softcap, mask, None, dtype)
     if not keepdims:
         return result
-    rank = a.ndim if isinstance(a, mx.array) else 0
+    rank = check.array("logsumexp", "the input", a).ndim
     axes = check.axes("logsumexp", tuple(axis) if isinstance(axis, list) else axis, rank)
     return mx.expand_dims(result, list(axes), stream=site.stream)

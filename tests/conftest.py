@@ -31,6 +31,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backends", default=",".join(AVAILABLE), help="of reference, emulator and gpu"
     )
+    parser.addoption("--logits", help="a file from examples/next_token.py --save-logits")
 
 
 def _selected(config):
@@ -41,7 +42,8 @@ def _selected(config):
 
 
 def pytest_report_header(config):
-    return f"backends: {', '.join(_selected(config))}; GPU: {GPU and mx.device_info(mx.gpu)['device_name']}"
+    device = GPU and mx.device_info(mx.gpu)["device_name"]
+    return f"backends: {', '.join(_selected(config))}; GPU: {device}"
 
 
 def pytest_generate_tests(metafunc):

@@ -17,7 +17,7 @@ def sum_to(gradient, shape):
 
 
 def assert_gradient(got, want, size):
-    """As assert_close, but a gradient may cancel: float32 noise is relative to the `size` of its terms."""
+    """A gradient may cancel, so float32 noise is relative to the `size` of its terms."""
     assert got.shape == want.shape
     np.testing.assert_allclose(
         exact(got),

@@ -88,6 +88,7 @@ def test_the_builtin_agrees(backend):
     )
 
 
+@pytest.mark.sanitize
 def test_a_query_that_sees_nothing(backend, tiling):
     mask = coins((8, 8))
     mask[2] = False
@@ -134,7 +135,7 @@ def test_causal_blocks_leave_out_hidden_keys(backend, monkeypatch):
 
 @pytest.mark.lazy
 def test_no_array_of_all_scores_is_kept(backend, monkeypatch):
-    length = 32768 if backend == "gpu" else 2048
+    length = 49152 if backend == "gpu" else 2048
     if backend != "gpu":
         monkeypatch.setattr(_attention, "TILE_ELEMENTS", 1 << 14)
     arrays = qkv(length, length, 2, 1, 8, batch=1)

@@ -32,8 +32,9 @@ def test_integers_promote(backend):
 @pytest.mark.kernels
 def test_metal_spellings_work_on_every_gpu(backend):
     msl = (
-        "metal::precise::tanh(x) + fast::exp2(-abs(x)) + metal::clamp(x, -1., .5) + select(0.0, 1e0, x > 0)"
-        " + M_PI_F * saturate(x) + mix(1.0f, 3.0f, step(0.0, x)) + pow(fabs(x), 1.5) + sign(x) // comment"
+        "metal::precise::tanh(x) + fast::exp2(-abs(x)) + metal::clamp(x, -1., .5)"
+        " + select(0.0, 1e0, x > 0) + M_PI_F * saturate(x) + mix(1.0f, 3.0f, step(0.0, x))"
+        " + pow(fabs(x), 1.5) + sign(x) // comment"
     )
     x = exact(given := normal((64,)))
     want = (

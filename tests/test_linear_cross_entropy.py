@@ -132,7 +132,7 @@ def test_matmuls_for_each_tile(backend, monkeypatch, argnums, products):
 @pytest.mark.parametrize("argnums", [0, (0, 1)], ids=["frozen", "trained"])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_tiles_are_freed_in_turn(backend, monkeypatch, argnums, compiled):
-    rows, classes = (8192, 1 << 17) if backend == "gpu" else (1024, 1 << 13)
+    rows, classes = (8192, 1 << 18) if backend == "gpu" else (1024, 1 << 13)
     if backend != "gpu":
         monkeypatch.setattr(module, "TILE_ELEMENTS", 1 << 17)
     targets = labels((rows,), classes)

@@ -20,7 +20,7 @@ ROWS, COLUMNS = 8, 60
 
 @st.composite
 def tilings(draw):
-    """Scores and a mask, and their columns cut into tiles: some empty, masked or -inf, in any order."""
+    """Scores and a mask, with their columns cut into shuffled tiles: some empty, masked or -inf."""
     cuts = sorted(draw(st.lists(st.integers(0, COLUMNS), max_size=5)) * draw(st.integers(1, 2)))
     tiles = [slice(a, b) for a, b in itertools.pairwise([0, *cuts, COLUMNS])]
     seed = draw(st.integers(0, 99))
@@ -64,6 +64,7 @@ def test_merging_in_any_order_gives_the_same_state(backend, tiling, random):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("shape", [(2, 5, 33), (3, 5000), (2, 300001)], ids=str)
+@pytest.mark.sanitize
 def test_one_step(backend, dtype, shape):
     x = normal(shape, dtype)
     p, correction, state = softmax_step(x, softcap=5.0, mask="causal")
@@ -97,6 +98,7 @@ def weighted(results, weights):
     return sum((result * weight).sum() for result, weight in zip(results, weights, strict=True))
 
 
+@pytest.mark.sanitize
 def test_gradients_of_every_result(backend):
     arrays = [
         normal((8, 5)),
@@ -124,6 +126,7 @@ def test_gradients_of_every_result(backend):
         assert_close(got, want)
 
 
+@pytest.mark.sanitize
 def test_gradients_of_a_merge(backend):
     arrays = [
         normal((9,)),

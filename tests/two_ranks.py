@@ -1,4 +1,4 @@
-"""One rank of test_cross_entropy's split vocabulary: saves what it computes, for the test to judge."""
+"""One rank of test_cross_entropy's split vocabulary. Saves its results for the test."""
 
 import sys
 

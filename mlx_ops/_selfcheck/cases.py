@@ -15,7 +15,7 @@ from mlx_ops._selfcheck.oracle import Floats, exact
 from mlx_ops._selfcheck.stock import with_backward
 from mlx_ops._selfcheck.tiers import split_shape, tier_shapes
 from mlx_ops.kernels.launch import Shape
-from mlx_ops.kernels.tuning import Tuning
+from mlx_ops.kernels.tuning import Tuning, tuning_for
 
 # Of the largest value. A half type is allowed one rounding.
 _TOLERANCE = {mx.float32: 2e-5, mx.bfloat16: 2**-8 + 2e-5, mx.float16: 2**-11 + 2e-5}
@@ -54,9 +54,10 @@ def _row_op(
     **scoring: Any,
 ) -> Check:
     def true(g: Floats, x: Floats) -> list[Floats]:
-        z, slope = oracle.scores(
-            x, **{k: exact(v) if isinstance(v, mx.array) else v for k, v in scoring.items()}
-        )
+        options: dict[str, Any] = {
+            k: exact(v) if isinstance(v, mx.array) else v for k, v in scoring.items()
+        }
+        z, slope = oracle.scores(x, **options)
         return [getattr(oracle, op)(z, axis), oracle.row_gradient(op, z, g, axis) * slope]
 
     inputs = [_normal(shape[:-1] if op == "logsumexp" else shape, dtype), _normal(shape, dtype)]
@@ -64,15 +65,12 @@ def _row_op(
     return Check(f"{op} {note}".strip(), inputs, ours, with_backward(builtin), true)
 
 
-def _softmaxes(table: Tuning) -> Iterator[Check]:
-    shapes = {
-        *tier_shapes(table, table.forward),
-        *tier_shapes(table, table.backward),
-        split_shape(table),
-        (1, 3),
-    }
-    for i, shape in enumerate(sorted(shapes, key=lambda shape: shape[1])):
-        yield _row_op("softmax", stock.softmax, shape, (mx.float32, mx.bfloat16)[i % 2])
+def _softmaxes(backend: str) -> Iterator[Check]:
+    for dtype in (mx.float32, mx.bfloat16):
+        table = tuning_for(backend, dtype.size)
+        shapes = {*tier_shapes(table, table.forward), *tier_shapes(table, table.backward)}
+        for shape in sorted({*shapes, split_shape(table), (1, 3)}, key=lambda shape: shape[1]):
+            yield _row_op("softmax", stock.softmax, shape, dtype)
     yield _row_op(
         "softmax", partial(mx.softmax, axis=0, precise=True), (512, 256), mx.float16, 0, "axis 0"
     )
@@ -199,9 +197,9 @@ def _maps() -> Iterator[Check]:
         )
 
 
-def checks(table: Tuning) -> Iterator[Check]:
+def checks(backend: str) -> Iterator[Check]:
     mx.random.seed(0)
-    yield from _softmaxes(table)
+    yield from _softmaxes(backend)
     yield from _online()
-    yield from _losses(table)
+    yield from _losses(tuning_for(backend, 2))
     yield from _maps()

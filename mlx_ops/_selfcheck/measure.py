@@ -1,10 +1,10 @@
 """Time and memory of lazy MLX calls."""
 
 import platform
-from importlib.metadata import version
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx

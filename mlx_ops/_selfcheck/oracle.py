@@ -29,7 +29,7 @@ def exact(array: mx.array) -> Floats:
 def ulps(got: mx.array, want: Floats) -> Floats:
     """Each element's error in units of the last place of its type.
 
-    Denormal results may be flushed. A NaN, an infinity or a zero of the wrong kind is infinitely wrong.
+    Denormal results may be flushed. A wrong NaN, infinity or sign of zero is infinitely wrong.
     """
     bits, tiny, largest = FORMATS[got.dtype]
     have = exact(got)
@@ -67,7 +67,7 @@ def scores(
             slope / np.cosh(np.clip(z / softcap, -300, 300)) ** 2,
         )
     if isinstance(mask, str):
-        mask = np.tri(*x.shape[-2:], x.shape[-1] - x.shape[-2], dtype=bool)
+        mask = np.tri(x.shape[-2], x.shape[-1], x.shape[-1] - x.shape[-2], dtype=bool)
     if mask is not None and mask.dtype == bool:
         return np.where(mask, z, -np.inf), np.where(mask, slope, 0)
     return z if mask is None else z + mask, slope
@@ -212,7 +212,7 @@ def every_value(dtype: mx.Dtype) -> mx.array:
 
 
 def float32_sweep() -> mx.array:
-    """A million floats: half over every exponent, half where the maps bend, and the special values."""
+    """A million floats: half over every exponent, half where maps bend, and special values."""
     rng = np.random.default_rng(0)
     spread = rng.integers(0, 1 << 32, 1 << 19, np.uint32).view(np.float32)
     near = [rng.uniform(-reach, reach, 1 << 17) for reach in (1, 4, 13, 105)]
@@ -222,7 +222,7 @@ def float32_sweep() -> mx.array:
 
 
 def map_errors(name: str, op: Callable[[mx.array], mx.array], x: mx.array) -> tuple[Floats, Floats]:
-    """The ULP errors of `op` as the map `name`, and the true values. Denormal inputs count as right."""
+    """The ULP errors of `op` as the map `name`, and the true values. Denormal inputs pass."""
     with np.errstate(all="ignore"):
         values = exact(x)
         want = MAPS[name][0](values)

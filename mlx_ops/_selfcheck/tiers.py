@@ -12,7 +12,9 @@ def tier_shapes(table: Tuning, tiers: tuple[Tier, ...]) -> list[Shape]:
         limit = tier.values * tier.threads * tier.tiles if tier.limit == ANY else tier.limit
         lengths |= {limit, limit + 1}
     lengths.add(max(lengths) * 9 // 4 + 10)
-    return [(5 if columns <= table.long_row else table.few_rows, columns) for columns in sorted(lengths)]
+    return [
+        (5 if columns <= table.long_row else table.few_rows, columns) for columns in sorted(lengths)
+    ]
 
 
 def split_shape(table: Tuning) -> Shape:

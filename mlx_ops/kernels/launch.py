@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
@@ -56,12 +56,14 @@ class Program(NamedTuple):
     described: tuple[str, ...] = ()
     contiguous: bool = False  # have MLX copy any input that is not row-contiguous
     cuda_attributes: str = ""
-    stash_bytes: int = 0  # of the threadgroup array `stash`, which on CUDA may pass the static limit
+    stash_bytes: int = (
+        0  # of the threadgroup array `stash`, which on CUDA may pass the static limit
+    )
 
 
 @cache
 def text(name: str) -> str:
-    """A file of `msl/`, less comments and padding: MLX copies and hashes the source at each call."""
+    """A file of `msl/`, less comments and padding: MLX copies the source at each call."""
     source = files(__package__).joinpath("msl").joinpath(name).read_text("ascii")
     lines = (re.sub(r"//.*", "", line).strip() for line in source.splitlines())
     return "".join(line + "\n" for line in lines if line)
@@ -108,7 +110,9 @@ def _build(backend: str, program: Program) -> Callable[..., Any]:
     create: Callable[..., Any] = mx.fast.metal_kernel
     if backend == "cuda":
         create = partial(mx.fast.cuda_kernel, shared_memory=program.stash_bytes)
-        body = re.sub(r"threadgroup uint stash\[\w+\]", "extern __shared__ __align__(16) uint stash[]", body)
+        body = re.sub(
+            r"threadgroup uint stash\[\w+\]", "extern __shared__ __align__(16) uint stash[]", body
+        )
         # MLX writes the kernel's signature; a macro on its name slips the attributes in.
         symbol = f"custom_kernel_{name}"
         header += f"#define {symbol} {program.cuda_attributes} {symbol}\n"
@@ -162,3 +166,8 @@ def launcher(
         return outputs
 
     return launch
+
+
+def after(array: mx.array, others: Arrays) -> mx.array:
+    """`array`, but evaluated only once `others` are."""
+    return cast(mx.array, mx.depends(array, others))

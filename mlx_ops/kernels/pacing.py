@@ -13,10 +13,9 @@ from functools import cache
 import mlx.core as mx
 
 from mlx_ops.kernels.backends import Site
-from mlx_ops.kernels.launch import Arrays, Program, launcher
+from mlx_ops.kernels.launch import Arrays, Program, after, launcher
 
 _BUFFERS_IN_FLIGHT = 11
-_BYTES_IN_FLIGHT = 640 << 20
 _MENTIONS = 32
 
 
@@ -30,27 +29,23 @@ def _end_buffer(site: Site, dtype: mx.Dtype) -> Callable[[Arrays], Arrays]:
 class Pacer:
     """Puts tiles in order, and lets each be freed before many more are made."""
 
-    def __init__(self, site: Site, *after: mx.array) -> None:
-        """Start a sequence of tiles, the first of which waits for the arrays `after`."""
-        self._site = site
-        self._previous = list(after)
+    def __init__(self, site: Site, allowance: float, *start: mx.array) -> None:
+        """Start tiles that may hold about `allowance` bytes. The first waits for `start`."""
+        self._site, self._allowance = site, allowance
+        self._previous = list(start)
         self._buffers_due = 0.0
 
     def wait(self, array: mx.array) -> mx.array:
         """`array`, but not to be used until the tile before is finished."""
-        return _after(array, self._previous) if self._previous else array
+        return after(array, self._previous) if self._previous else array
 
     def finish(self, results: Arrays, tile: mx.array, scratch: int) -> None:
         """End a tile that took `scratch` bytes, `tile` among them, to give `results`."""
         self._previous = list(results)
         if self._site.backend != "cuda":
             return
-        self._buffers_due += _BUFFERS_IN_FLIGHT * min(scratch / _BYTES_IN_FLIGHT, 1)
-        mentions = [_after(tile, results)] * _MENTIONS
+        self._buffers_due += _BUFFERS_IN_FLIGHT * min(scratch / self._allowance, 1)
+        mentions = [after(tile, results)] * _MENTIONS
         while self._buffers_due >= 1:
             self._buffers_due -= 1
             self._previous += _end_buffer(self._site, tile.dtype)(mentions)
-
-
-def _after(array: mx.array, others: Arrays) -> mx.array:
-    return mx.depends([array], others)[0]

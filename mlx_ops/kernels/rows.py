@@ -15,6 +15,7 @@ from mlx_ops.kernels.launch import (
     Arrays,
     Program,
     Shape,
+    after,
     defines,
     launcher,
     text,
@@ -183,7 +184,7 @@ class RowKernel:
 
     def _tier(self, table: Tuning, rows: int, columns: int) -> Tier:
         if not self._op.reduces:
-            return next(tier for tier in table.write if columns <= tier.limit)
+            return plans.choose_tier(table, table.write, rows, columns)
         if self._outputs[0].name != "out":
             return plans.choose_tier(table, table.reduce, rows, columns)
         if "other" not in self._inputs:
@@ -191,14 +192,15 @@ class RowKernel:
         tier = plans.choose_tier(table, table.backward, rows, columns)
         if self._scoring.cap or self._scoring.causal or "mask" in self._inputs:
             # Each element's slope is held too, so fewer fit.
-            tier = tier._replace(values=min(tier.values, 16), resident=max(768, tier.threads))
+            resident = 768 if tier.threads <= 256 else 1024
+            tier = tier._replace(values=min(tier.values, 16), resident=resident)
         return tier
 
     def _prepare(self, shape: Shape, *dtypes: mx.Dtype) -> Callable[[Arrays], Arrays]:
         site, op, span = self._site, self._op, self._span
-        before, along, after = span.split(shape)
-        outer, length, inner = math.prod(before), math.prod(along), math.prod(after)
-        shapes = [shape if o.name == "out" else before + after + o.each for o in self._outputs]
+        before, along, behind = span.split(shape)
+        outer, length, inner = math.prod(before), math.prod(along), math.prod(behind)
+        shapes = [shape if o.name == "out" else before + behind + o.each for o in self._outputs]
         inputs = (*zip(self._inputs, dtypes, strict=True), ("settings", mx.float32))
         outputs = tuple((o.name, o.dtype) for o in self._outputs)
         width = _pack_width([dtype for name, dtype in inputs + outputs if name in _FULL_SIZE])
@@ -234,7 +236,7 @@ class RowKernel:
         else:
             program = _program(variant, inputs, outputs)
             launch = launcher(site, program, shapes, plan.groups, plan.threads)
-        if folded == shape and before + after and "mask" not in self._inputs:
+        if folded == shape and before + behind and "mask" not in self._inputs:
             return launch
         return lambda arrays: launch(self._adapt(arrays, folded))
 
@@ -258,7 +260,12 @@ class RowKernel:
         return lambda arrays: finish(arrays + reduce(arrays))
 
     def _among_peers(
-        self, variant: _Variant, plan: plans.Plan, inputs: Named, outputs: Named, shapes: list[Shape]
+        self,
+        variant: _Variant,
+        plan: plans.Plan,
+        inputs: Named,
+        outputs: Named,
+        shapes: list[Shape],
     ) -> Callable[[Arrays], Arrays]:
         """One launch that writes on a board of its own, which a small launch before it clears.
 
@@ -272,7 +279,7 @@ class RowKernel:
         program = _program(variant, (*inputs, ("board", mx.uint32)), outputs)
         walk = launcher(site, program, shapes, plan.groups, plan.threads)
         # The board depends on all that the walk does, or mx.compile might let two walks share one.
-        return lambda arrays: walk(arrays + clear(mx.depends(arrays[-1:], arrays[:-1])))
+        return lambda arrays: walk(arrays + clear([after(arrays[-1], arrays[:-1])]))
 
     def _adapt(self, arrays: Arrays, folded: Shape) -> Arrays:
         """Bring arrays within what a kernel takes: rank 1 to 10, and dense but for the mask."""
@@ -283,5 +290,5 @@ class RowKernel:
                     array = mx.broadcast_to(array, shape).reshape(folded)
                 if name != "mask" and "mask" in self._inputs:
                     array = mx.contiguous(array)
-                adapted.append(mx.atleast_1d(array))
+                adapted.append(array if array.ndim else array[None])
         return [*adapted, arrays[-1]]

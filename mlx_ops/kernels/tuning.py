@@ -49,32 +49,27 @@ METAL = Tuning(
     columns=Tier(ANY, "COLUMNS", 16, 256),
     column_lanes=8,
     map_threads=256,
-    map_chunks=1,
+    map_chunks=2,
 )
 
-# Measured on an H100 with `python -m bench.tune`. This one is for float32.
+# Measured on an H100 and an H200; `python -m bench.tune` repeats the sweep.
+_AHEAD = 6 << 20
+_LANES = Tier(512, "LANES", 16, 128, ahead=_AHEAD)
+_HELD = (
+    _LANES,
+    Tier(1024, "LANES", 32, 128),
+    Tier(8192, "GROUP", 32, 256),
+    Tier(32768, "GROUP", 32, 1024, ahead=_AHEAD),
+)
 HOPPER = Tuning(
-    forward=(
-        Tier(512, "LANES", 16, 128),
-        Tier(1024, "LANES", 32, 128),
-        Tier(32768, "GROUP", 32, 1024),
-        Tier(ANY, "PEERS", 16, 256, 32, 4, resident=768),
-    ),
+    forward=(*_HELD, Tier(ANY, "PEERS", 16, 256, 32, tiles=3, ahead=_AHEAD)),
     backward=(
-        Tier(512, "LANES", 16, 128),
+        _LANES,
         Tier(16384, "GROUP", 16, 1024),
-        Tier(ANY, "PEERS", 8, 256, 32, 4, resident=768),
+        Tier(ANY, "PEERS", 8, 256, 32, tiles=3, ahead=_AHEAD),
     ),
-    reduce=(
-        Tier(512, "LANES", 16, 128),
-        Tier(1024, "LANES", 32, 128),
-        Tier(ANY, "GROUP", 32, 1024),
-    ),
-    write=(
-        Tier(512, "LANES", 16, 128),
-        Tier(4096, "GROUP", 16, 256),
-        Tier(ANY, "SPLIT", 32, 256, 1 << 30, resident=768),
-    ),
+    reduce=(*_HELD[:2], Tier(16384, "GROUP", 32, 128), Tier(ANY, "GROUP", 32, 1024)),
+    write=(_LANES, Tier(32768, "GROUP", 16, 128), Tier(ANY, "SPLIT", 16, 256, 16)),
     split=Tier(ANY, "SPLIT", 16, 256, 256),
     few_rows=128,
     long_row=32768,
@@ -84,12 +79,11 @@ HOPPER = Tuning(
     map_chunks=4,
 )
 HOPPER_HALF = HOPPER._replace(
-    forward=(*HOPPER.forward[:-1], Tier(ANY, "PEERS", 32, 256, 32, 4, resident=768)),
+    forward=(*_HELD, Tier(ANY, "PEERS", 32, 128, 32, tiles=4, resident=768, ahead=_AHEAD)),
     backward=(
-        Tier(512, "LANES", 16, 128),
-        Tier(4096, "GROUP", 16, 256),
+        _LANES,
         Tier(32768, "GROUP", 32, 512, resident=512),
-        Tier(ANY, "PEERS", 16, 256, 32, 4, resident=768),
+        Tier(ANY, "PEERS", 16, 128, 32, tiles=4, resident=768, ahead=_AHEAD),
     ),
 )
 

@@ -59,7 +59,8 @@ def loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array
     """
     if batch.ndim != 2 or lengths.shape != (len(batch), 2):
         raise ValueError(
-            f"[lm.loss] batch and lengths must have shapes (B, T) and (B, 2), got {batch.shape} and {lengths.shape}."
+            "[lm.loss] batch and lengths must have shapes (B, T) and (B, 2), "
+            f"got {batch.shape} and {lengths.shape}."
         )
     position = mx.arange(1, batch.shape[1])
     counted = (lengths[:, :1] <= position) & (position <= lengths[:, 1:])

@@ -27,8 +27,12 @@ _LANGUAGE = [
 
 # What clang accepts and Metal does not, as it shows in clang's syntax tree.
 _FORBIDDEN = {
-    "a pointer or reference names no address space": r"(?:Var|Field)Decl .* (?!used )\w+ '[^']*__generic",
-    "an implicit conversion to bfloat": r"ImplicitCastExpr .*(?:'__bf16'|:'__bf16') <(?:FloatingCast|IntegralToFloating)>$",
+    "a pointer or reference names no address space": (
+        r"(?:Var|Field)Decl .* (?!used )\w+ '[^']*__generic"
+    ),
+    "an implicit conversion to bfloat": (
+        r"ImplicitCastExpr .*'__bf16' <(?:FloatingCast|IntegralToFloating)>$"
+    ),
     "a lambda": r"LambdaExpr",
     "long long": r"'(?:[^' ]+ )*long long",
     "a derived class": r"-(?:public|private|protected) '",
@@ -66,12 +70,14 @@ def _for_host(source):
     if buffers > MOST_BUFFERS:
         raise CompileError(f"{buffers} buffers, where Metal allows {MOST_BUFFERS}")
     source = _THREADGROUP_ARRAY.sub(
-        r"threadgroup \1 (&\2)\3 = *(threadgroup \1 (*)\3)emulator_threadgroup_memory(__COUNTER__, sizeof(\1\3));",
+        r"threadgroup \1 (&\2)\3 = "
+        r"*(threadgroup \1 (*)\3)emulator_threadgroup_memory(__COUNTER__, sizeof(\1\3));",
         source,
     )
     return (
         '#pragma clang diagnostic error "-Wc++14-compat"\n'
-        f'{source}\nextern "C" void emulator_entry(device size_t* buffers, device EmulatorThread* self) {{\n'
+        f'{source}\nextern "C" void emulator_entry('
+        "device size_t* buffers, device EmulatorThread* self) {\n"
         f"{name}({', '.join(arguments)});\n}}\n"
     )
 

@@ -25,11 +25,14 @@ def shapes(dtype, *kinds):
 
 
 def teams(programs):
-    return {team for program in programs for team in re.findall(r"#define TEAM (\w+)", program.header)}
+    return {
+        team for program in programs for team in re.findall(r"#define TEAM (\w+)", program.header)
+    }
 
 
 @DTYPES
 @pytest.mark.parametrize("half", [0, 1])
+@pytest.mark.sanitize
 def test_softmax_at_each_limit(backend, dtype, half):
     found = shapes(dtype, "forward", "backward")
     for shape in sorted(found, key=lambda shape: shape[1])[
@@ -39,6 +42,7 @@ def test_softmax_at_each_limit(backend, dtype, half):
 
 
 @DTYPES
+@pytest.mark.sanitize
 def test_cross_entropy_at_each_limit(backend, dtype):
     for rows, columns in shapes(dtype, "reduce", "write"):
         x, targets = (
@@ -54,6 +58,7 @@ def test_cross_entropy_at_each_limit(backend, dtype):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.sanitize
 def test_few_long_rows_are_split(programs, op):
     check_row_op(op, normal(split_shape(tuning_for(mlx_ops.backend())), mx.bfloat16))
     assert teams(programs) == {"SPLIT"}
@@ -73,6 +78,7 @@ def test_both_sides_of_the_split(programs):
         assert (teams(programs) == {"SPLIT"}) == split
 
 
+@pytest.mark.sanitize
 def test_a_leading_axis_is_walked_in_place(programs):
     check_row_op("softmax", normal((600, 64)), axis=0)
     assert teams(programs) == {"COLUMNS"}
@@ -139,8 +145,9 @@ def test_plans_cover_their_rows(table, width):
 
 
 @pytest.mark.parametrize("tiles", [1, 3])
+@pytest.mark.sanitize
 def test_peers(backend, programs, monkeypatch, tiles):
-    """The emulator runs threadgroups one by one, so there every first group stands in for the rest."""
+    """The emulator runs threadgroups one by one, so there the first stands in for the rest."""
     if backend == "gpu" and mlx_ops.backend() == "metal":
         pytest.skip("peers rely on what only CUDA promises")
     tiers = (Tier(ANY, "PEERS", 16, 64, 32, tiles, ahead=4096),)
@@ -153,9 +160,13 @@ def test_peers(backend, programs, monkeypatch, tiles):
 
 @pytest.mark.gpu
 def test_long_rows_in_turn_and_side_by_side(backend):
-    """Launches that share an input, a compiled graph or a cached CUDA graph must not share state."""
+    """Launches that share an input or a compiled graph must not share a board."""
     x = normal((33, 70001))
-    step = mx.compile(lambda x: [mlx_ops.softmax(x, -1, scale=s) for s in (1.0, 0.5) * 20] + [mlx_ops.log_softmax(x)])
+    step = mx.compile(
+        lambda x: (
+            [mlx_ops.softmax(x, -1, scale=s) for s in (1.0, 0.5) * 20] + [mlx_ops.log_softmax(x)]
+        )
+    )
     for scores in (x, -x):
         *results, last = step(scores)
         mx.eval(results, last)

@@ -1,0 +1,41 @@
+# `make test` and `make compare` set up .venv first. On Linux, MLX=cuda12 or MLX=cuda13
+# takes the NVIDIA build of MLX; run `make clean` when changing it.
+MLX ?= $(if $(filter Linux,$(shell uname)),cpu)
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: compare test bench lint sanitize clean
+
+compare: $(VENV)/with-bench
+	$(BIN)/python -m mlx_ops
+
+test: $(VENV)/with-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+
+bench: $(VENV)/with-bench
+	$(BIN)/python -m bench $(ARGS)
+
+lint: $(VENV)/with-test $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Needs an NVIDIA GPU and the CUDA toolkit. MLX probes for graph updates, which is no fault of ours.
+sanitize: $(VENV)/with-test
+	for tool in memcheck racecheck; do \
+	  compute-sanitizer --tool $$tool --target-processes all --kernel-name kns=custom_kernel \
+	    --report-api-errors no --error-exitcode 1 \
+	    $(BIN)/python -m pytest -n 6 -m sanitize --backends gpu || exit 1; \
+	done
+
+clean:
+	rm -rf $(VENV)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+comma := ,
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*$(if $(MLX),$(comma)$(MLX))]"
+	touch $@

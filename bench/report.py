@@ -1,0 +1,132 @@
+"""Write the figures of `docs/data/` into the docs, and draw their chart."""
+
+import json
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from bench import accuracy, tables
+from bench.tables import Result, share, speedup
+
+DOCS = Path(__file__).parents[1] / "docs"
+_BLOCK = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_TIE = 1.03  # a speed-up below this is a tie or a loss
+
+
+def _load(name: str) -> Result:
+    found: Result = json.loads((DOCS / "data" / f"{name}.json").read_text())
+    return found
+
+
+def _setting(record: Result) -> str:
+    names = {"mlx": "MLX", "python": "Python", "torch": "PyTorch", "liger_kernel": "Liger Kernel"}
+    found = record["environment"]
+    versions = ", ".join(f"{name} {found[key]}" for key, name in names.items() if key in found)
+    return f"{found['device']}, `{found['backend']}` backend; {versions}."
+
+
+def _headline(results: list[Result]) -> str:
+    def named(name: str) -> Result:
+        return next(r for r in results if r["name"] == name and r["shape"][0] > 1)
+
+    def mean(group: str) -> str:
+        return (
+            f"{statistics.geometric_mean(speedup(r) for r in results if r['group'] == group):.2f}x"
+        )
+
+    def times(name: str) -> str:
+        return f"{speedup(named(name)):.2f}x"
+
+    def lean(name: str) -> str:
+        case = named(name)
+        return f"{times(name)}, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
+
+    rows = [
+        ("Softmax, geometric mean of 18 shapes and types", mean("forward")),
+        ("The same with the backward pass", mean("backward")),
+        ("Scale, cap, causal mask and softmax", times("scale, cap, causal")),
+        ("Capped cross entropy with backward", times("capped cross_entropy + backward")),
+        ("Capped attention, 8,192 tokens", times("attention")),
+        ("Projection and loss, frozen head", lean("linear_cross_entropy, frozen head")),
+        ("Gemma-2-2B shape: prefill", times("Gemma 2 prefill, without the head")),
+        ("Gemma-2-2B shape: LoRA step", lean("Gemma 2 LoRA step")),
+    ]
+    return tables.markdown(["Case", "Speed over the fastest stock MLX"], rows, left=2)
+
+
+def _blocks() -> dict[str, str]:
+    speed, errors = _load("speed"), _load("accuracy")
+    results = speed["results"]
+
+    def table(keep: Callable[[Result], bool], *without: str) -> str:
+        return tables.table(
+            [{k: v for k, v in r.items() if k not in without} for r in results if keep(r)]
+        )
+
+    def group(name: str, *without: str) -> str:
+        return table(lambda r: r["group"] == name, *without)
+
+    behind = [r for r in results if r["group"] != "maps" and "stock_us" in r and speedup(r) < _TIE]
+    return {
+        "setting": f"{_setting(speed)}\n\n```sh\n{speed['command']}\n```",
+        "device": _setting(speed),
+        "first call": f"A first softmax call took {speed['first_call_s']:.1f} s.",
+        "headline": _headline(results),
+        "behind": "\n".join(
+            f"- {r['name']}, {tables.shape(r)}, {r['dtype']}: {speedup(r):.2f}x" for r in behind
+        ),
+        **{name: group(name, "name") for name in ("forward", "backward", "small")},
+        **{name: group(name, "dtype") for name in ("rows", "large", "models")},
+        "maps": group("maps", "shape"),
+        "accuracy": f"{_setting(errors)}\n\n{accuracy.table(errors['results'])}",
+    }
+
+
+def pages() -> dict[Path, str]:
+    """Each page that has generated blocks, with those filled in."""
+    blocks = _blocks()
+    paths = [DOCS.parent / "README.md", DOCS / "speed.md", DOCS / "accuracy.md"]
+    return {
+        path: _BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", path.read_text("utf-8"))
+        for path in paths
+    }
+
+
+def chart(record: Result) -> Figure:
+    """Share of the copy limit against row length, for the forward pass."""
+    figure = Figure((9, 3.6), layout="constrained")
+    for axes, dtype in zip(
+        figure.subplots(1, 2, sharey=True), ("float32", "bfloat16"), strict=True
+    ):
+        results = [r for r in record["results"] if (r["group"], r["dtype"]) == ("forward", dtype)]
+        lines = [
+            {"mlx_ops": share(r), "mx.softmax": share(r) / speedup(r), **r.get("rivals", {})}
+            for r in results
+        ]
+        for name in lines[0]:
+            points = [
+                (r["shape"][1], 100 * line[name])
+                for r, line in zip(results, lines, strict=True)
+                if name in line
+            ]
+            width = 2.5 if name == "mlx_ops" else 1
+            axes.plot(
+                *zip(*points, strict=True), marker="o", markersize=3, linewidth=width, label=name
+            )
+        axes.set(xscale="log", xlabel="Row length", title=dtype, ylim=(0, 110))
+        axes.grid(alpha=0.3)
+    figure.axes[0].set_ylabel("Share of the copy limit, %")
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False
+    )
+    figure.suptitle(f"Softmax on an {record['environment']['device']}")
+    return figure
+
+
+if __name__ == "__main__":
+    for page, text in pages().items():
+        page.write_text(text, "utf-8")
+    chart(_load("speed")).savefig(DOCS / "softmax.png", dpi=110)

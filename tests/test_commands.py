@@ -1,0 +1,62 @@
+"""`python -m mlx_ops`, the benchmarks and the example that needs no download."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import pytest
+
+import mlx_ops
+from bench import harness, report, run
+from bench.case import Case
+from mlx_ops.__main__ import main
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(autouse=True)
+def _compile_again():
+    yield
+    mx.enable_compile()
+
+
+@pytest.mark.parametrize("text", ["softmax", "entropy", "glu"])
+def test_the_self_check_passes(backend, capsys, text):
+    assert main(["-k", text]) == 0
+    assert f"backend: {mlx_ops.backend()}" in capsys.readouterr().out
+
+
+def test_the_self_check_fails_on_a_wrong_kernel(backend, monkeypatch, capsys):
+    monkeypatch.setattr(mlx_ops, "arctanh", mlx_ops.arcsin)
+    assert main(["-k", "arctanh"]) == 1
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_a_wrong_result_is_not_timed():
+    case = Case("rows", "zeros", (9,), mx.float32, lambda: [mx.ones(9)], mx.zeros_like, mx.softmax)
+    with pytest.raises(ArithmeticError, match="from stock MLX"):
+        harness.check(case)
+
+
+def test_the_bench_writes_json(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(
+        sys, "argv", ["bench", "-k", "axis 0", "--rounds", "1", "--json", str(tmp_path / "r.json")]
+    )
+    run.main()
+    (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert {"ours_us", "stock_us", "copy_us"} <= result.keys()
+    assert "softmax over axis 0" in capsys.readouterr().out
+
+
+def test_the_docs_hold_the_committed_figures():
+    for path, text in report.pages().items():
+        assert path.read_text("utf-8") == text, "run python -m bench.report"
+
+
+def test_the_mish_example_learns(backend):
+    example = runpy.run_path(str(ROOT / "examples/mish.py"))
+    example["check"]()
+    losses = example["train"](60)
+    assert losses[-1] < losses[0] / 4
