@@ -11,7 +11,7 @@ compare: $(VENV)/with-bench
 	$(BIN)/python -m mlx_ops
 
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 bench: $(VENV)/with-bench
 	$(BIN)/python -m bench $(ARGS)
@@ -24,9 +24,8 @@ lint: $(VENV)/with-test $(VENV)/with-lint
 # Needs an NVIDIA GPU and the CUDA toolkit. MLX probes for graph updates, which is no fault of ours.
 sanitize: $(VENV)/with-test
 	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --target-processes all --kernel-name kns=custom_kernel \
-	    --report-api-errors no --error-exitcode 1 \
-	    $(BIN)/python -m pytest -n 6 -m sanitize --backends gpu || exit 1; \
+	  compute-sanitizer --tool $$tool --kernel-name kns=custom_kernel --report-api-errors no \
+	    --error-exitcode 1 $(BIN)/python -m tests.sanitize || exit 1; \
 	done
 
 clean:

@@ -26,6 +26,13 @@ def _distance(ours: mx.array, stock: mx.array) -> float:
     return float(np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-30))
 
 
+def release() -> None:
+    """Hand cached memory back to the driver, which takes it only at a synchronisation."""
+    mx.synchronize()
+    mx.clear_cache()
+    mx.synchronize()
+
+
 def check(case: Case) -> None:
     """Raise unless our results are the baseline's, to within the baseline's own rounding."""
     inputs = case.inputs()
@@ -65,8 +72,9 @@ def measured(case: Case, rounds: int) -> Result:
 
 def _timed(timers: list[Timer]) -> Iterator[Result]:
     for timer in timers:
-        yield timer()
-    mx.clear_cache()
+        result = timer()
+        release()
+        yield result
 
 
 def _worker(

@@ -41,9 +41,8 @@ def _prepare(
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # each fused chain would start a C++ compiler
     for case in [c for c in _cases(options) if (c.group in _ALONE) == alone][rank::jobs]:
-        mx.clear_cache()
         harness.check(case)
-        mx.clear_cache()
+        harness.release()
         timer: harness.Timer = partial(
             harness.measured, case, min(options.rounds, 5) if alone else options.rounds
         )

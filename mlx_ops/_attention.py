@@ -15,7 +15,7 @@ from mlx_ops.kernels.launch import Arrays
 from mlx_ops.kernels.pacing import Pacer
 
 TILE_ELEMENTS = 1 << 27
-_ALLOWANCE = 1280 << 20  # bytes of blocks alive at once
+_ALLOWANCE = 2 << 30  # bytes of blocks alive at once
 FEW_QUERIES = 16  # whose scores are no larger than the keys, and so are simply kept
 _CAUSAL_BLOCKS = 8  # in which a causal mask computes 9/16 of the scores
 _LEAST_CAUSAL_BLOCK = 1024
@@ -102,10 +102,10 @@ class _Attention:
         return found
 
     def _pacer(self, all_blocks: list[Named], copies: int, *after: mx.array) -> Pacer:
-        """Holding blocks back costs time, so it is not done if all of them fit the allowance."""
+        """Holding blocks back costs time, so it is not done for a call that needs little memory."""
         scores = sum(math.prod(a["q"].shape[:3]) * a["k"].shape[2] for a in all_blocks)
-        fits = copies * scores * all_blocks[0]["q"].itemsize <= _ALLOWANCE
-        return Pacer(self.site, math.inf if fits else _ALLOWANCE, *after)
+        small = copies * scores * all_blocks[0]["q"].itemsize <= _ALLOWANCE // 4
+        return Pacer(self.site, math.inf if small else _ALLOWANCE, *after)
 
     def forward(self, arrays: Arrays) -> Arrays:
         if (fused := self.builtin(arrays)) is not None:

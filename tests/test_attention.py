@@ -88,7 +88,6 @@ def test_the_builtin_agrees(backend):
     )
 
 
-@pytest.mark.sanitize
 def test_a_query_that_sees_nothing(backend, tiling):
     mask = coins((8, 8))
     mask[2] = False

@@ -50,7 +50,6 @@ def test_every_combination_of_options(backend, dtype):
 
 
 @pytest.mark.parametrize("shape", [(9, 5003), (3, 70001)], ids=str)
-@pytest.mark.sanitize
 def test_large_vocabularies(backend, shape):
     check(normal(shape, mx.bfloat16), labels(shape[:1], shape[1]), **CHOICES)
     check(normal(shape), mx.softmax(normal(shape, seed=1), -1), label_smoothing=0.1)
@@ -123,7 +122,6 @@ def test_ignored_rows_are_exactly_zero_even_with_nan(backend):
     assert not gradient.any()
 
 
-@pytest.mark.sanitize
 def test_a_target_out_of_range_spoils_its_own_row(backend):
     targets = mx.array([-100, -1, 50, 2**40 + 1, -(2**63), 1, 2, 49], mx.int64)
     loss, gradient = pull(

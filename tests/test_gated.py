@@ -32,7 +32,6 @@ def test_values_and_gradients(backend, op, dtype):
 @pytest.mark.parametrize(
     "shapes", [((5, 16), (16,)), ((5, 1), (1, 13)), ((), (3, 8)), ((0, 3), (3,))], ids=str
 )
-@pytest.mark.sanitize
 def test_broadcasting(backend, shapes):
     check("swiglu", normal(shapes[0]), normal(shapes[1], seed=1))
 

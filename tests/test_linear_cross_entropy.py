@@ -67,6 +67,8 @@ def test_an_array_head(backend, tiling, options, dtype, tolerance):
 @pytest.mark.parametrize("kind", ["Linear", "Embedding"])
 @pytest.mark.parametrize("mode", [None, "affine", "mxfp4"])
 def test_module_heads(backend, tiling, kind, mode):
+    if mode == "mxfp4" and mlx_ops.backend() == "cuda":
+        pytest.skip("MLX takes minutes to compile its own matmuls for a second mode")
     hidden, weight, targets, g = problem()
     head = nn.Linear(FEATURES, CLASSES) if kind == "Linear" else nn.Embedding(CLASSES, FEATURES)
     head.weight = weight

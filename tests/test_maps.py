@@ -215,7 +215,6 @@ def test_round_to_decimals(backend):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sanitize
 def test_layouts(backend, layout):
     for dtype in (mx.float32, mx.float16):
         x, g = (
@@ -227,7 +226,6 @@ def test_layouts(backend, layout):
             assert_close(gradient, MAPS["tanh"][1](exact(view(x))) * exact(view(g)))
 
 
-@pytest.mark.sanitize
 @given(
     offset=st.integers(0, 17),
     size=st.integers(0, 9000),

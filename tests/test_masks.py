@@ -25,7 +25,6 @@ def make_mask(kind, shape, dtype=mx.float32):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("kind", ["bool", "added", "causal"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
-@pytest.mark.sanitize
 def test_scale_cap_and_mask(backend, op, kind, dtype):
     for queries, keys in [(9, 37), (37, 9), (1, 50), (16, 16)]:
         mask = make_mask(kind, (queries, keys), dtype)
@@ -34,7 +33,6 @@ def test_scale_cap_and_mask(backend, op, kind, dtype):
 
 @pytest.mark.parametrize("kind", ["bool", "added", "causal"])
 @pytest.mark.parametrize("shape", [(5, 2500), (33, 9001), (3, 70003)], ids=str)
-@pytest.mark.sanitize
 def test_long_rows(backend, kind, shape):
     check_row_op(
         "softmax",
@@ -59,7 +57,6 @@ def test_any_broadcast(backend, kind, full):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.sanitize
 def test_layouts_of_masks_and_scores(backend, layout):
     view = LAYOUTS[layout]
     check_row_op(

@@ -64,7 +64,6 @@ def test_merging_in_any_order_gives_the_same_state(backend, tiling, random):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("shape", [(2, 5, 33), (3, 5000), (2, 300001)], ids=str)
-@pytest.mark.sanitize
 def test_one_step(backend, dtype, shape):
     x = normal(shape, dtype)
     p, correction, state = softmax_step(x, softcap=5.0, mask="causal")
@@ -98,7 +97,6 @@ def weighted(results, weights):
     return sum((result * weight).sum() for result, weight in zip(results, weights, strict=True))
 
 
-@pytest.mark.sanitize
 def test_gradients_of_every_result(backend):
     arrays = [
         normal((8, 5)),
@@ -126,7 +124,6 @@ def test_gradients_of_every_result(backend):
         assert_close(got, want)
 
 
-@pytest.mark.sanitize
 def test_gradients_of_a_merge(backend):
     arrays = [
         normal((9,)),

@@ -82,7 +82,6 @@ def test_layouts(backend, layout):
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
-@pytest.mark.sanitize
 @given(
     offset=st.integers(0, 9),
     skew=st.integers(0, 9),

@@ -32,7 +32,6 @@ def teams(programs):
 
 @DTYPES
 @pytest.mark.parametrize("half", [0, 1])
-@pytest.mark.sanitize
 def test_softmax_at_each_limit(backend, dtype, half):
     found = shapes(dtype, "forward", "backward")
     for shape in sorted(found, key=lambda shape: shape[1])[
@@ -42,7 +41,6 @@ def test_softmax_at_each_limit(backend, dtype, half):
 
 
 @DTYPES
-@pytest.mark.sanitize
 def test_cross_entropy_at_each_limit(backend, dtype):
     for rows, columns in shapes(dtype, "reduce", "write"):
         x, targets = (
@@ -58,7 +56,6 @@ def test_cross_entropy_at_each_limit(backend, dtype):
 
 
 @pytest.mark.parametrize("op", OPS)
-@pytest.mark.sanitize
 def test_few_long_rows_are_split(programs, op):
     check_row_op(op, normal(split_shape(tuning_for(mlx_ops.backend())), mx.bfloat16))
     assert teams(programs) == {"SPLIT"}
@@ -78,7 +75,6 @@ def test_both_sides_of_the_split(programs):
         assert (teams(programs) == {"SPLIT"}) == split
 
 
-@pytest.mark.sanitize
 def test_a_leading_axis_is_walked_in_place(programs):
     check_row_op("softmax", normal((600, 64)), axis=0)
     assert teams(programs) == {"COLUMNS"}
@@ -145,7 +141,6 @@ def test_plans_cover_their_rows(table, width):
 
 
 @pytest.mark.parametrize("tiles", [1, 3])
-@pytest.mark.sanitize
 def test_peers(backend, programs, monkeypatch, tiles):
     """The emulator runs threadgroups one by one, so there the first stands in for the rest."""
     if backend == "gpu" and mlx_ops.backend() == "metal":

@@ -123,7 +123,7 @@ def test_lora_and_quantization(backend, family, keys, quantized):
         if patched:
             lm.patch(model)
         if quantized:
-            nn.quantize(model, group_size=32, bits=8)
+            nn.quantize(model, group_size=32, bits=4)
         model.freeze()
         linear_to_lora_layers(model, 2, {"rank": 2, "scale": 2.0, "dropout": 0.0, "keys": keys})
         model.update(tree_map(lambda w: normal(w.shape, std=0.1), model.trainable_parameters()))

@@ -1,0 +1,52 @@
+"""Launches every tier of every row op, and the map loop, for `make sanitize` to watch.
+
+It only launches: the suite judges the values, and would take far too long under a sanitizer.
+"""
+
+import mlx.core as mx
+
+import mlx_ops
+from mlx_ops._selfcheck.cases import checks
+from mlx_ops._selfcheck.oracle import MAPS
+from mlx_ops._selfcheck.stock import with_backward
+from tests.helpers import LAYOUTS, coins, normal
+
+
+def step(x):
+    p, correction, state = mlx_ops.softmax_step(x, softcap=5.0, mask="causal")
+    return p * (correction + mlx_ops.merge_states(state, state).logsumexp)[..., None].astype(
+        p.dtype
+    )
+
+
+def awkward_calls():
+    """What the self-check lacks: odd offsets, strides, masks on long rows, a fold's gradient."""
+    for rows, columns in [(9, 37), (5, 2500), (3, 70003)]:
+        x, g = (normal((at + rows * columns,), mx.float16)[at:].reshape(rows, -1) for at in (1, 3))
+        keep, sinks = coins((rows * columns + 1,))[1:].reshape(rows, -1), normal((rows,))
+        yield (
+            with_backward(lambda x, m, s: mlx_ops.softmax(x, -1, mask=m, sinks=s), 3),
+            (g, x, g, sinks),
+        )
+        yield with_backward(lambda x, m: mlx_ops.softmax(x, -1, mask=m)), (g, x, keep)
+        yield with_backward(step), (g, x)
+        yield with_backward(mlx_ops.cross_entropy), (sinks, x, g)
+        yield with_backward(mlx_ops.cross_entropy), (sinks, x, mx.full((rows,), -100))
+        yield with_backward(mlx_ops.swiglu, 2), (g, x, g)
+    for view in LAYOUTS.values():
+        yield with_backward(mlx_ops.tanh), (view(normal), view(normal))
+        yield (lambda x, m: mlx_ops.softmax(x, -1, mask=m)), (view(normal), view(coins))
+
+
+def main():
+    for check in checks(mlx_ops.backend()):
+        if check.name not in MAPS or check.name in ("tanh", "sin", "abs"):  # maps share one loop
+            mx.eval(check.ours(*check.inputs))
+            print(check.name, check.inputs[-1].shape, flush=True)
+    for function, inputs in awkward_calls():
+        mx.eval(function(*inputs))
+    print("launched everything")
+
+
+if __name__ == "__main__":
+    main()
