@@ -21,11 +21,11 @@ lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Needs an NVIDIA GPU and the CUDA toolkit. MLX probes for graph updates, which is no fault of ours.
+# Needs an NVIDIA GPU and the CUDA toolkit.
 sanitize: $(VENV)/with-test
 	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --kernel-name kns=custom_kernel --report-api-errors no \
-	    --error-exitcode 1 $(BIN)/python -m tests.sanitize || exit 1; \
+	  MLX_USE_CUDA_GRAPHS=0 compute-sanitizer --tool $$tool --kernel-name kns=custom_kernel \
+	    --report-api-errors no --error-exitcode 1 $(BIN)/python -m tests.sanitize $$tool || exit 1; \
 	done
 
 clean:

@@ -21,20 +21,29 @@ class Case(NamedTuple):
     ours: Callable[..., Any]
     stock: Callable[..., Any] | None
     passes: float = 0  # times that arrays of `shape` must be read or written; 0 if not the limit
-    batch: int = 20
+    batch: int = 40
     memory: bool = False  # also measure the peak
     tolerance: float | None = None
 
 
+def _memory() -> int:
+    key = "max_recommended_working_set_size" if mx.metal.is_available() else "total_memory"
+    return int(mx.device_info(mx.gpu)[key])
+
+
 def room() -> int:
-    """The elements that one array may have here, so that a batch of results fits."""
+    """The elements that one array may have here."""
     if mx.default_device().type == mx.cpu:
         return 1 << 19
-    info = mx.device_info(mx.gpu)
-    memory = int(
-        info["max_recommended_working_set_size" if mx.metal.is_available() else "total_memory"]
-    )
-    return min(1 << (memory // 128).bit_length() - 1, FULL_SIZE)
+    return min(1 << (_memory() // 128).bit_length() - 1, FULL_SIZE)
+
+
+def batch_of(case: Case) -> int:
+    """The calls in one round: no more than leave their results in a fifth of the memory."""
+    if mx.default_device().type == mx.cpu:
+        return 1
+    each = math.prod(case.shape) * case.dtype.size * case.passes / 2
+    return max(min(case.batch, int(_memory() / 5 / each)), 1) if each else case.batch
 
 
 def fit(*shape: int) -> tuple[int, ...]:

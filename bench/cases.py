@@ -1,5 +1,6 @@
 """The cases. Each baseline is the fastest way to write the same thing in stock MLX."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -66,10 +67,10 @@ def softmaxes() -> Iterator[Case]:
                 5,
                 2,
             )
-        for shape in (fit(*shape) for shape in SMALL):
-            yield _plain("small", "softmax", shape, dtype, _softmax, _builtin_softmax, 0)._replace(
-                batch=200
-            )
+        for shape, batch in itertools.product(SMALL, (1, 200)):
+            name = "softmax, alone" if batch == 1 else "softmax, 200 at once"
+            case = _plain("small", name, fit(*shape), dtype, _softmax, _builtin_softmax, 0)
+            yield case._replace(batch=batch)
 
     shape = fit(2048, 262144)
     yield _plain(
@@ -79,7 +80,7 @@ def softmaxes() -> Iterator[Case]:
         BF16,
         mlx_ops.log_softmax,
         lambda x: x - mx.logsumexp(x, -1, True),
-    )._replace(batch=10)
+    )
     yield _plain(
         "rows",
         "logsumexp",
@@ -233,7 +234,7 @@ def _loss(name: str, cap: float | None) -> Case:
         _trained(partial(mlx_ops.cross_entropy, softcap=cap)),
         _trained(partial(stock.cross_entropy, cap=cap)),
         passes=3,
-        batch=5,
+        batch=10,
     )
 
 

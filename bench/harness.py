@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 from tqdm import tqdm
 
-from bench.case import Case, leaves
+from bench.case import Case, batch_of, leaves
 from bench.tables import Result
 from mlx_ops._selfcheck import measure
 from mlx_ops._selfcheck.oracle import exact
@@ -63,7 +63,7 @@ def measured(case: Case, rounds: int) -> Result:
         elements = int(math.prod(case.shape) * case.passes / 2)
         calls["copy"] = (mx.negative, [mx.random.normal((elements,)).astype(case.dtype)])
     mx.eval([arrays for _, arrays in calls.values()])
-    batch = case.batch if mx.default_device().type == mx.gpu else 1
+    result["batch"] = batch = batch_of(case)
     times = measure.seconds(list(calls.values()), batch, rounds)
     return result | {
         f"{who}_us": round(time * 1e6, 2) for who, time in zip(calls, times, strict=True)

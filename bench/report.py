@@ -69,7 +69,11 @@ def _blocks() -> dict[str, str]:
     def group(name: str, *without: str) -> str:
         return table(lambda r: r["group"] == name, *without)
 
-    behind = [r for r in results if r["group"] != "maps" and "stock_us" in r and speedup(r) < _TIE]
+    behind = [
+        r
+        for r in results
+        if r["group"] not in ("maps", "small") and "stock_us" in r and speedup(r) < _TIE
+    ]
     return {
         "setting": f"{_setting(speed)}\n\n```sh\n{speed['command']}\n```",
         "device": _setting(speed),
@@ -78,7 +82,8 @@ def _blocks() -> dict[str, str]:
         "behind": "\n".join(
             f"- {r['name']}, {tables.shape(r)}, {r['dtype']}: {speedup(r):.2f}x" for r in behind
         ),
-        **{name: group(name, "name") for name in ("forward", "backward", "small")},
+        **{name: group(name, "name") for name in ("forward", "backward")},
+        "small": group("small"),
         **{name: group(name, "dtype") for name in ("rows", "large", "models")},
         "maps": group("maps", "shape"),
         "accuracy": f"{_setting(errors)}\n\n{accuracy.table(errors['results'])}",
@@ -106,7 +111,7 @@ def chart(record: Result) -> Figure:
             {"mlx_ops": share(r), "mx.softmax": share(r) / speedup(r), **r.get("rivals", {})}
             for r in results
         ]
-        for name in lines[0]:
+        for name in dict.fromkeys(name for line in lines for name in line):
             points = [
                 (r["shape"][1], 100 * line[name])
                 for r, line in zip(results, lines, strict=True)

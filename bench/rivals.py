@@ -42,14 +42,13 @@ def prepare(
         return 3 * torch.randn(shape, dtype=getattr(torch, dtype), device="cuda")
 
     x, rivals = random(), _rivals(shape[-1])
-    for name, function in rivals.items():
-        torch.testing.assert_close(
-            function(x)[-8:].float(),
-            torch.softmax(x[-8:].float(), -1),
-            rtol=0.05,
-            atol=1e-6,
-            msg=name,
-        )
+    want = torch.softmax(x[-8:].float(), -1)
+    for name, function in list(rivals.items()):
+        try:
+            torch.testing.assert_close(function(x)[-8:].float(), want, rtol=0.05, atol=1e-6)
+        except Exception as error:  # another project's fault is no reason to lose our figures
+            print(f"{name} is left out on {shape} {dtype}: {error}")
+            del rivals[name]
     del x
     torch.cuda.empty_cache()
 

@@ -19,7 +19,10 @@ from bench.case import Case
 from bench.cases import op_cases
 from mlx_ops._selfcheck import measure
 
-_ALONE = ("large", "models")  # groups that take too much memory to be checked side by side
+
+def _stage(case: Case) -> str:
+    """The case's group, if that takes too much memory for several processes to share."""
+    return case.group if case.group in ("large", "models") else ""
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
@@ -36,15 +39,15 @@ def _cases(options: argparse.Namespace) -> list[Case]:
 
 
 def _prepare(
-    options: argparse.Namespace, alone: bool, rank: int, jobs: int
+    options: argparse.Namespace, stage: str, rank: int, jobs: int
 ) -> Iterator[harness.Timer]:
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # each fused chain would start a C++ compiler
-    for case in [c for c in _cases(options) if (c.group in _ALONE) == alone][rank::jobs]:
+    for case in [c for c in _cases(options) if _stage(c) == stage][rank::jobs]:
         harness.check(case)
         harness.release()
         timer: harness.Timer = partial(
-            harness.measured, case, min(options.rounds, 5) if alone else options.rounds
+            harness.measured, case, min(options.rounds, 3) if stage else options.rounds
         )
         if options.rivals and case.group == "forward":
             from bench import rivals
@@ -92,20 +95,19 @@ def main() -> None:
             name: version(name) for name in ("torch", "liger_kernel") if find_spec(name)
         }
     print(", ".join(f"{key}: {value}" for key, value in environment.items()))
-    first_call, results = _first_call_seconds(), []
-    for alone, jobs in ((False, options.jobs), (True, 1)):
-        if count := sum((case.group in _ALONE) == alone for case in cases):
-            results += harness.run(partial(_prepare, options, alone), count, jobs)
+    results: list[tables.Result] = []
+    record = {
+        "command": shlex.join(["python", "-m", "bench", *sys.argv[1:]]),
+        "environment": environment,
+        "first_call_s": _first_call_seconds(),
+        "results": results,
+    }
     order = [(case.name, case.shape, measure.type_name(case.dtype)) for case in cases]
-    results.sort(key=lambda result: order.index((result["name"], result["shape"], result["dtype"])))
-
+    for stage in dict.fromkeys(map(_stage, cases)):
+        count, jobs = sum(_stage(case) == stage for case in cases), 1 if stage else options.jobs
+        results += harness.run(partial(_prepare, options, stage), count, jobs)
+        results.sort(key=lambda r: order.index((r["name"], r["shape"], r["dtype"])))
+        if options.json:
+            options.json.write_text(json.dumps(record, indent=1) + "\n")
     for group in dict.fromkeys(result["group"] for result in results):
         print(f"\n{group}\n{tables.table([r for r in results if r['group'] == group])}")
-    if options.json:
-        record = {
-            "command": shlex.join(["python", "-m", "bench", *sys.argv[1:]]),
-            "environment": environment,
-        }
-        options.json.write_text(
-            json.dumps(record | {"first_call_s": first_call, "results": results}, indent=1) + "\n"
-        )

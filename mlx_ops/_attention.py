@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_ops import _checks as check
 from mlx_ops._autodiff import Pullback, differentiable, one_by_one
 from mlx_ops._softmax import Mask, normalise
-from mlx_ops._tiles import accumulate, blocks
+from mlx_ops._tiles import accumulate, blocks, tile_elements
 from mlx_ops.kernels.backends import Site, StreamOrDevice, plain_twin, site_of
 from mlx_ops.kernels.launch import Arrays
 from mlx_ops.kernels.pacing import Pacer
@@ -84,7 +84,7 @@ class _Attention:
         """The inputs of each block of queries, last block first. Hidden keys are left out."""
         a = self._named(arrays)
         (batch, heads, queries, _), keys = a["q"].shape, a["k"].shape[2]
-        most = max(TILE_ELEMENTS // (batch * heads * keys), FEW_QUERIES)
+        most = max(tile_elements(self.site, TILE_ELEMENTS) // (batch * heads * keys), FEW_QUERIES)
         if self.causal:
             most = min(most, max(keys // _CAUSAL_BLOCKS, _LEAST_CAUSAL_BLOCK))
         found = []

@@ -17,7 +17,7 @@ from mlx_ops._cross_entropy import (
 )
 from mlx_ops._heads import as_head
 from mlx_ops._objective import Objective, Sums
-from mlx_ops._tiles import accumulate, blocks
+from mlx_ops._tiles import accumulate, blocks, tile_elements
 from mlx_ops.kernels.backends import Site, StreamOrDevice, site_of
 from mlx_ops.kernels.launch import Arrays
 from mlx_ops.kernels.pacing import Pacer
@@ -38,7 +38,7 @@ class _Tiled:
 
     def _tiles(self, count: int) -> tuple[list[slice], list[slice]]:
         rows = blocks(count, TILE_ROWS, min(_ALIGNMENT, TILE_ROWS))
-        most = max(TILE_ELEMENTS // rows[0].stop, 1)
+        most = max(tile_elements(self.site, TILE_ELEMENTS) // rows[0].stop, 1)
         return rows, blocks(self.objective.classes, most, min(_ALIGNMENT, most))
 
     def reference(self, arrays: Arrays) -> Arrays:
@@ -175,7 +175,7 @@ def linear_cross_entropy(
 
     with mx.stream(site.stream):
         hidden, kept = hidden.astype(check.promoted(hidden.dtype)), objective.kept(targets)
-        if site.plain or targets.size * parts.classes <= TILE_ELEMENTS:
+        if site.plain or targets.size * parts.classes <= tile_elements(site, TILE_ELEMENTS):
             if kept is not None:
                 hidden = mx.where(mx.expand_dims(kept, -1), hidden, 0)
             loss = row_losses(site, objective, parts.project([hidden, *parts.arrays])[0], targets)

@@ -2,6 +2,13 @@
 
 import mlx.core as mx
 
+from mlx_ops.kernels.backends import Site
+
+
+def tile_elements(site: Site, on_gpu: int) -> int:
+    """How large a tile may be. The reference makes a dozen float64 arrays of each."""
+    return on_gpu if site.has_kernels() else min(on_gpu, 1 << 22)
+
 
 def blocks(size: int, most: int, multiple: int = 1) -> list[slice]:
     """Cut `range(size)` into the fewest even pieces of about `most`, at multiples of `multiple`."""

@@ -3,6 +3,8 @@
 It only launches: the suite judges the values, and would take far too long under a sanitizer.
 """
 
+import sys
+
 import mlx.core as mx
 
 import mlx_ops
@@ -38,9 +40,12 @@ def awkward_calls():
         yield (lambda x, m: mlx_ops.softmax(x, -1, mask=m)), (view(normal), view(coins))
 
 
-def main():
+def main(tool):
     for check in checks(mlx_ops.backend()):
-        if check.name not in MAPS or check.name in ("tanh", "sin", "abs"):  # maps share one loop
+        repeat = check.name in MAPS and check.name not in ("tanh", "sin", "abs")  # one loop for all
+        # These put matmuls between kernels seen elsewhere, and cuBLAS crashes under racecheck.
+        matmuls = tool == "racecheck" and check.name.startswith(("attention", "linear"))
+        if not repeat and not matmuls:
             mx.eval(check.ours(*check.inputs))
             print(check.name, check.inputs[-1].shape, flush=True)
     for function, inputs in awkward_calls():
@@ -49,4 +54,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -23,7 +23,9 @@ def _compile_again():
 
 
 @pytest.mark.parametrize("text", ["softmax", "entropy", "glu"])
-def test_the_self_check_passes(backend, capsys, text):
+def test_the_self_check_passes(backend, monkeypatch, capsys, text):
+    for module in ("_linear_cross_entropy", "_selfcheck.cases"):
+        monkeypatch.setattr(f"mlx_ops.{module}.TILE_ELEMENTS", 1 << 18)
     assert main(["-k", text]) == 0
     assert f"backend: {mlx_ops.backend()}" in capsys.readouterr().out
 

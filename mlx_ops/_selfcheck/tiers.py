@@ -11,7 +11,7 @@ def tier_shapes(table: Tuning, tiers: tuple[Tier, ...]) -> list[Shape]:
         # The last tier has no limit, but changes where a row outgrows one threadgroup's tiles.
         limit = tier.values * tier.threads * tier.tiles if tier.limit == ANY else tier.limit
         lengths |= {limit, limit + 1}
-    lengths.add(max(lengths) * 9 // 4 + 10)
+    lengths.add(max(lengths) * 9 // 8 + 10)
     return [
         (5 if columns <= table.long_row else table.few_rows, columns) for columns in sorted(lengths)
     ]

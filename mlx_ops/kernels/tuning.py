@@ -79,7 +79,11 @@ HOPPER = Tuning(
     map_chunks=4,
 )
 HOPPER_HALF = HOPPER._replace(
-    forward=(*_HELD, Tier(ANY, "PEERS", 32, 128, 32, tiles=4, resident=768, ahead=_AHEAD)),
+    forward=(
+        *_HELD,
+        Tier(65536, "PEERS", 32, 128, 32, tiles=4, resident=768, ahead=_AHEAD),
+        Tier(ANY, "PEERS", 32, 256, 32, tiles=4, resident=768, ahead=_AHEAD),
+    ),
     backward=(
         _LANES,
         Tier(32768, "GROUP", 32, 512, resident=512),

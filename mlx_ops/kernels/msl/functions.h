@@ -104,19 +104,35 @@ struct Activation {
   float slope;
 };
 
-// x * s and its derivative, for s = sigmoid(w ln 2) and rate = x * d(w ln 2)/dx.
-// The exponential is the square of `root`, which is multiplied in twice: the
-// result can be a normal number where the exponential alone would flush to zero.
-inline Activation logistic_gate(float x, float w, float rate) {
-  const float root = two_to(-0.5f * fabs(w));
-  const float r = inverse(fma(root, root, 1.0f));
-  const float fall = w < 0.0f ? root : 1.0f;
-  const Activation result = {x * r * fall * fall, fma(rate * root * r, root * r, r * fall * fall)};
+// exp(-a) as the product of two factors, to be multiplied in one after the other:
+// a result can be a normal number where the exponential alone would flush to zero.
+struct Decay {
+  float first, second;
+};
+
+inline Decay rough_decay(float a, float rate) {
+  const float root = two_to(a * (-0.5f * rate));
+  const Decay decay = {root, root};
+  return decay;
+}
+
+inline Decay decay_of(float a) {
+  if (HALF_RESULT) return rough_decay(a, 1.44269504f);
+  const Decay decay = {exp(a > 64.0f ? 32.0f - a : -a), a > 64.0f ? 1.26641655e-14f : 1.0f};
+  return decay;
+}
+
+// x * sigmoid(w) and its derivative, for e = exp(-|w|) and rate = x * dw/dx. w has the sign of `side`.
+inline Activation logistic_gate(float x, float side, Decay e, float rate) {
+  const float r = inverse(fma(e.first, e.second, 1.0f));
+  const float first = side < 0.0f ? e.first : 1.0f, second = side < 0.0f ? e.second : 1.0f;
+  const Activation result = {x * r * first * second, fma(rate * e.first * r, e.second * r, r * first * second)};
   return result;
 }
 
 inline Activation logistic(float x) {
-  const float e = two_to(-1.44269504f * fabs(x)), r = inverse(1.0f + e);
+  const Decay decay = decay_of(fabs(x));
+  const float e = decay.first * decay.second, r = inverse(1.0f + e);
   const Activation result = {x < 0.0f ? e * r : r, e * r * r};
   return result;
 }
@@ -124,15 +140,15 @@ inline Activation logistic(float x) {
 inline float sigmoid(float x) { return logistic(x).value; }
 
 inline Activation silu(float x) {
-  const float bounded = between(x, -200.0f, 200.0f);
-  return logistic_gate(x < -200.0f ? bounded : x, 1.44269504f * bounded, bounded);
+  const float b = between(x, -200.0f, 200.0f);
+  return logistic_gate(x < -200.0f ? b : x, x, decay_of(fabs(b)), b);
 }
 
-// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the tail.
+// (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the tail. w is 2u / ln 2.
 inline Activation gelu_approx(float x) {
   const float b = between(x, -16.0f, 16.0f), b2 = b * b;
   const float w = b * fma(b2, 0.102943240f, 2.30220820f);
-  return logistic_gate(x < -16.0f ? b : x, w, b * fma(b2, 0.214064449f, 1.59576912f));
+  return logistic_gate(x < -16.0f ? b : x, x, rough_decay(fabs(w), 1.0f), b * fma(b2, 0.214064449f, 1.59576912f));
 }
 
 // The normal tail beyond a is exp(-a^2 / 2) * t * P(t), t = 1 / (1 + 0.3 a), on [0, 15].
