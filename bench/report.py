@@ -30,7 +30,8 @@ def _setting(record: Result) -> str:
 
 def _headline(results: list[Result]) -> str:
     def named(name: str) -> Result:
-        return next(r for r in results if r["name"] == name and r["shape"][0] > 1)
+        found = [r for r in results if r["name"] == name and "stock_us" in r]
+        return max(found, key=lambda r: r["shape"])
 
     def mean(group: str) -> str:
         return (

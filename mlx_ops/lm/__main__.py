@@ -14,7 +14,7 @@ _USAGE = "usage: python -m mlx_ops.lm lora [the flags of mlx_lm.lora; see lora -
 
 def _with_ours(run: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(*, model: nn.Module, **options: Any) -> Any:
-        print(patch(model))
+        print(f"{patch(model)}\nmlx_ops: using mlx_ops.lm.loss")
         return run(model=model, loss=loss, **options)
 
     return wrapped

@@ -89,7 +89,7 @@ def patch(model: nn.Module) -> Report:
     else:
         unchanged = ["every module: only those of Gemma 2 have a faster form here"]
     way = "works on tiles of its logits" if fused_head(model) else "takes the model's own logits"
-    unchanged.append(f"the training loss: pass loss=mlx_ops.lm.loss, which {way}")
+    unchanged.append(f"the training loss, which is separate: mlx_ops.lm.loss {way}")
     changed = tuple(what if count == 1 else f"{what} (x{count})" for what, count in counts.items())
     return Report(
         str(getattr(model, "model_type", type(model).__name__)), changed, tuple(unchanged)
