@@ -15,7 +15,8 @@ from mlx_ops._autodiff import pull_back
 from mlx_ops._scores import scores, shifted_sum, widen
 from mlx_ops.kernels.backends import Site
 from mlx_ops.kernels.launch import Arrays
-from mlx_ops.kernels.rows import Output, RowKernel, RowOp, Scoring, Span
+from mlx_ops.kernels.row_programs import Output, RowOp, Scoring, Span
+from mlx_ops.kernels.rows import RowKernel
 
 
 class Sums(NamedTuple):

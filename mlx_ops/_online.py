@@ -14,7 +14,8 @@ from mlx_ops._softmax import Mask
 from mlx_ops.kernels.backends import Site, StreamOrDevice, site_of
 from mlx_ops.kernels.elements import Formula, evaluate
 from mlx_ops.kernels.launch import Arrays, Shape
-from mlx_ops.kernels.rows import Output, RowKernel, RowOp, Scoring, Span
+from mlx_ops.kernels.row_programs import Output, RowOp, Scoring, Span
+from mlx_ops.kernels.rows import RowKernel
 
 
 class SoftmaxState(NamedTuple):

@@ -4,7 +4,7 @@ import math
 
 import mlx.core as mx
 
-from mlx_ops.kernels.rows import Scoring
+from mlx_ops.kernels.row_programs import Scoring
 
 Axes = tuple[int, ...]
 

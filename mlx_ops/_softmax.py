@@ -12,7 +12,8 @@ from mlx_ops._autodiff import Function, Pullback, differentiable, replayed
 from mlx_ops._scores import finite, largest, scores, shifted_sum, sum_to, visible, widen
 from mlx_ops.kernels.backends import Site, StreamOrDevice, site_of
 from mlx_ops.kernels.launch import Arrays, Shape
-from mlx_ops.kernels.rows import Output, RowKernel, RowOp, Scoring, Span, suits_columns
+from mlx_ops.kernels.row_programs import Output, RowOp, Scoring, Span
+from mlx_ops.kernels.rows import RowKernel, suits_columns
 
 Axis = int | Sequence[int] | None
 Mask = mx.array | str | None

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from typing import NamedTuple
+from functools import lru_cache
 
 import mlx.core as mx
 
@@ -11,131 +10,31 @@ from mlx_ops.kernels import plans
 from mlx_ops.kernels.backends import Site
 from mlx_ops.kernels.launch import (
     MAX_RANK,
-    TYPE_NAMES,
     Arrays,
     Program,
     Shape,
     after,
-    defines,
     launcher,
     text,
-    typedefs,
+)
+from mlx_ops.kernels.row_programs import (
+    FULL_SIZE,
+    Named,
+    Output,
+    RowOp,
+    Scoring,
+    Span,
+    Variant,
+    row_program,
 )
 from mlx_ops.kernels.tuning import Tier, Tuning, tuning_for
 
-_TEAMS = {"LANES": 0, "GROUP": 1, "PEERS": 2, "SPLIT": 3, "COLUMNS": 4}
-_FULL_SIZE = ("x", "other", "mask", "out")
 _LONG_INDEX = 1 << 30  # from this row length on, a column plus a stride can overflow an int
 
-Named = tuple[tuple[str, mx.Dtype], ...]
 
 _CLEAR_BOARD = Program(
     "clear_board", "", text("clear_board.metal"), (("after", mx.float32),), (("board", mx.uint32),)
 )
-
-
-class Scoring(NamedTuple):
-    """The first step of every row op: scale, cap, mask."""
-
-    scale: float = 1.0
-    cap: float | None = None
-    causal: bool = False
-
-
-class Span(NamedTuple):
-    """A row is `axes` adjacent axes, followed by `trailing` others."""
-
-    axes: int = 1
-    trailing: int = 0
-
-    def split(self, shape: Shape) -> tuple[Shape, Shape, Shape]:
-        stop = len(shape) - self.trailing
-        return shape[: stop - self.axes], shape[stop - self.axes : stop], shape[stop:]
-
-
-class RowOp(NamedTuple):
-    """A file of `msl/rows/`. `msl/scores.h` gives the meaning of each field."""
-
-    name: str
-    extras: int = 0
-    weighted: int = 0
-    reduces: bool = True
-    skips_rows: bool = False
-    to_mask: bool = False
-    needs: tuple[str, ...] = ()
-
-
-class Output(NamedTuple):
-    """`out` has the shape of `x`. Any other has a value of shape `each` for every row."""
-
-    name: str
-    dtype: mx.Dtype
-    each: Shape = ()
-
-
-class _Variant(NamedTuple):
-    """What is compiled in. Lengths, scales and caps are not."""
-
-    op: RowOp
-    capped: bool
-    causal: bool
-    span: Span
-    tier: Tier
-    width: int
-    chunks: int
-    looped: bool
-    long_index: bool
-
-
-@cache
-def _program(variant: _Variant, inputs: Named, outputs: Named) -> Program:
-    op, tier, dtypes = variant.op, variant.tier, dict(inputs + outputs)
-    first_pass = "partials" in dict(outputs)
-    stashed = tier.tiles if tier.team == "PEERS" and variant.looped else 0
-    stash_bytes = stashed * variant.chunks * (1 + ("other" in dtypes)) * tier.threads * 16
-    constants: dict[str, int | str] = {
-        **_TEAMS,
-        "TEAM": tier.team,
-        "THREADS": tier.threads,
-        "PARTS": tier.parts,
-        "WIDTH": variant.width,
-        "CHUNKS": variant.chunks,
-        "LOOPED": variant.looped,
-        "STASHED": stashed,
-        "STASH_WORDS": max(stash_bytes // 4, 1),
-        "AHEAD": 0 if variant.causal or op.skips_rows else tier.ahead,
-        "FIRST_PASS": first_pass,
-        "AXES": variant.span.axes,
-        "TRAILING": variant.span.trailing,
-        "CAPPED": variant.capped,
-        "CAUSAL": variant.causal,
-        "EXTRAS": op.extras,
-        "WEIGHTED": op.weighted,
-        "REDUCES": op.reduces,
-        "SKIPS_ROWS": op.skips_rows,
-        "TO_MASK": op.to_mask,
-        "WRITES": "out" in dtypes,
-        **{name.upper(): name in dtypes for name in ("other", "mask", "sinks")},
-    }
-    types = {name.title(): TYPE_NAMES[dtypes[name]] for name in _FULL_SIZE if name in dtypes}
-    types["Index"] = "int64_t" if variant.long_index else "int"
-    engine = "columns" if tier.team == "COLUMNS" else "rows"
-    headers = ["softcap.h"] * variant.capped + ["strided.h"] * ("mask" in dtypes)
-    headers += ["scores.h", *(f"rows/{name}.h" for name in (*op.needs, op.name))]
-    headers += ["absorb.h", *["teams.h"] * (engine == "rows"), *["peers.h"] * ("board" in dtypes)]
-    headers += [f"{engine}.h"]
-    attributes = f"__launch_bounds__({tier.threads}, {max(tier.resident // tier.threads, 1)})"
-    return Program(
-        op.name,
-        defines(constants) + typedefs(types) + "".join(map(text, headers)),
-        text(f"{engine}.metal"),
-        inputs,
-        outputs,
-        described=tuple(name for name in ("x", "mask", "board") if name in dtypes),
-        contiguous="mask" not in dtypes,
-        cuda_attributes=attributes,
-        stash_bytes=stash_bytes,
-    )
 
 
 def _pack_width(dtypes: Sequence[mx.Dtype]) -> int:
@@ -203,7 +102,7 @@ class RowKernel:
         shapes = [shape if o.name == "out" else before + behind + o.each for o in self._outputs]
         inputs = (*zip(self._inputs, dtypes, strict=True), ("settings", mx.float32))
         outputs = tuple((o.name, o.dtype) for o in self._outputs)
-        width = _pack_width([dtype for name, dtype in inputs + outputs if name in _FULL_SIZE])
+        width = _pack_width([dtype for name, dtype in inputs + outputs if name in FULL_SIZE])
 
         table = tuning_for(site.backend, 16 // width)
         if span.trailing:
@@ -217,7 +116,7 @@ class RowKernel:
         else:
             folded = shape
         capped, causal = self._scoring.cap is not None, self._scoring.causal
-        variant = _Variant(
+        variant = Variant(
             op,
             capped,
             causal,
@@ -234,7 +133,7 @@ class RowKernel:
         elif plan.tier.team == "PEERS":
             launch = self._among_peers(variant, plan, inputs, outputs, shapes)
         else:
-            program = _program(variant, inputs, outputs)
+            program = row_program(variant, inputs, outputs)
             launch = launcher(site, program, shapes, plan.groups, plan.threads)
         if folded == shape and before + behind and "mask" not in self._inputs:
             return launch
@@ -242,7 +141,7 @@ class RowKernel:
 
     def _two_passes(
         self,
-        variant: _Variant,
+        variant: Variant,
         plan: plans.Plan,
         inputs: Named,
         outputs: Named,
@@ -252,8 +151,8 @@ class RowKernel:
         scratch = [(plan.groups, 2 + variant.op.extras)]
         groups = plan.groups if outputs[0][0] == "out" else rows
         first, second = (
-            _program(variant, inputs, partials),
-            _program(variant, inputs + partials, outputs),
+            row_program(variant, inputs, partials),
+            row_program(variant, inputs + partials, outputs),
         )
         reduce = launcher(self._site, first, scratch, plan.groups, plan.threads)
         finish = launcher(self._site, second, shapes, groups, plan.threads)
@@ -261,7 +160,7 @@ class RowKernel:
 
     def _among_peers(
         self,
-        variant: _Variant,
+        variant: Variant,
         plan: plans.Plan,
         inputs: Named,
         outputs: Named,
@@ -276,7 +175,7 @@ class RowKernel:
         blocks = -(-plan.groups // (plan.parts * height))
         board = (blocks * height, plan.parts, 4)
         clear = launcher(site, _CLEAR_BOARD, [board], blocks, (plan.parts, height))
-        program = _program(variant, (*inputs, ("board", mx.uint32)), outputs)
+        program = row_program(variant, (*inputs, ("board", mx.uint32)), outputs)
         walk = launcher(site, program, shapes, plan.groups, plan.threads)
         # The board depends on all that the walk does, or mx.compile might let two walks share one.
         return lambda arrays: walk(arrays + clear([after(arrays[-1], arrays[:-1])]))
@@ -286,7 +185,7 @@ class RowKernel:
         shape, adapted = arrays[0].shape, []
         with mx.stream(self._site.stream):
             for name, array in zip(self._inputs, arrays, strict=False):
-                if name in _FULL_SIZE and folded != shape:
+                if name in FULL_SIZE and folded != shape:
                     array = mx.broadcast_to(array, shape).reshape(folded)
                 if name != "mask" and "mask" in self._inputs:
                     array = mx.contiguous(array)
