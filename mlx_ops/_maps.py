@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlx_ops import _activations as plain
 from mlx_ops import _checks as check
@@ -22,8 +23,10 @@ def _elementary(name: str, msl: str, derivative: str, takes_complex: bool = True
     return publish(entry, f"`mx.{name}`" + _ROUNDED)
 
 
-def _activation(name: str, formula: str, msl: str, derivative: str) -> MapOp:
-    entry = Map(name, msl, derivative, getattr(plain, name))
+def _activation(
+    name: str, formula: str, msl: str, derivative: str, on_complex: Unary | None = None
+) -> MapOp:
+    entry = Map(name, msl, derivative, getattr(plain, name), on_complex=on_complex)
     return publish(entry, f"`{formula}`, with full relative accuracy for negative `x`.")
 
 
@@ -70,12 +73,14 @@ gelu_approx = _activation(
     "x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2",
     "gelu_approx(x).value",
     "gelu_approx(x).slope",
+    on_complex=nn.gelu_approx,
 )
 hardswish = _activation(
     "hardswish",
     "x * clip(x + 3, 0, 6) / 6",
     "x >= 3.0f ? x : x <= -3.0f ? -0.0f : x * ((x + 3.0f) * 0.166666667f)",
     "x >= 3.0f ? 1.0f : x <= -3.0f ? 0.0f : (x + 1.5f) * 0.333333333f",
+    on_complex=nn.hardswish,
 )
 
 

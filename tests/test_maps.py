@@ -252,6 +252,8 @@ def test_scalars_float64_and_complex():
             )
         for name in ("exp", "abs", "square", "tanh"):
             assert getattr(mlx_ops, name)(z).item() == getattr(mx, name)(z).item()
+        for name in ("gelu_approx", "hardswish"):
+            assert getattr(mlx_ops, name)(z).item() == getattr(nn, name)(z).item()
 
 
 @pytest.mark.parametrize(
