@@ -11,7 +11,7 @@ import mlx.core as mx
 import mlx_ops
 from bench.case import FULL_SIZE, Case, fit, normals, room
 from mlx_ops._selfcheck import stock
-from mlx_ops._selfcheck.oracle import MAPS
+from mlx_ops._selfcheck.oracle import ABOVE_ONE, MAPS, WITHIN_ONE
 from mlx_ops._selfcheck.stock import with_backward
 
 BF16 = mx.bfloat16
@@ -144,9 +144,9 @@ def masked() -> Iterator[Case]:
 
 
 def _in_domain(name: str, shape: tuple[int, ...]) -> list[mx.array]:
-    if name in ("arcsin", "arccos", "arctanh"):
+    if name in WITHIN_ONE:
         return [mx.random.uniform(-0.99, 0.99, shape, BF16)]
-    if name in ("log", "log1p", "sqrt", "rsqrt", "reciprocal", "arccosh"):
+    if name in ABOVE_ONE:
         return [mx.random.uniform(1, 9, shape, BF16)]
     return normals(BF16, shape)
 

@@ -54,10 +54,13 @@ class _Attention:
             "softmax", self.site, scores, -1, self.scale, self.cap, mask, a.get("sinks"), None
         )
 
+    def _mixed(self, weights: mx.array, a: Named) -> mx.array:
+        return _ungrouped(_grouped(weights, a["v"]) @ a["v"], a["q"])
+
     def whole(self, arrays: Arrays) -> Arrays:
         """The definition: all queries in one block."""
         a = self._named(arrays)
-        return [_ungrouped(_grouped(self._weights(self._scores(a), a), a["v"]) @ a["v"], a["q"])]
+        return [self._mixed(self._weights(self._scores(a), a), a)]
 
     def builtin(self, arrays: Arrays) -> Arrays | None:
         """MLX's own fused kernel, if it has one for these arrays and it gives the same answer.
@@ -115,7 +118,7 @@ class _Attention:
         for a in all_blocks:
             a["q"] = pacer.wait(a["q"])
             weights = self._weights(self._scores(a), a)
-            results.append(_ungrouped(_grouped(weights, a["v"]) @ a["v"], a["q"]))
+            results.append(self._mixed(weights, a))
             pacer.finish(results[-1:], weights, 2 * weights.nbytes)
         return [mx.concatenate(results[::-1], 2)]
 

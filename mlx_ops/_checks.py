@@ -66,9 +66,11 @@ def axis(op: str, value: Any, rank: int) -> int:
 
 
 def axes(op: str, value: Any, rank: int) -> tuple[int, ...]:
-    """None, an axis or a tuple of them, as a sorted tuple."""
+    """None, an axis or a tuple or list of them, as a sorted tuple."""
     if value is None:
         return tuple(range(rank))
+    if isinstance(value, list):
+        value = tuple(value)
     found = [axis(op, each, rank) for each in (value if isinstance(value, tuple) else (value,))]
     if len(set(found)) < len(found):
         raise ValueError(f"[{op}] axes must not repeat, got {value}.")

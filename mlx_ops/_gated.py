@@ -57,12 +57,12 @@ def _gated(op: str, gate: mx.array, x: mx.array, stream: StreamOrDevice) -> mx.a
     if isinstance(gate, mx.array):
         typed[0] = check.promoted(gate.dtype)
     dtype = check.promoted(mx.result_type(*typed))
-    if any(
-        a != b and 1 not in (a, b) for a, b in zip(shapes[0][::-1], shapes[1][::-1], strict=False)
-    ):
+    try:
+        mx.broadcast_shapes(*shapes)
+    except ValueError:
         raise ValueError(
             f"[{op}] gate of shape {shapes[0]} and x of shape {shapes[1]} do not broadcast."
-        )
+        ) from None
     with mx.stream(site.stream):
         arrays = [array.astype(dtype) for array in arrays]
         if not site.has_kernels(dtype):

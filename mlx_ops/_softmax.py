@@ -172,7 +172,7 @@ def normalise(
         check.softcap(op, softcap),
     )
     if type(axis) is not int and axis is not None:
-        axis = check.axes(op, tuple(axis) if isinstance(axis, list) else axis, x.ndim)
+        axis = check.axes(op, axis, x.ndim)
     if dtype is not None:
         check.result_dtype(op, dtype, x.dtype)
     if mask is None and sinks is None:  # the common call: Python is much of a small one's time
@@ -273,5 +273,5 @@ def logsumexp(
     if not keepdims:
         return result
     rank = check.array("logsumexp", "the input", a).ndim
-    axes = check.axes("logsumexp", tuple(axis) if isinstance(axis, list) else axis, rank)
+    axes = check.axes("logsumexp", axis, rank)
     return mx.expand_dims(result, list(axes), stream=site.stream)

@@ -58,10 +58,6 @@ def differences(function, arrays, step=1e-6):
     return gradients
 
 
-def numpy_options(options):
-    return {k: exact(v) if isinstance(v, mx.array) else v for k, v in options.items()}
-
-
 # Each makes a view of shape (6, 24) that is not a fresh row-major array.
 LAYOUTS = {
     "transposed": lambda make: make((24, 6)).T,

@@ -5,8 +5,8 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops._selfcheck import oracle
-from mlx_ops._selfcheck.oracle import exact
-from tests.helpers import TOLERANCE, assert_close, normal, numpy_options, pull
+from mlx_ops._selfcheck.oracle import exact, numpy_options
+from tests.helpers import TOLERANCE, assert_close, normal, pull
 
 OPS = ("softmax", "log_softmax", "logsumexp")
 

@@ -10,8 +10,8 @@ import mlx_ops
 from mlx_ops import _attention
 from mlx_ops._selfcheck import oracle
 from mlx_ops._selfcheck.measure import peak_bytes
-from mlx_ops._selfcheck.oracle import exact
-from tests.helpers import HALVES, assert_close, coins, differences, normal, numpy_options, pull
+from mlx_ops._selfcheck.oracle import exact, numpy_options
+from tests.helpers import HALVES, assert_close, coins, differences, normal, pull
 
 
 @pytest.fixture(params=["tiled", "whole"])

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import mlx_ops
 from mlx_ops._selfcheck import oracle
+from mlx_ops._selfcheck.measure import type_name
 from mlx_ops._selfcheck.oracle import ACTIVATIONS, MAPS, exact
 from tests.helpers import (
     FLOATS,
@@ -159,7 +160,7 @@ def extremes(dtype):
     limits = mx.iinfo(dtype)
     near = [limits.min, limits.max, limits.max // 2, 0, 15, 25, -15, -25, 50, 2**24 + 1, 2**53 + 1]
     values = [v + d for v in near for d in (-1, 0, 1) if limits.min <= v + d <= limits.max] * 3
-    return values, mx.array(np.array(values, str(dtype).split(".")[-1]))
+    return values, mx.array(np.array(values, type_name(dtype)))
 
 
 def wrapped(value, dtype):

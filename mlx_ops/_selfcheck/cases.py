@@ -54,10 +54,7 @@ def _row_op(
     **scoring: Any,
 ) -> Check:
     def true(g: Floats, x: Floats) -> list[Floats]:
-        options: dict[str, Any] = {
-            k: exact(v) if isinstance(v, mx.array) else v for k, v in scoring.items()
-        }
-        z, slope = oracle.scores(x, **options)
+        z, slope = oracle.scores(x, **oracle.numpy_options(scoring))
         return [getattr(oracle, op)(z, axis), oracle.row_gradient(op, z, g, axis) * slope]
 
     inputs = [_normal(shape[:-1] if op == "logsumexp" else shape, dtype), _normal(shape, dtype)]
@@ -150,13 +147,11 @@ def _losses(table: Tuning) -> Iterator[Check]:
 
 def _map(name: str, dtype: mx.Dtype) -> Check:
     ranges = {
-        "arcsin": (-0.9, 0.9),
-        "arccos": (-0.9, 0.9),
-        "arctanh": (-0.9, 0.9),
+        **dict.fromkeys(oracle.WITHIN_ONE, (-0.9, 0.9)),
+        **dict.fromkeys(oracle.ABOVE_ONE, (1.1, 9.0)),
         "tan": (-1.5, 1.5),
     }
-    positive = ("log", "log1p", "sqrt", "rsqrt", "reciprocal", "arccosh")
-    low, high = ranges.get(name, (1.1, 9.0) if name in positive else (-5.0, 5.0))
+    low, high = ranges.get(name, (-5.0, 5.0))
     inputs = [_normal((65537,), dtype), mx.random.uniform(low, high, (65537,)).astype(dtype)]
     value, slope = oracle.MAPS[name]
     ours, builtin = with_backward(getattr(mlx_ops, name)), with_backward(stock.unary(name))

@@ -26,6 +26,11 @@ def exact(array: mx.array) -> Floats:
     return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array, np.float64)
 
 
+def numpy_options(options: dict[str, Any]) -> dict[str, Any]:
+    """An op's keyword arguments, with their arrays as the oracle takes them."""
+    return {k: exact(v) if isinstance(v, mx.array) else v for k, v in options.items()}
+
+
 def ulps(got: mx.array, want: Floats) -> Floats:
     """Each element's error in units of the last place of its type.
 
@@ -204,6 +209,9 @@ MAPS: dict[str, tuple[Unary, Unary]] = {
     ),
 }
 ACTIVATIONS = ("sigmoid", "silu", "hardswish", "gelu", "gelu_approx")
+# Maps whose sample inputs must be drawn from inside (-1, 1), and from 1 upwards.
+WITHIN_ONE = ("arcsin", "arccos", "arctanh")
+ABOVE_ONE = ("log", "log1p", "sqrt", "rsqrt", "reciprocal", "arccosh")
 
 
 def every_value(dtype: mx.Dtype) -> mx.array:

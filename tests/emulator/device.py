@@ -60,17 +60,12 @@ def _buffers(array, contiguous, wanted):
 
 
 class Emulator:
-    """Holds the compiler and the process that runs kernels.
-
-    Attributes:
-        launches: The source of every kernel launched, in order.
-    """
+    """Holds the compiler and the process that runs kernels."""
 
     def __init__(self, cache):
         self._compiler = Compiler(cache)
         self._process = None
         self._sources = {}
-        self.launches = []
 
     def close(self):
         if self._process is not None:
@@ -115,7 +110,6 @@ class Emulator:
 
     def _launch(self, source, buffers, outputs, grid, threadgroup):
         library = bytes(self._compiler.library(source))
-        self.launches.append(source)
         if self._process is None:
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
             self._process = subprocess.Popen(
