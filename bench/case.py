@@ -22,6 +22,7 @@ class Case(NamedTuple):
     stock: Callable[..., Any] | None
     passes: float = 0  # times that arrays of `shape` must be read or written; 0 if not the limit
     batch: int = 40
+    repeats: int = 1  # times the usual number of rounds, for a case that is short and noisy
     memory: bool = False  # also measure the peak
     tolerance: float | None = None
 

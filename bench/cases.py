@@ -67,10 +67,10 @@ def softmaxes() -> Iterator[Case]:
                 5,
                 2,
             )
-        for shape, batch in itertools.product(SMALL, (1, 200)):
-            name = "softmax, alone" if batch == 1 else "softmax, 200 at once"
+        for shape, batch in itertools.product(SMALL, (1, 10, 200)):
+            name = "softmax, alone" if batch == 1 else f"softmax, {batch} at once"
             case = _plain("small", name, fit(*shape), dtype, _softmax, _builtin_softmax, 0)
-            yield case._replace(batch=batch)
+            yield case._replace(batch=batch, repeats=5)
 
     shape = fit(2048, 262144)
     yield _plain(

@@ -64,7 +64,7 @@ def measured(case: Case, rounds: int) -> Result:
         calls["copy"] = (mx.negative, [mx.random.normal((elements,)).astype(case.dtype)])
     mx.eval([arrays for _, arrays in calls.values()])
     result["batch"] = batch = batch_of(case)
-    times = measure.seconds(list(calls.values()), batch, rounds)
+    times = measure.seconds(list(calls.values()), batch, rounds * case.repeats)
     return result | {
         f"{who}_us": round(time * 1e6, 2) for who, time in zip(calls, times, strict=True)
     }

@@ -18,10 +18,12 @@ from mlx_ops._selfcheck import stock
 from mlx_ops.kernels import backends, rows
 from mlx_ops.kernels.tuning import ANY, Tier, tuning_for
 
+_MIB = 1 << 20
+_STASH_BYTES = 224 << 10  # for all the threadgroups on a Hopper multiprocessor
 _LENGTHS = {
     "LANES": (64, 256, 1024),
-    "GROUP": (1024, 4096, 4099, 8192, 16384, 32768),
-    "PEERS": (32768, 50257, 262144),
+    "GROUP": (1024, 4099, 8192, 16384, 32768, 50257),
+    "PEERS": (50257, 131072, 262144),
 }
 
 
@@ -31,20 +33,28 @@ class Trial(NamedTuple):
     dtype: mx.Dtype
 
 
-def _tiers(cuda: bool) -> Iterator[Tier]:
-    for values, ahead in itertools.product((8, 16, 32), (0, 6 << 20) if cuda else (0,)):
-        yield Tier(ANY, "LANES", values, 128, ahead=ahead)
-        for threads in (512, 1024) if cuda else (256,):
-            yield Tier(ANY, "GROUP", values, threads, resident=threads, ahead=ahead)
-        for threads, tiles, resident in ((128, 4, 768), (256, 3, 1024)) if cuda else ():
-            yield Tier(ANY, "PEERS", values, threads, 32, tiles, resident, ahead)
+def _tiers(cuda: bool, bytes_a_value: int) -> Iterator[Tier]:
+    near = 3 * _MIB // 2 if cuda else 0
+    for values in (8, 16, 32):
+        yield Tier(ANY, "LANES", values, 128, ahead=near)
+        for threads in (256, 512, 1024) if cuda else (256,):
+            yield Tier(ANY, "GROUP", values, threads, resident=max(threads, 512), ahead=near)
+    if not cuda:
+        return
+    for threads, resident, held in ((256, 768, False), (256, 1024, False), (512, 512, True)):
+        values = 32 if bytes_a_value == 2 else 16
+        stashed = _STASH_BYTES // (resident * values * bytes_a_value)
+        tier = Tier(ANY, "GROUP", values, threads, 1, stashed, held, resident)
+        yield from (tier._replace(ahead=ahead) for ahead in (0, near))
+        yield from (tier._replace(team="PEERS", parts=32, ahead=n * _MIB) for n in (11, 14, 18))
 
 
 def _trials() -> list[Trial]:
-    options = itertools.product(
-        (False, True), (mx.float32, mx.bfloat16), _tiers(mlx_ops.backend() == "cuda")
-    )
-    return [Trial(tier, backward, dtype) for backward, dtype, tier in options]
+    return [
+        Trial(tier, backward, dtype)
+        for backward, dtype in itertools.product((False, True), (mx.float32, mx.bfloat16))
+        for tier in _tiers(mlx_ops.backend() == "cuda", dtype.size * (1 + backward))
+    ]
 
 
 def under(tier: Tier, function: Callable[..., mx.array]) -> Callable[..., mx.array]:
@@ -71,7 +81,7 @@ def _case(trial: Trial, shape: tuple[int, ...]) -> Case:
 
     return Case(
         "backward" if trial.backward else "forward",
-        str(trial.tier[1:]),
+        str(trial.tier[1:-1]),
         shape,
         trial.dtype,
         partial(normals, trial.dtype, shape, shape),
@@ -102,7 +112,7 @@ def main() -> None:
     if options.json:
         options.json.write_text(json.dumps(results))
     results.sort(key=lambda r: (r["group"], r["dtype"], r["shape"][1], r["ours_us"]))
-    print("The best (team, values, threads, parts, tiles, resident, ahead) for each shape:")
+    print(f"The best ({', '.join(Tier._fields[1:-1])}) for each shape:")
     for group, same in itertools.groupby(results, lambda r: r["group"]):
         best = [
             next(each) for _, each in itertools.groupby(same, lambda r: (r["dtype"], r["shape"]))

@@ -56,9 +56,7 @@ class Program(NamedTuple):
     described: tuple[str, ...] = ()
     contiguous: bool = False  # have MLX copy any input that is not row-contiguous
     cuda_attributes: str = ""
-    stash_bytes: int = (
-        0  # of the threadgroup array `stash`, which on CUDA may pass the static limit
-    )
+    stash_bytes: int = 0  # of the threadgroup array `stash`; on CUDA it may pass the static limit
 
 
 @cache
@@ -92,7 +90,10 @@ def _bundle(program: Program) -> tuple[str, str]:
     parameters = ", ".join(f"typename P{i}" for i in range(len(names)))
     members = [f"P{i} {name};" for i, name in enumerate(names)]
     members += [f"Layout {name}_layout;" for name in program.described]
-    values = names + [f"{{&{n}_shape[0], &{n}_strides[0], {n}_ndim}}" for n in program.described]
+    # MLX passes only what the body names, and each argument adds to the cost of a call.
+    strides = "nullptr" if program.contiguous else "&NAME_strides[0]"
+    layout = f"{{&NAME_shape[0], {strides}, NAME_ndim}}"
+    values = names + [layout.replace("NAME", name) for name in program.described]
     types = ", ".join(f"decltype({name} + 0)" for name in names)
     return (
         f"namespace ops {{\ntemplate <{parameters}> struct Args {{ {' '.join(members)} }};\n}}\n",

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mlx_ops.kernels.tuning import Tier, Tuning
+from mlx_ops.kernels.tuning import ANY, Tier, Tuning
 
 SIMD = 32
 
@@ -26,10 +26,10 @@ def _power_of_two(at_least: int) -> int:
 
 def choose_tier(table: Tuning, tiers: tuple[Tier, ...], rows: int, columns: int) -> Tier:
     """The first tier that takes rows this long, unless too few would leave the GPU idle."""
-    tier = next(tier for tier in tiers if columns <= tier.limit)
-    # Peers already spread a row, and read it once where a split reads it twice.
+    tier = next(tier for tier in tiers if columns <= tier.limit and rows <= tier.rows)
+    # A split reads a row twice. Peers, which spread it too, and tiers with a limit do better.
     few = rows * tier.parts < table.few_rows and columns > table.long_row * tier.parts
-    return table.split if few else tier
+    return table.split if few and tier.limit == ANY else tier
 
 
 def plan_rows(tier: Tier, rows: int, columns: int, width: int) -> Plan:
@@ -40,7 +40,7 @@ def plan_rows(tier: Tier, rows: int, columns: int, width: int) -> Plan:
         lanes = min(_power_of_two(wanted), SIMD)
         height = tier.threads // lanes
         return Plan(tier, chunks, (lanes, height), _ceil_div(rows, height), looped=wanted > lanes)
-    if tier.team == "SPLIT":
+    if tier.team in ("SPLIT", "REPEAT"):
         parts = min(_ceil_div(columns, tier.threads * chunks * width), tier.parts)
         looped = tier.parts <= tier.threads  # else there is a part for every tile
         return Plan(tier, chunks, (tier.threads, 1), rows * parts, parts, looped)

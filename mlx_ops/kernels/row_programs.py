@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_ops.kernels.launch import TYPE_NAMES, Program, Shape, defines, text, typedefs
 from mlx_ops.kernels.tuning import Tier
 
-_TEAMS = {"LANES": 0, "GROUP": 1, "PEERS": 2, "SPLIT": 3, "COLUMNS": 4}
+_TEAMS = {"LANES": 0, "GROUP": 1, "PEERS": 2, "SPLIT": 3, "REPEAT": 4, "COLUMNS": 5}
 FULL_SIZE = ("x", "other", "mask", "out")
 Named = tuple[tuple[str, mx.Dtype], ...]
 
@@ -70,7 +70,7 @@ class Variant(NamedTuple):
 def row_program(variant: Variant, inputs: Named, outputs: Named) -> Program:
     op, tier, dtypes = variant.op, variant.tier, dict(inputs + outputs)
     first_pass = "partials" in dict(outputs)
-    stashed = tier.tiles if tier.team == "PEERS" and variant.looped else 0
+    stashed = tier.stashed if variant.looped else 0
     stash_bytes = stashed * variant.chunks * (1 + ("other" in dtypes)) * tier.threads * 16
     constants: dict[str, int | str] = {
         **_TEAMS,
@@ -81,6 +81,7 @@ def row_program(variant: Variant, inputs: Named, outputs: Named) -> Program:
         "CHUNKS": variant.chunks,
         "LOOPED": variant.looped,
         "STASHED": stashed,
+        "HELD": tier.held and stashed > 0,
         "STASH_WORDS": max(stash_bytes // 4, 1),
         "AHEAD": 0 if variant.causal or op.skips_rows else tier.ahead,
         "FIRST_PASS": first_pass,

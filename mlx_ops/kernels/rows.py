@@ -89,8 +89,9 @@ class RowKernel:
         if "other" not in self._inputs:
             return plans.choose_tier(table, table.forward, rows, columns)
         tier = plans.choose_tier(table, table.backward, rows, columns)
-        if self._scoring.cap or self._scoring.causal or "mask" in self._inputs:
-            # Each element's slope is held too, so fewer fit.
+        sloped = self._scoring.cap or self._scoring.causal or "mask" in self._inputs
+        if sloped and not tier.stashed:
+            # Each element's slope is held too, so fewer fit. Tiers with a stash leave room.
             resident = 768 if tier.threads <= 256 else 1024
             tier = tier._replace(values=min(tier.values, 16), resident=resident)
         return tier

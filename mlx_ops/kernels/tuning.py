@@ -16,9 +16,16 @@ class Tier(NamedTuple):
     values: int  # that a thread holds at once
     threads: int  # in a threadgroup, at most
     parts: int = 1  # threadgroups to a row, at most
-    tiles: int = 1  # PEERS: that a thread keeps in threadgroup memory
+    stashed: int = 0  # tiles of `values` that a thread keeps in threadgroup memory
+    held: bool = False  # whether it keeps one more in registers
     resident: int = 1024  # CUDA: threads that must fit a multiprocessor, which caps their registers
     ahead: int = 0  # bytes by which a prefetch runs ahead of the reads
+    rows: int = ANY  # arrays with more pass on to the next tier
+
+    @property
+    def tiles(self) -> int:
+        """How many a thread can take without reading any twice."""
+        return max(self.stashed + self.held, 1)
 
 
 class Tuning(NamedTuple):
@@ -52,23 +59,26 @@ METAL = Tuning(
     map_chunks=2,
 )
 
-# Measured on an H100 and an H200; `python -m bench.tune` repeats the sweep.
-_AHEAD = 6 << 20
-_LANES = Tier(512, "LANES", 16, 128, ahead=_AHEAD)
-_HELD = (
+# Measured on an H100; `python -m bench.tune` repeats the sweep. A prefetch pays only just ahead
+# of the newest threadgroup. Peers make theirs halfway through, by when that is much further on.
+_NEAR, _MIB = 3 << 19, 1 << 20
+_LANES = Tier(512, "LANES", 16, 128, ahead=_NEAR)
+_IN_REGISTERS = (
     _LANES,
-    Tier(1024, "LANES", 32, 128),
-    Tier(8192, "GROUP", 32, 256),
-    Tier(32768, "GROUP", 32, 1024, ahead=_AHEAD),
+    Tier(1024, "LANES", 32, 128, ahead=_NEAR),
+    Tier(8192, "GROUP", 32, 256, ahead=_NEAR),
+    Tier(32768, "GROUP", 32, 1024, ahead=_NEAR),
 )
+_ONE_LAUNCH = Tier(262144, "REPEAT", 16, 1024, 4, rows=16)  # peers take two
 HOPPER = Tuning(
-    forward=(*_HELD, Tier(ANY, "PEERS", 16, 256, 32, tiles=3, ahead=_AHEAD)),
+    forward=(*_IN_REGISTERS, _ONE_LAUNCH, Tier(ANY, "PEERS", 16, 256, 32, 3, ahead=11 * _MIB)),
     backward=(
         _LANES,
-        Tier(16384, "GROUP", 16, 1024),
-        Tier(ANY, "PEERS", 8, 256, 32, tiles=3, ahead=_AHEAD),
+        Tier(16384, "GROUP", 16, 1024, ahead=_NEAR),
+        Tier(32768, "GROUP", 16, 512, stashed=3, held=True, resident=512),
+        Tier(ANY, "PEERS", 16, 512, 32, 3, held=True, resident=512, ahead=17 * _MIB),
     ),
-    reduce=(*_HELD[:2], Tier(16384, "GROUP", 32, 128), Tier(ANY, "GROUP", 32, 1024)),
+    reduce=(*_IN_REGISTERS[:2], Tier(16384, "GROUP", 32, 128), Tier(ANY, "GROUP", 32, 1024)),
     write=(_LANES, Tier(32768, "GROUP", 16, 128), Tier(ANY, "SPLIT", 16, 256, 16)),
     split=Tier(ANY, "SPLIT", 16, 256, 256),
     few_rows=128,
@@ -80,21 +90,26 @@ HOPPER = Tuning(
 )
 HOPPER_HALF = HOPPER._replace(
     forward=(
-        *_HELD,
-        Tier(65536, "PEERS", 32, 128, 32, tiles=4, resident=768, ahead=_AHEAD),
-        Tier(ANY, "PEERS", 32, 256, 32, tiles=4, resident=768, ahead=_AHEAD),
+        *_IN_REGISTERS,
+        Tier(81920, "GROUP", 32, 1024, stashed=3, ahead=_NEAR),
+        _ONE_LAUNCH,
+        Tier(ANY, "PEERS", 32, 256, 32, 4, resident=768, ahead=13 * _MIB),
     ),
     backward=(
         _LANES,
-        Tier(32768, "GROUP", 32, 512, resident=512),
-        Tier(ANY, "PEERS", 16, 128, 32, tiles=4, resident=768, ahead=_AHEAD),
+        Tier(32768, "GROUP", 32, 512, resident=512, ahead=_NEAR),
+        Tier(65536, "GROUP", 16, 512, stashed=7, held=True, resident=512, ahead=_NEAR),
+        Tier(ANY, "PEERS", 16, 512, 32, 7, held=True, resident=512, ahead=18 * _MIB),
     ),
 )
 
 
 @cache
 def tuning_for(backend: str, itemsize: int = 4) -> Tuning:
-    """The table for a backend and an element size. Cards before Hopper take the portable one."""
-    if backend != "cuda" or int(mx.device_info(mx.gpu)["compute_capability_major"]) < 9:
+    """The table for a backend and an element size.
+
+    Hopper's needs 227 KiB of threadgroup memory, which compute capabilities 9 and 10 have.
+    """
+    if backend != "cuda" or mx.device_info(mx.gpu)["compute_capability_major"] not in (9, 10):
         return METAL
     return HOPPER_HALF if itemsize == 2 else HOPPER

@@ -131,7 +131,7 @@ def test_plans_cover_their_rows(table, width):
     for tiers in (table.forward, table.backward, table.reduce, table.write):
         for rows, columns in [*tier_shapes(table, tiers), (3, 1), (1 << 33, 2)]:
             plan = plans.plan_rows(
-                next(t for t in tiers if columns <= t.limit), rows, columns, width
+                plans.choose_tier(table, tiers, rows, columns), rows, columns, width
             )
             lanes, height = plan.threads
             assert lanes * height % 32 == 0
@@ -140,17 +140,43 @@ def test_plans_cover_their_rows(table, width):
             assert plan.looped or plan.parts * lanes * plan.chunks >= columns // width
 
 
-@pytest.mark.parametrize("tiles", [1, 3])
-def test_peers(backend, programs, monkeypatch, tiles):
-    """The emulator runs threadgroups one by one, so there the first stands in for the rest."""
-    if backend == "gpu" and mlx_ops.backend() == "metal":
+@pytest.mark.parametrize("table", [HOPPER, HOPPER_HALF], ids=["hopper", "half"])
+def test_checked_shapes_reach_every_tier(table):
+    for tiers in (table.forward, table.backward, table.reduce, table.write):
+        reached = {plans.choose_tier(table, tiers, *shape) for shape in tier_shapes(table, tiers)}
+        assert reached >= set(tiers)
+
+
+@pytest.mark.parametrize(
+    "tier",
+    [
+        Tier(ANY, "PEERS", 16, 64, 32, 1, ahead=4096),
+        Tier(ANY, "PEERS", 16, 64, 32, 3, ahead=4096),
+        Tier(ANY, "PEERS", 16, 64, 32, 2, held=True),
+        Tier(ANY, "GROUP", 8, 64, stashed=7, held=True, ahead=4096),
+        Tier(ANY, "REPEAT", 16, 64, 4),
+    ],
+    ids=lambda tier: f"{tier.team}-{tier.stashed}",
+)
+def test_tiers_that_only_cuda_takes(backend, programs, monkeypatch, tier):
+    """The emulator runs threadgroups one by one, so there the first peer stands in for the rest."""
+    if backend == "gpu" and mlx_ops.backend() == "metal" and tier.team == "PEERS":
         pytest.skip("peers rely on what only CUDA promises")
-    tiers = (Tier(ANY, "PEERS", 16, 64, 32, tiles, ahead=4096),)
-    table = METAL._replace(forward=tiers, backward=tiers, few_rows=0)
+    table = METAL._replace(forward=(tier,), backward=(tier,), few_rows=0)
     monkeypatch.setattr("mlx_ops.kernels.rows.tuning_for", lambda *_: table)
-    check_row_op("softmax", normal((3, 9001), mx.bfloat16), mask="causal")
-    check_row_op("softmax", normal((2 * 70001 + 1,))[1:].reshape(2, -1))
-    assert teams(programs) == {"PEERS"}
+    for shape in [(3, 9001), (1100, 1100)][: 1 + (tier.team == "GROUP")]:
+        check_row_op("softmax", normal(shape, mx.bfloat16), mask="causal")
+    for columns in (3001, 70001):
+        check_row_op("softmax", normal((2 * columns + 1,))[1:].reshape(2, -1))
+    assert teams(programs) == {tier.team}
+
+
+@pytest.mark.gpu
+@DTYPES
+@pytest.mark.parametrize("shape", [(3, 70001), (20, 30001), (20, 60001), (20, 100001)], ids=str)
+def test_long_rows_with_every_option(backend, dtype, shape):
+    mask, sinks = normal(shape[1:], dtype, seed=1), normal(shape[:1], seed=2)
+    check_row_op("softmax", normal(shape, dtype), softcap=5.0, mask=mask, sinks=sinks)
 
 
 @pytest.mark.gpu

@@ -117,7 +117,15 @@ inline void stash_packs(Pack<T, N> (&packs)[C], uint* to, int apart, const T* fr
   }
 }
 
-inline void await_stash() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+inline void end_stash_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// The instruction takes its count only as a literal, and a lower one is safe.
+inline void await_stash(int later) {
+  if (later >= 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+  else if (later == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  else if (later == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  else asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
 
 template <typename T, int N>
 inline void unstash(Pack<T, N>& pack, uint* from) {

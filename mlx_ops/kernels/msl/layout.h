@@ -10,7 +10,7 @@ struct Place {
 
 struct Layout {
   constant const int* shape;
-  constant const int64_t* strides;
+  constant const int64_t* strides;  // null in a program whose inputs are contiguous
   int rank;
 };
 

@@ -77,7 +77,10 @@ inline void stash_packs(thread Pack<T, N> (&packs)[C], threadgroup uint* to, int
   }
 }
 
-inline void await_stash() {}
+inline void end_stash_batch() {}
+
+// Waits for all of this thread's batches but the `later` newest.
+inline void await_stash(int later) {}
 
 template <typename T, int N>
 inline void unstash(thread Pack<T, N>& pack, threadgroup uint* from) {

@@ -3,7 +3,8 @@
 // A thread holds a tile of CHUNKS packs in registers. If the team's tiles cover
 // the row, it is read once. If not (LOOPED), they are folded last to first by the
 // online softmax, and all but the first are read again, newest first, for the write.
-// The first STASHED of those are read from memory only once, into threadgroup memory.
+// Two things spare that second read: STASHED tiles are kept in threadgroup memory,
+// and they start after the first tile if that is HELD in registers throughout.
 // Packs are aligned in the output; the few elements before and after them go singly.
 //
 // TEAM says who shares a row:
@@ -12,6 +13,7 @@
 //   PEERS    several threadgroups, which meet within the launch (peers.h)
 //   SPLIT    up to PARTS threadgroups, which do not. An op that REDUCES is then
 //            launched twice: to write their partial sums (FIRST_PASS), and to merge them.
+//   REPEAT   up to PARTS threadgroups, each of which reduces all of the row and writes a part
 
 namespace ops {
 
@@ -71,17 +73,20 @@ inline Score score_at(thread const Args& args, thread const Walk& walk, Index co
 // How many columns from `column` on lie in packs that hold something visible.
 inline Index readable(thread const Walk& walk, Index column) { return least(walk.end, walk.visible) - column; }
 
-// The slot of the first pack of a tile of x (0) or other (1).
-inline threadgroup uint* slot_of(thread const Walk& walk, int tile, int array) {
-  return walk.stash + (tile * (1 + OTHER) + array) * CHUNKS * walk.apart;
+inline bool is_stashed(thread const Walk& walk, int t) { return STASHED && t >= HELD && t < HELD + walk.stashed; }
+
+// The slot of the first pack of tile `t` of x (0) or other (1).
+inline threadgroup uint* slot_of(thread const Walk& walk, int t, int array) {
+  return walk.stash + ((t - HELD) * (1 + OTHER) + array) * CHUNKS * walk.apart;
 }
 
+// Asks for the tiles in the order in which they are folded, as one batch each.
 template <typename Args>
-inline void start_stash(thread const Args& args, thread const Walk& walk, Index column) {
+inline void start_stash(thread const Args& args, thread const Walk& walk, Index first) {
   Packs packs;
-  ROLLED for (int t = 0; t < walk.stashed; ++t, column += walk.step * CHUNKS) {
-    const Index room = readable(walk, column);
-    if (room <= 0) return;
+  ROLLED for (int t = HELD + walk.stashed - 1; t >= HELD; --t, end_stash_batch()) {
+    const Index column = first + t * walk.step * CHUNKS, room = readable(walk, column);
+    if (room <= 0) continue;
     stash_packs(packs.x, slot_of(walk, t, 0), walk.apart, args.x + walk.start + column, walk.step, room);
 #if OTHER
     stash_packs(packs.other, slot_of(walk, t, 1), walk.apart, args.other + walk.start + column, walk.step, room);
@@ -94,7 +99,7 @@ template <typename Args>
 inline void fetch(thread const Args& args, thread const Walk& walk, int t, Index column, thread Packs& packs) {
   const Index room = readable(walk, column);
   if (room <= 0) return;
-  if (STASHED && t < walk.stashed) {
+  if (is_stashed(walk, t)) {
     UNROLL for (int c = 0; c < CHUNKS; ++c) {
       if (c * walk.step >= room) continue;
       unstash(packs.x[c], slot_of(walk, t, 0) + c * walk.apart);
@@ -183,20 +188,27 @@ inline Partial reduce(thread const Args& args, thread const Walk& walk, thread c
                       Index member, Index team, thread Tile& tile) {
   const Index first = walk.head + member * WIDTH, stride = walk.step * CHUNKS;
   Partial partial = empty_partial();
+  Packs held;
+  if (HELD) fetch(args, walk, 0, first, held);
   if (STASHED) {
     start_stash(args, walk, first);
     fold_singles(args, walk, row, member, team, partial);
-    await_stash();
   }
-  ROLLED for (int t = LOOPED && readable(walk, first) > 0 ? int((readable(walk, first) - 1) / stride) : 0;; --t) {
+  ROLLED for (int t = LOOPED && readable(walk, first) > 0 ? int((readable(walk, first) - 1) / stride) : 0; t >= HELD; --t) {
     const Index column = first + t * stride;
     Packs packs;
+    if (is_stashed(walk, t)) await_stash(t - HELD);
     fetch(args, walk, t, column, packs);
     if (!STASHED && t == 0) fold_singles(args, walk, row, member, team, partial);
     unpack(args, walk, column, packs, tile);
     fold(partial, row, walk, column, tile);
-    if (!LOOPED || t == 0) return partial;
+    if (!LOOPED) break;
   }
+  if (HELD) {
+    unpack(args, walk, first, held, tile);
+    fold(partial, row, walk, first, tile);
+  }
+  return partial;
 }
 
 #if WRITES
@@ -212,7 +224,7 @@ template <typename Args>
 inline void write(thread const Args& args, thread const Walk& walk, thread const Row& row,
                   Index member, Index team, thread Tile& tile) {
   Index column = walk.head + member * WIDTH;
-  if (MERGES || !REDUCES) refill(args, walk, 0, column, tile);
+  if (TEAM == SPLIT || TEAM == REPEAT || !REDUCES) refill(args, walk, 0, column, tile);
   ROLLED for (int t = 1;; ++t) {
     UNROLL for (int c = 0; c < CHUNKS; ++c) {
       const Index at = column + c * walk.step;
@@ -254,10 +266,11 @@ inline Walk walk_of(thread const Args& args, int64_t index, Index columns, Index
 }
 
 // Asks early for what a later threadgroup will read, so that memory works while this one computes.
+// What is asked for much too early leaves the cache again, and is read from memory twice.
 template <typename Args>
-inline void read_ahead(thread const Args& args, int64_t from, Index count, int64_t size) {
+inline void read_ahead(thread const Args& args, Place place, int64_t from, Index count, int64_t size) {
   from += AHEAD / (sizeof(X) * (1 + OTHER));
-  if (from + count > size) return;
+  if (!AHEAD || place.x != place.width - 1 || place.y != 0 || from + count > size) return;
   will_read(args.x + from, int(count));
 #if OTHER
   will_read(args.other + from, int(count));
@@ -272,7 +285,7 @@ inline void walk_row(thread const Args& args, Place place, threadgroup float* sl
 #if TEAM == PEERS
   const int parts = args.board_layout.shape[1];
 #else
-  const int parts = TEAM == SPLIT ? int(least((columns - 1) / (THREADS * CHUNKS * WIDTH) + 1, PARTS)) : 1;
+  const int parts = TEAM == SPLIT || TEAM == REPEAT ? int(least((columns - 1) / (THREADS * CHUNKS * WIDTH) + 1, PARTS)) : 1;
 #endif
   const int groups = MERGES && !WRITES ? 1 : parts;
   int64_t index = TEAM == LANES ? place.group * place.height + place.y : int64_t(uint64_t(place.group) / uint(groups));
@@ -286,12 +299,7 @@ inline void walk_row(thread const Args& args, Place place, threadgroup float* sl
   const Index team = Index(parts) * place.width, member = Index(part) * place.width + place.x;
   Walk walk = walk_of(args, index, live ? columns : 0, team);
   walk.stash = stash + 4 * place.x, walk.apart = 4 * place.width, walk.stashed = STASHED;
-#if AHEAD
-  if (place.x + place.y == 0) {
-    const Index share = TEAM == LANES ? columns * place.height : columns / parts;
-    read_ahead(args, walk.start + part * share, share, rows * columns);
-  }
-#endif
+  if (TEAM != PEERS) read_ahead(args, place, walk.start, columns * place.height, rows * columns);
   Row row = begin(args, index);
 #if SKIPS_ROWS
   if (row.skipped) walk.visible = 0;
@@ -302,12 +310,19 @@ inline void walk_row(thread const Args& args, Place place, threadgroup float* sl
 #if MERGES
   if (place.x < parts) total = get_partial(args.partials + (index * parts + place.x) * PARTIAL_FLOATS);
   merge_team(total, place, slots);
+#elif TEAM == REPEAT
+  Walk whole = walk;
+  whole.step = place.width * WIDTH;
+  total = reduce(args, whole, row, place.x, place.width, tile);
+  merge_team(total, place, slots);
 #elif REDUCES
   total = reduce(args, walk, row, member, team, tile);
   merge_team(total, place, slots);
 #endif
 
 #if TEAM == PEERS
+  // Peers wait in step, which would leave memory idle.
+  read_ahead(args, place, walk.start + part * (columns / parts), columns / parts, rows * columns);
   device float* posts = (device float*)args.board + index * parts * 4;
   threadgroup float* verdict = slots + 32 * PARTIAL_FLOATS;
   int missing = meet_peers(total, posts, parts, part, place, verdict);
