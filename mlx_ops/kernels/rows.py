@@ -88,13 +88,8 @@ class RowKernel:
             return plans.choose_tier(table, table.reduce, rows, columns)
         if "other" not in self._inputs:
             return plans.choose_tier(table, table.forward, rows, columns)
-        tier = plans.choose_tier(table, table.backward, rows, columns)
         sloped = self._scoring.cap or self._scoring.causal or "mask" in self._inputs
-        if sloped and not tier.stashed:
-            # Each element's slope is held too, so fewer fit. Tiers with a stash leave room.
-            resident = 768 if tier.threads <= 256 else 1024
-            tier = tier._replace(values=min(tier.values, 16), resident=resident)
-        return tier
+        return plans.choose_tier(table, table.sloped if sloped else table.backward, rows, columns)
 
     def _prepare(self, shape: Shape, *dtypes: mx.Dtype) -> Callable[[Arrays], Arrays]:
         site, op, span = self._site, self._op, self._span

@@ -31,6 +31,7 @@ class Tier(NamedTuple):
 class Tuning(NamedTuple):
     forward: tuple[Tier, ...]  # ops that reduce a row and then write it
     backward: tuple[Tier, ...]  # the same, reading a second array
+    sloped: tuple[Tier, ...]  # backward through a cap or mask, holding a slope for each element
     reduce: tuple[Tier, ...]  # ops that write no row
     write: tuple[Tier, ...]  # ops that reduce nothing
     split: Tier  # takes over from the above when rows are few and long
@@ -48,6 +49,7 @@ _PORTABLE = (*_SHORT, Tier(ANY, "GROUP", 16, 256))
 METAL = Tuning(
     forward=_PORTABLE,
     backward=_PORTABLE,
+    sloped=tuple(tier._replace(resident=768) for tier in _PORTABLE),
     reduce=_PORTABLE,
     write=(*_SHORT, Tier(4096, "GROUP", 16, 256), Tier(ANY, "SPLIT", 16, 256, 1 << 30)),
     split=Tier(ANY, "SPLIT", 16, 256, 64),
@@ -70,14 +72,23 @@ _IN_REGISTERS = (
     Tier(32768, "GROUP", 32, 1024, ahead=_NEAR),
 )
 _ONE_LAUNCH = Tier(262144, "REPEAT", 16, 1024, 4, rows=16)  # peers take two
+_BACKWARD = (
+    Tier(16384, "GROUP", 16, 1024, ahead=_NEAR),
+    Tier(32768, "GROUP", 16, 512, stashed=3, held=True, resident=512),
+    Tier(ANY, "PEERS", 16, 512, 32, stashed=3, held=True, resident=512, ahead=17 * _MIB),
+)
+_HALF_BACKWARD = (
+    Tier(65536, "GROUP", 16, 512, stashed=7, held=True, resident=512, ahead=_NEAR),
+    Tier(ANY, "PEERS", 16, 512, 32, stashed=7, held=True, resident=512, ahead=18 * _MIB),
+)
 HOPPER = Tuning(
-    forward=(*_IN_REGISTERS, _ONE_LAUNCH, Tier(ANY, "PEERS", 16, 256, 32, 3, ahead=11 * _MIB)),
-    backward=(
-        _LANES,
-        Tier(16384, "GROUP", 16, 1024, ahead=_NEAR),
-        Tier(32768, "GROUP", 16, 512, stashed=3, held=True, resident=512),
-        Tier(ANY, "PEERS", 16, 512, 32, 3, held=True, resident=512, ahead=17 * _MIB),
+    forward=(
+        *_IN_REGISTERS,
+        _ONE_LAUNCH,
+        Tier(ANY, "PEERS", 16, 256, 32, stashed=3, ahead=11 * _MIB),
     ),
+    backward=(_LANES, *_BACKWARD),
+    sloped=(_LANES._replace(resident=768), *_BACKWARD),
     reduce=(*_IN_REGISTERS[:2], Tier(16384, "GROUP", 32, 128), Tier(ANY, "GROUP", 32, 1024)),
     write=(_LANES, Tier(32768, "GROUP", 16, 128), Tier(ANY, "SPLIT", 16, 256, 16)),
     split=Tier(ANY, "SPLIT", 16, 256, 256),
@@ -93,14 +104,10 @@ HOPPER_HALF = HOPPER._replace(
         *_IN_REGISTERS,
         Tier(81920, "GROUP", 32, 1024, stashed=3, ahead=_NEAR),
         _ONE_LAUNCH,
-        Tier(ANY, "PEERS", 32, 256, 32, 4, resident=768, ahead=13 * _MIB),
+        Tier(ANY, "PEERS", 32, 256, 32, stashed=4, resident=768, ahead=13 * _MIB),
     ),
-    backward=(
-        _LANES,
-        Tier(32768, "GROUP", 32, 512, resident=512, ahead=_NEAR),
-        Tier(65536, "GROUP", 16, 512, stashed=7, held=True, resident=512, ahead=_NEAR),
-        Tier(ANY, "PEERS", 16, 512, 32, 7, held=True, resident=512, ahead=18 * _MIB),
-    ),
+    backward=(_LANES, Tier(32768, "GROUP", 32, 512, resident=512, ahead=_NEAR), *_HALF_BACKWARD),
+    sloped=(HOPPER.sloped[0], Tier(8192, "GROUP", 16, 512, ahead=_NEAR), *_HALF_BACKWARD),
 )
 
 

@@ -128,7 +128,7 @@ def test_nothing_is_launched_on_empty_arrays(programs):
 @pytest.mark.parametrize("table", [METAL, HOPPER, HOPPER_HALF], ids=["metal", "hopper", "half"])
 @pytest.mark.parametrize("width", [4, 8])
 def test_plans_cover_their_rows(table, width):
-    for tiers in (table.forward, table.backward, table.reduce, table.write):
+    for tiers in (table.forward, table.backward, table.sloped, table.reduce, table.write):
         for rows, columns in [*tier_shapes(table, tiers), (3, 1), (1 << 33, 2)]:
             plan = plans.plan_rows(
                 plans.choose_tier(table, tiers, rows, columns), rows, columns, width
@@ -142,7 +142,7 @@ def test_plans_cover_their_rows(table, width):
 
 @pytest.mark.parametrize("table", [HOPPER, HOPPER_HALF], ids=["hopper", "half"])
 def test_checked_shapes_reach_every_tier(table):
-    for tiers in (table.forward, table.backward, table.reduce, table.write):
+    for tiers in (table.forward, table.backward, table.sloped, table.reduce, table.write):
         reached = {plans.choose_tier(table, tiers, *shape) for shape in tier_shapes(table, tiers)}
         assert reached >= set(tiers)
 
