@@ -61,7 +61,7 @@ def under(tier: Tier, function: Callable[..., mx.array]) -> Callable[..., mx.arr
     """`function`, with every row op that it runs on one tier."""
     tiers = (tier,)
     table = tuning_for(mlx_ops.backend())._replace(
-        forward=tiers, backward=tiers, reduce=tiers, write=tiers, few_rows=0
+        forward=tiers, backward=tiers, sloped=tiers, reduce=tiers, write=tiers, few_rows=0
     )
     state = backends._ThreadState()  # plans are cached by site
 

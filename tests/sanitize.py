@@ -23,7 +23,7 @@ def step(x):
 
 def awkward_calls():
     """What the self-check lacks: odd offsets, strides, masks on long rows, a fold's gradient."""
-    for rows, columns in [(9, 37), (5, 2500), (3, 70003), (17, 90003)]:
+    for rows, columns in [(9, 37), (5, 2500), (3, 70003), (17, 40003), (17, 90003)]:
         x, g = (normal((at + rows * columns,), mx.float16)[at:].reshape(rows, -1) for at in (1, 3))
         keep, sinks = coins((rows * columns + 1,))[1:].reshape(rows, -1), normal((rows,))
         yield (

@@ -29,8 +29,11 @@ def test_the_oracle_agrees_with_scipy():
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_accuracy_of_every_element(backend, dtype):
     rng = np.random.default_rng(0)
-    for width in (1, 2, 7, 33, 64, 1000, 4099, 50257, 262144):
-        x = mx.array(rng.uniform(-20, 20, (2, width)).astype(np.float32)).astype(dtype)
+    shapes = [(2, width) for width in (1, 2, 7, 33, 64, 1000, 4099, 50257, 262144)]
+    if backend == "gpu":  # enough rows not to be split
+        shapes += [(16, 50257), (16, 262144)]
+    for shape in shapes:
+        x = mx.array(rng.uniform(-20, 20, shape).astype(np.float32)).astype(dtype)
         got, want = mlx_ops.softmax(x, -1), scipy.special.softmax(exact(x), -1)
         assert got.dtype == dtype
         if dtype in HALVES:
@@ -112,12 +115,15 @@ def test_tiny_and_empty_inputs(backend, op):
         check_row_op(op, mx.zeros(shape))
 
 
-@pytest.mark.parametrize("width", [3, 127, 128, 4097, 70000])
-def test_special_values_at_every_width(backend, width):
+@pytest.mark.parametrize(
+    ("width", "copies"), [(3, 1), (127, 1), (128, 1), (4097, 1), (70000, 1), (70000, 6)]
+)
+def test_special_values_at_every_width(backend, width, copies):
     x = np.full((6, width), -INF, np.float32)
     x[1, -1], x[2], x[3], x[4], x[5] = 0, 0, 1, 1, 1e8
     x[3, width // 2], x[4, width // 2] = math.nan, INF
-    p, log_p, lse = (exact(getattr(mlx_ops, op)(mx.array(x), -1)) for op in OPS)
+    scores = mx.array(np.tile(x, (copies, 1)))  # few long rows and many take different kernels
+    p, log_p, lse = (exact(getattr(mlx_ops, op)(scores, -1)[-6:]) for op in OPS)
 
     assert np.isnan(p[[0, 3, 4]]).all()
     assert np.isnan(log_p[[0, 3]]).all()

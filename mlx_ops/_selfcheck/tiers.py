@@ -6,17 +6,15 @@ from mlx_ops.kernels.tuning import ANY, Tier, Tuning
 
 def tier_shapes(table: Tuning, tiers: tuple[Tier, ...]) -> list[Shape]:
     """(rows, columns) on both sides of each limit, with enough rows not to be split."""
-    lengths, shapes = set(), set()
+    lengths = set()
     for tier in tiers:
         # The last tier has no limit, but changes where a row outgrows one threadgroup's tiles.
         limit = tier.values * tier.threads * tier.tiles if tier.limit == ANY else tier.limit
-        if tier.rows == ANY:
-            lengths |= {limit, limit + 1}
-        else:
-            shapes |= {(2, limit), (2, limit + 1)}
+        lengths |= {limit, limit + 1}
     lengths.add(max(lengths) * 9 // 8 + 10)
-    shapes |= {(5 if columns <= table.long_row else table.few_rows, columns) for columns in lengths}
-    return sorted(shapes)
+    return [
+        (5 if columns <= table.long_row else table.few_rows, columns) for columns in sorted(lengths)
+    ]
 
 
 def split_shape(table: Tuning) -> Shape:

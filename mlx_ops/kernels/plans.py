@@ -26,10 +26,11 @@ def _power_of_two(at_least: int) -> int:
 
 def choose_tier(table: Tuning, tiers: tuple[Tier, ...], rows: int, columns: int) -> Tier:
     """The first tier that takes rows this long, unless too few would leave the GPU idle."""
-    tier = next(tier for tier in tiers if columns <= tier.limit and rows <= tier.rows)
-    # A split reads a row twice. Peers, which spread it too, and tiers with a limit do better.
-    few = rows * tier.parts < table.few_rows and columns > table.long_row * tier.parts
-    return table.split if few and tier.limit == ANY else tier
+    tier = next(tier for tier in tiers if columns <= tier.limit)
+    if tier.limit < ANY or tier.parts >= table.split.parts or columns <= table.long_row:
+        return tier
+    # A tier that spreads each row over several threadgroups needs fewer rows.
+    return table.split if rows * min(tier.parts, 8) < table.few_rows else tier
 
 
 def plan_rows(tier: Tier, rows: int, columns: int, width: int) -> Plan:
@@ -40,7 +41,7 @@ def plan_rows(tier: Tier, rows: int, columns: int, width: int) -> Plan:
         lanes = min(_power_of_two(wanted), SIMD)
         height = tier.threads // lanes
         return Plan(tier, chunks, (lanes, height), _ceil_div(rows, height), looped=wanted > lanes)
-    if tier.team in ("SPLIT", "REPEAT"):
+    if tier.team == "SPLIT":
         parts = min(_ceil_div(columns, tier.threads * chunks * width), tier.parts)
         looped = tier.parts <= tier.threads  # else there is a part for every tile
         return Plan(tier, chunks, (tier.threads, 1), rows * parts, parts, looped)

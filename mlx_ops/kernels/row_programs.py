@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_ops.kernels.launch import TYPE_NAMES, Program, Shape, defines, text, typedefs
 from mlx_ops.kernels.tuning import Tier
 
-_TEAMS = {"LANES": 0, "GROUP": 1, "PEERS": 2, "SPLIT": 3, "REPEAT": 4, "COLUMNS": 5}
+_TEAMS = {"LANES": 0, "GROUP": 1, "PEERS": 2, "SPLIT": 3, "COLUMNS": 4}
 FULL_SIZE = ("x", "other", "mask", "out")
 Named = tuple[tuple[str, mx.Dtype], ...]
 

@@ -20,7 +20,6 @@ class Tier(NamedTuple):
     held: bool = False  # whether it keeps one more in registers
     resident: int = 1024  # CUDA: threads that must fit a multiprocessor, which caps their registers
     ahead: int = 0  # bytes by which a prefetch runs ahead of the reads
-    rows: int = ANY  # arrays with more pass on to the next tier
 
     @property
     def tiles(self) -> int:
@@ -61,8 +60,8 @@ METAL = Tuning(
     map_chunks=2,
 )
 
-# Measured on an H100; `python -m bench.tune` repeats the sweep. A prefetch pays only just ahead
-# of the newest threadgroup. Peers make theirs halfway through, by when that is much further on.
+# Measured on an H100; `python -m bench.tune` repeats the sweep. A prefetch must land just ahead
+# of the newest threadgroup. Peers prefetch when they meet, by which time that one is far on.
 _NEAR, _MIB = 3 << 19, 1 << 20
 _LANES = Tier(512, "LANES", 16, 128, ahead=_NEAR)
 _IN_REGISTERS = (
@@ -71,7 +70,6 @@ _IN_REGISTERS = (
     Tier(8192, "GROUP", 32, 256, ahead=_NEAR),
     Tier(32768, "GROUP", 32, 1024, ahead=_NEAR),
 )
-_ONE_LAUNCH = Tier(262144, "REPEAT", 16, 1024, 4, rows=16)  # peers take two
 _BACKWARD = (
     Tier(16384, "GROUP", 16, 1024, ahead=_NEAR),
     Tier(32768, "GROUP", 16, 512, stashed=3, held=True, resident=512),
@@ -82,11 +80,7 @@ _HALF_BACKWARD = (
     Tier(ANY, "PEERS", 16, 512, 32, stashed=7, held=True, resident=512, ahead=18 * _MIB),
 )
 HOPPER = Tuning(
-    forward=(
-        *_IN_REGISTERS,
-        _ONE_LAUNCH,
-        Tier(ANY, "PEERS", 16, 256, 32, stashed=3, ahead=11 * _MIB),
-    ),
+    forward=(*_IN_REGISTERS, Tier(ANY, "PEERS", 16, 256, 32, stashed=3, ahead=11 * _MIB)),
     backward=(_LANES, *_BACKWARD),
     sloped=(_LANES._replace(resident=768), *_BACKWARD),
     reduce=(*_IN_REGISTERS[:2], Tier(16384, "GROUP", 32, 128), Tier(ANY, "GROUP", 32, 1024)),
@@ -103,11 +97,10 @@ HOPPER_HALF = HOPPER._replace(
     forward=(
         *_IN_REGISTERS,
         Tier(81920, "GROUP", 32, 1024, stashed=3, ahead=_NEAR),
-        _ONE_LAUNCH,
         Tier(ANY, "PEERS", 32, 256, 32, stashed=4, resident=768, ahead=13 * _MIB),
     ),
     backward=(_LANES, Tier(32768, "GROUP", 32, 512, resident=512, ahead=_NEAR), *_HALF_BACKWARD),
-    sloped=(HOPPER.sloped[0], Tier(8192, "GROUP", 16, 512, ahead=_NEAR), *_HALF_BACKWARD),
+    sloped=(HOPPER.sloped[0], Tier(12288, "GROUP", 16, 512, ahead=_NEAR), *_HALF_BACKWARD),
 )
 
 

@@ -75,6 +75,17 @@ def test_both_sides_of_the_split(programs):
         assert (teams(programs) == {"SPLIT"}) == split
 
 
+def test_peers_are_split_only_when_rows_are_very_few():
+    for rows, team in [(15, "SPLIT"), (16, "PEERS")]:
+        assert plans.choose_tier(HOPPER, HOPPER.forward, rows, 262144).team == team
+
+
+@pytest.mark.parametrize(("major", "table"), [(8, METAL), (9, HOPPER), (10, HOPPER), (12, METAL)])
+def test_a_card_gets_a_table_that_fits_its_threadgroup_memory(monkeypatch, major, table):
+    monkeypatch.setattr(mx, "device_info", lambda _: {"compute_capability_major": major})
+    assert tuning_for.__wrapped__("cuda") is table
+
+
 def test_a_leading_axis_is_walked_in_place(programs):
     check_row_op("softmax", normal((600, 64)), axis=0)
     assert teams(programs) == {"COLUMNS"}
@@ -154,7 +165,6 @@ def test_checked_shapes_reach_every_tier(table):
         Tier(ANY, "PEERS", 16, 64, 32, 3, ahead=4096),
         Tier(ANY, "PEERS", 16, 64, 32, 2, held=True),
         Tier(ANY, "GROUP", 8, 64, stashed=7, held=True, ahead=4096),
-        Tier(ANY, "REPEAT", 16, 64, 4),
     ],
     ids=lambda tier: f"{tier.team}-{tier.stashed}",
 )
@@ -162,9 +172,9 @@ def test_tiers_that_only_cuda_takes(backend, programs, monkeypatch, tier):
     """The emulator runs threadgroups one by one, so there the first peer stands in for the rest."""
     if backend == "gpu" and mlx_ops.backend() == "metal" and tier.team == "PEERS":
         pytest.skip("peers rely on what only CUDA promises")
-    table = METAL._replace(forward=(tier,), backward=(tier,), few_rows=0)
+    table = METAL._replace(forward=(tier,), backward=(tier,), sloped=(tier,), few_rows=0)
     monkeypatch.setattr("mlx_ops.kernels.rows.tuning_for", lambda *_: table)
-    for shape in [(3, 9001), (1100, 1100)][: 1 + (tier.team == "GROUP")]:
+    for shape in [(3, 9001), (1100, 1100)] if tier.team == "GROUP" else [(3, 9001)]:
         check_row_op("softmax", normal(shape, mx.bfloat16), mask="causal")
     for columns in (3001, 70001):
         check_row_op("softmax", normal((2 * columns + 1,))[1:].reshape(2, -1))
@@ -177,6 +187,7 @@ def test_tiers_that_only_cuda_takes(backend, programs, monkeypatch, tier):
 def test_long_rows_with_every_option(backend, dtype, shape):
     mask, sinks = normal(shape[1:], dtype, seed=1), normal(shape[:1], seed=2)
     check_row_op("softmax", normal(shape, dtype), softcap=5.0, mask=mask, sinks=sinks)
+    check_row_op("log_softmax", normal(shape, dtype), dtype=mx.float32, mask="causal")
 
 
 @pytest.mark.gpu

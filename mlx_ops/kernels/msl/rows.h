@@ -3,8 +3,8 @@
 // A thread holds a tile of CHUNKS packs in registers. If the team's tiles cover
 // the row, it is read once. If not (LOOPED), they are folded last to first by the
 // online softmax, and all but the first are read again, newest first, for the write.
-// Two things spare that second read: STASHED tiles are kept in threadgroup memory,
-// and they start after the first tile if that is HELD in registers throughout.
+// The first STASHED tiles are spared that by threadgroup memory. If HELD, the very
+// first waits in registers instead, and the stash takes the STASHED after it.
 // Packs are aligned in the output; the few elements before and after them go singly.
 //
 // TEAM says who shares a row:
@@ -13,7 +13,6 @@
 //   PEERS    several threadgroups, which meet within the launch (peers.h)
 //   SPLIT    up to PARTS threadgroups, which do not. An op that REDUCES is then
 //            launched twice: to write their partial sums (FIRST_PASS), and to merge them.
-//   REPEAT   up to PARTS threadgroups, each of which reduces all of the row and writes a part
 
 namespace ops {
 
@@ -224,7 +223,7 @@ template <typename Args>
 inline void write(thread const Args& args, thread const Walk& walk, thread const Row& row,
                   Index member, Index team, thread Tile& tile) {
   Index column = walk.head + member * WIDTH;
-  if (TEAM == SPLIT || TEAM == REPEAT || !REDUCES) refill(args, walk, 0, column, tile);
+  if (MERGES || !REDUCES) refill(args, walk, 0, column, tile);
   ROLLED for (int t = 1;; ++t) {
     UNROLL for (int c = 0; c < CHUNKS; ++c) {
       const Index at = column + c * walk.step;
@@ -285,7 +284,7 @@ inline void walk_row(thread const Args& args, Place place, threadgroup float* sl
 #if TEAM == PEERS
   const int parts = args.board_layout.shape[1];
 #else
-  const int parts = TEAM == SPLIT || TEAM == REPEAT ? int(least((columns - 1) / (THREADS * CHUNKS * WIDTH) + 1, PARTS)) : 1;
+  const int parts = TEAM == SPLIT ? int(least((columns - 1) / (THREADS * CHUNKS * WIDTH) + 1, PARTS)) : 1;
 #endif
   const int groups = MERGES && !WRITES ? 1 : parts;
   int64_t index = TEAM == LANES ? place.group * place.height + place.y : int64_t(uint64_t(place.group) / uint(groups));
@@ -309,11 +308,6 @@ inline void walk_row(thread const Args& args, Place place, threadgroup float* sl
 
 #if MERGES
   if (place.x < parts) total = get_partial(args.partials + (index * parts + place.x) * PARTIAL_FLOATS);
-  merge_team(total, place, slots);
-#elif TEAM == REPEAT
-  Walk whole = walk;
-  whole.step = place.width * WIDTH;
-  total = reduce(args, whole, row, place.x, place.width, tile);
   merge_team(total, place, slots);
 #elif REDUCES
   total = reduce(args, walk, row, member, team, tile);
