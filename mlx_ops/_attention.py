@@ -245,10 +245,10 @@ def attention(
         raise TypeError(f"[{op}] q, k and v must be floats, got {dtype}.")
     scale, cap = check.scale(op, scale), check.softcap(op, softcap)
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    if sinks is not None and check.real(op, "sinks", check.array(op, "sinks", sinks)).shape != (
-        heads,
-    ):
-        raise ValueError(f"[{op}] sinks must have shape {(heads,)}, got {mx.array(sinks).shape}.")
+    if sinks is not None:
+        sinks = check.real(op, "sinks", check.array(op, "sinks", sinks))
+        if sinks.shape != (heads,):
+            raise ValueError(f"[{op}] sinks must have shape {(heads,)}, got {sinks.shape}.")
 
     with mx.stream(site.stream):
         mask, causal = check.mask(op, mask, (batch, heads, queries, keys))

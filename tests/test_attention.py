@@ -88,6 +88,14 @@ def test_the_builtin_agrees(backend):
     )
 
 
+def test_sinks_may_be_a_numpy_array(backend):
+    arrays, sinks = qkv(5, 6), np.linspace(-1, 1, 4, dtype=np.float32)
+    options = {"scale": 0.8, "softcap": 2.0, "sinks": sinks}
+    assert_close(
+        mlx_ops.attention(*arrays, **options), oracle.attention(*map(exact, arrays), **options)
+    )
+
+
 def test_a_query_that_sees_nothing(backend, tiling):
     mask = coins((8, 8))
     mask[2] = False
