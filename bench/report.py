@@ -3,7 +3,6 @@
 import json
 import re
 import statistics
-from collections.abc import Callable
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -62,13 +61,9 @@ def _blocks() -> dict[str, str]:
     speed, errors = _load("speed"), _load("accuracy")
     results = speed["results"]
 
-    def table(keep: Callable[[Result], bool], *without: str) -> str:
-        return tables.table(
-            [{k: v for k, v in r.items() if k not in without} for r in results if keep(r)]
-        )
-
     def group(name: str, *without: str) -> str:
-        return table(lambda r: r["group"] == name, *without)
+        members = [r for r in results if r["group"] == name]
+        return tables.table([{k: v for k, v in r.items() if k not in without} for r in members])
 
     behind = [
         r

@@ -15,6 +15,7 @@ import mlx_ops
 from mlx_ops._selfcheck import oracle
 from mlx_ops._selfcheck.measure import type_name
 from mlx_ops._selfcheck.oracle import ACTIVATIONS, MAPS, exact
+from mlx_ops._selfcheck.stock import unary
 from tests.helpers import (
     FLOATS,
     HALVES,
@@ -104,7 +105,7 @@ def test_half_gradients_round_once(backend, dtype):
     ],
 )
 def test_kinks_follow_mlx(backend, name, points):
-    stock = getattr(mx, name, None) or getattr(nn, name)
+    stock = unary(name)
     x = mx.array(points * 8)
     assert_close(
         pull(getattr(mlx_ops, name), [x], mx.ones_like(x))[1], pull(stock, [x], mx.ones_like(x))[1]
