@@ -89,6 +89,15 @@ def _softmaxes(backend: str) -> Iterator[Check]:
         )
 
 
+def _capped(backend: str) -> Iterator[Check]:
+    """A gradient through a cap has tiers of its own."""
+    builtin = partial(stock.softmax, cap=5.0)
+    for dtype in (mx.float32, mx.bfloat16):
+        table = tuning_for(backend, dtype.size)
+        for shape in tier_shapes(table, table.sloped):
+            yield _row_op("softmax", builtin, shape, dtype, -1, "capped", softcap=5.0)
+
+
 def _online() -> Iterator[Check]:
     def ours(x: mx.array) -> list[mx.array]:
         first = mlx_ops.softmax_step(x[:, :500])[2]
@@ -195,6 +204,7 @@ def _maps() -> Iterator[Check]:
 def checks(backend: str) -> Iterator[Check]:
     mx.random.seed(0)
     yield from _softmaxes(backend)
+    yield from _capped(backend)
     yield from _online()
     yield from _losses(tuning_for(backend, 2))
     yield from _maps()

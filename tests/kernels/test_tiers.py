@@ -41,6 +41,12 @@ def test_softmax_at_each_limit(backend, dtype, half):
 
 
 @DTYPES
+def test_capped_softmax_at_each_limit(backend, dtype):
+    for shape in shapes(dtype, "sloped"):
+        check_row_op("softmax", normal(shape, dtype), softcap=5.0)
+
+
+@DTYPES
 def test_cross_entropy_at_each_limit(backend, dtype):
     for rows, columns in shapes(dtype, "reduce", "write"):
         x, targets = (
