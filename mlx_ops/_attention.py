@@ -111,8 +111,9 @@ class _Attention:
         return Pacer(self.site, math.inf if small else _ALLOWANCE, *after)
 
     def forward(self, arrays: Arrays) -> Arrays:
-        if (fused := self.builtin(arrays)) is not None:
-            return fused
+        return self.builtin(arrays) or self.in_blocks(arrays)
+
+    def in_blocks(self, arrays: Arrays) -> Arrays:
         all_blocks, results = self._blocks(arrays), []
         pacer = self._pacer(all_blocks, 2)
         for a in all_blocks:
@@ -191,9 +192,11 @@ class _Attention:
         if "mask" in self.names and arrays[-1].dtype != mx.bool_:
             pullbacks.append(tiled(len(arrays) - 1))
         reference = replace(self, site=plain_twin(self.site)).whole
-        return differentiable(
-            self.site.stream, self.forward, reference, pullbacks, batching=one_by_one
-        )(arrays)[0]
+        forward = self.in_blocks if trusted else self.forward
+        function = differentiable(
+            self.site.stream, forward, reference, pullbacks, batching=one_by_one
+        )
+        return function(arrays)[0]
 
 
 def _check_shapes(q: mx.array, k: mx.array, v: mx.array) -> None:
