@@ -48,6 +48,11 @@ def check(case: Case) -> None:
         raise ArithmeticError(f"{case.name} on {case.shape} is {worst:.2g} from stock MLX")
 
 
+def _peak_mib(function: Callable[..., Any], inputs: Sequence[Any]) -> float:
+    """The most of three calls. Once the allocator's cache is warm, the host runs further ahead."""
+    return round(max(measure.peak_bytes(function, inputs) for _ in range(3)) / 2**20, 1)
+
+
 def measured(case: Case, rounds: int) -> Result:
     inputs = case.inputs()
     calls: dict[str, tuple[Callable[..., Any], Sequence[Any]]] = {"ours": (case.ours, inputs)}
@@ -56,9 +61,7 @@ def measured(case: Case, rounds: int) -> Result:
     result: Result = {"group": case.group, "name": case.name, "shape": case.shape}
     result["dtype"] = measure.type_name(case.dtype)
     if case.memory:
-        result |= {
-            f"{who}_mib": round(measure.peak_bytes(*call) / 2**20, 1) for who, call in calls.items()
-        }
+        result |= {f"{who}_mib": _peak_mib(*call) for who, call in calls.items()}
     if case.passes:
         elements = int(math.prod(case.shape) * case.passes / 2)
         calls["copy"] = (mx.negative, [mx.random.normal((elements,)).astype(case.dtype)])
