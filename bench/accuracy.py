@@ -11,7 +11,7 @@ from tqdm import tqdm
 import mlx_ops
 from bench import tables
 from bench.tables import Result
-from mlx_ops._selfcheck import measure, oracle, stock
+from mlx_ops.testing import measure, oracle, stock
 
 _TYPES = (mx.float32, mx.float16, mx.bfloat16)
 

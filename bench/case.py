@@ -23,6 +23,7 @@ class Case(NamedTuple):
     passes: float = 0  # times that arrays of `shape` must be read or written; 0 if not the limit
     batch: int = 40
     repeats: int = 1  # times the usual number of rounds, for a case that is short and noisy
+    calls: int = 1  # of the op in one call of `ours`; times are for one
     memory: bool = False  # also measure the peak
     tolerance: float | None = None
 

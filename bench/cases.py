@@ -10,9 +10,9 @@ import mlx.core as mx
 
 import mlx_ops
 from bench.case import FULL_SIZE, Case, fit, normals, room
-from mlx_ops._selfcheck import stock
-from mlx_ops._selfcheck.oracle import ABOVE_ONE, MAPS, WITHIN_ONE
-from mlx_ops._selfcheck.stock import with_backward
+from mlx_ops.testing import stock
+from mlx_ops.testing.oracle import ABOVE_ONE, MAPS, WITHIN_ONE
+from mlx_ops.testing.stock import with_backward
 
 BF16 = mx.bfloat16
 GRID = [
@@ -20,6 +20,7 @@ GRID = [
     (4096, 32768), (2048, 50257), (1024, 131072), (512, 262144),
 ]  # fmt: skip
 SMALL = [(1024, 4096), (1, 262144), (8, 262144), (4, 1024)]
+CHAIN = 20
 
 Function = Callable[..., Any]
 
@@ -53,6 +54,40 @@ def _builtin_softmax(x: mx.array) -> mx.array:
     return mx.softmax(x, -1, precise=True)
 
 
+def _chained(softmax: Function) -> Function:
+    """Calls that each wait for the one before, as those of a model do."""
+
+    def chain(x: mx.array) -> mx.array:
+        for _ in range(CHAIN):
+            x = softmax(x)
+        return x
+
+    return chain
+
+
+def _new_lengths() -> Case:
+    """Every call has a row length that no cache still holds, as with a growing KV cache."""
+    lengths = range(1025, 8193)
+
+    def inputs() -> list[Iterator[mx.array]]:
+        (values,) = normals(BF16, (4 * lengths[-1],))
+        arrays = [values[: 4 * length].reshape(4, length) for length in lengths]
+        mx.eval(arrays)
+        return [itertools.cycle(arrays), itertools.cycle(arrays)]
+
+    return Case(
+        "small",
+        "softmax, a new length each call",
+        (4, lengths[0]),
+        BF16,
+        inputs,
+        lambda arrays, _: _softmax(next(arrays)),
+        lambda _, arrays: _builtin_softmax(next(arrays)),
+        batch=100,
+        repeats=5,
+    )
+
+
 def softmaxes() -> Iterator[Case]:
     for dtype in (mx.float32, BF16):
         for shape in (fit(*shape) for shape in GRID):
@@ -71,6 +106,11 @@ def softmaxes() -> Iterator[Case]:
             name = "softmax, alone" if batch == 1 else f"softmax, {batch} at once"
             case = _plain("small", name, fit(*shape), dtype, _softmax, _builtin_softmax, 0)
             yield case._replace(batch=batch, repeats=5)
+        for shape in SMALL[1:3]:
+            chains = _chained(_softmax), _chained(_builtin_softmax)
+            case = _plain("small", "softmax, chained", fit(*shape), dtype, *chains, 0)
+            yield case._replace(batch=1, repeats=5, calls=CHAIN)
+    yield _new_lengths()
 
     shape = fit(2048, 262144)
     yield _plain(

@@ -17,7 +17,7 @@ import mlx_ops
 from bench import harness, tables
 from bench.case import Case
 from bench.cases import op_cases
-from mlx_ops._selfcheck import measure
+from mlx_ops.testing import measure, parallel
 
 
 def _stage(case: Case) -> str:
@@ -45,7 +45,7 @@ def _prepare(
         mx.disable_compile()  # each fused chain would start a C++ compiler
     for case in [c for c in _cases(options) if _stage(c) == stage][rank::jobs]:
         harness.check(case)
-        harness.release()
+        measure.release()
         timer: harness.Timer = partial(
             harness.measured, case, min(options.rounds, 3) if stage else options.rounds
         )
@@ -105,7 +105,7 @@ def main() -> None:
     order = [(case.name, case.shape, measure.type_name(case.dtype)) for case in cases]
     for stage in dict.fromkeys(map(_stage, cases)):
         count, jobs = sum(_stage(case) == stage for case in cases), 1 if stage else options.jobs
-        results += harness.run(partial(_prepare, options, stage), count, jobs)
+        results += parallel.run(partial(_prepare, options, stage), count, jobs)
         results.sort(key=lambda r: order.index((r["name"], r["shape"], r["dtype"])))
         if options.json:
             options.json.write_text(json.dumps(record, indent=1) + "\n")

@@ -1,4 +1,4 @@
-"""Time softmax under many tiers, to fill a table in `mlx_ops/kernels/tuning.py`."""
+"""Time softmax under many tiers, to fill a table in `mlx_ops/runtime/tuning.py`."""
 
 import argparse
 import itertools
@@ -14,16 +14,16 @@ import mlx.core as mx
 import mlx_ops
 from bench import harness, tables
 from bench.case import Case, fit, normals
-from mlx_ops._selfcheck import stock
-from mlx_ops.kernels import backends, rows
-from mlx_ops.kernels.tuning import ANY, Tier, tuning_for
+from mlx_ops.runtime import backends, rows
+from mlx_ops.runtime.tuning import ANY, Tier, tuning_for
+from mlx_ops.testing import parallel, stock
 
 _MIB = 1 << 20
-_STASH_BYTES = 224 << 10  # for all the threadgroups on a Hopper multiprocessor
+_CACHE_BYTES = 224 << 10  # for all the threadgroups on a Hopper multiprocessor
 _LENGTHS = {
-    "LANES": (64, 256, 1024),
-    "GROUP": (1024, 4099, 8192, 16384, 32768, 50257),
-    "PEERS": (50257, 131072, 262144),
+    "lanes": (64, 256, 1024),
+    "threadgroup": (1024, 4099, 8192, 16384, 32768, 50257),
+    "cooperative": (50257, 131072, 262144),
 }
 
 
@@ -36,17 +36,22 @@ class Trial(NamedTuple):
 def _tiers(cuda: bool, bytes_a_value: int) -> Iterator[Tier]:
     near = 3 * _MIB // 2 if cuda else 0
     for values in (8, 16, 32):
-        yield Tier(ANY, "LANES", values, 128, ahead=near)
+        yield Tier(ANY, "lanes", values, 128, prefetch=near)
         for threads in (256, 512, 1024) if cuda else (256,):
-            yield Tier(ANY, "GROUP", values, threads, resident=max(threads, 512), ahead=near)
+            yield Tier(
+                ANY, "threadgroup", values, threads, resident=max(threads, 512), prefetch=near
+            )
     if not cuda:
         return
-    for threads, resident, held in ((256, 768, False), (256, 1024, False), (512, 512, True)):
+    for threads, resident, kept in ((256, 768, 0), (256, 1024, 0), (512, 512, 1)):
         values = 32 if bytes_a_value == 2 else 16
-        stashed = _STASH_BYTES // (resident * values * bytes_a_value)
-        tier = Tier(ANY, "GROUP", values, threads, 1, stashed, held, resident)
-        yield from (tier._replace(ahead=ahead) for ahead in (0, near))
-        yield from (tier._replace(team="PEERS", parts=32, ahead=n * _MIB) for n in (11, 14, 18))
+        cached = _CACHE_BYTES // (resident * values * bytes_a_value)
+        tier = Tier(ANY, "threadgroup", values, threads, 1, cached, kept, resident)
+        yield from (tier._replace(prefetch=distance) for distance in (0, near))
+        yield from (
+            tier._replace(schedule="cooperative", splits=32, prefetch=n * _MIB)
+            for n in (11, 14, 18)
+        )
 
 
 def _trials() -> list[Trial]:
@@ -61,9 +66,9 @@ def under(tier: Tier, function: Callable[..., mx.array]) -> Callable[..., mx.arr
     """`function`, with every row op that it runs on one tier."""
     tiers = (tier,)
     table = tuning_for(mlx_ops.backend())._replace(
-        forward=tiers, backward=tiers, sloped=tiers, reduce=tiers, write=tiers, few_rows=0
+        forward=tiers, backward=tiers, masked_backward=tiers, reduce=tiers, map=tiers, few_rows=0
     )
-    state = backends._ThreadState()  # plans are cached by site
+    state = backends._ThreadState()  # plans are cached by context
 
     def call(*inputs: mx.array) -> mx.array:
         with (
@@ -93,7 +98,7 @@ def _case(trial: Trial, shape: tuple[int, ...]) -> Case:
 
 def _prepare(rank: int, jobs: int) -> Iterator[harness.Timer]:
     for trial in _trials()[rank::jobs]:
-        for length in _LENGTHS[trial.tier.team]:
+        for length in _LENGTHS[trial.tier.schedule]:
             harness.check(_case(trial, (9, length)))
             timed = _case(trial, fit((1 << 27) // length, length))._replace(stock=None)
             yield partial(harness.measured, timed, 2)
@@ -106,8 +111,8 @@ def main() -> None:
     options = parser.parse_args()
     if mlx_ops.backend() == "reference":
         parser.error("there are no kernels to tune on the reference backend")
-    results = harness.run(
-        _prepare, sum(len(_LENGTHS[t.tier.team]) for t in _trials()), options.jobs
+    results = parallel.run(
+        _prepare, sum(len(_LENGTHS[t.tier.schedule]) for t in _trials()), options.jobs
     )
     if options.json:
         options.json.write_text(json.dumps(results))

@@ -8,12 +8,10 @@ except ImportError as error:
         "mlx_ops[cpu], mlx_ops[cuda12] or mlx_ops[cuda13]."
     ) from error
 
-from mlx_ops._attention import attention
-from mlx_ops._cross_entropy import cross_entropy
-from mlx_ops._gated import geglu, swiglu
-from mlx_ops._linear_cross_entropy import linear_cross_entropy
-from mlx_ops._map import define_map
-from mlx_ops._maps import (
+from mlx_ops.ops.attention.attention import attention
+from mlx_ops.ops.elementwise.define import define_map
+from mlx_ops.ops.elementwise.gated import geglu, swiglu
+from mlx_ops.ops.elementwise.maps import (
     abs,
     arccos,
     arccosh,
@@ -49,10 +47,12 @@ from mlx_ops._maps import (
     tan,
     tanh,
 )
-from mlx_ops._online import SoftmaxState, merge_states, softmax_step
-from mlx_ops._round import round
-from mlx_ops._softmax import log_softmax, logsumexp, softmax
-from mlx_ops.kernels.backends import backend, use_backend
+from mlx_ops.ops.elementwise.round import round
+from mlx_ops.ops.losses.cross_entropy import cross_entropy
+from mlx_ops.ops.losses.linear_cross_entropy import linear_cross_entropy
+from mlx_ops.ops.softmax.online import SoftmaxState, merge_states, softmax_step
+from mlx_ops.ops.softmax.softmax import log_softmax, logsumexp, softmax
+from mlx_ops.runtime.backends import backend, use_backend
 
 __version__ = "0.1.0"
 

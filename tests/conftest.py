@@ -10,8 +10,8 @@ import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_ops.kernels import backends, launch
-from tests.emulator import Emulator
+from mlx_ops.runtime import backends, launch
+from mlx_ops.testing.emulator import Emulator
 
 GPU = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
 AVAILABLE = ["reference", *["emulator"] * (sys.platform == "linux"), *["gpu"] * (GPU is not None)]
@@ -77,7 +77,7 @@ def backend(request, monkeypatch):
             mx.fast, "metal_kernel", request.getfixturevalue("emulator").metal_kernel
         )
         monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
-        monkeypatch.setattr(backends, "_state", request.getfixturevalue("_emulated_sites"))
+        monkeypatch.setattr(backends, "_state", request.getfixturevalue("_emulated_contexts"))
         mx.disable_compile()
     with mx.stream(mx.gpu if name == "gpu" else mx.cpu):
         assert backends.backend() == {"gpu": GPU, "emulator": "metal"}.get(name, name)
@@ -86,17 +86,20 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def _emulated_sites():
+def _emulated_contexts():
     return backends._ThreadState()
 
 
 @pytest.fixture
 def programs(backend, monkeypatch):
-    """The programs that this test prepares for launch."""
-    seen, build = [], launch._build
-    # Ops cache by site, so fresh sites prepare everything again.
+    """The programs that this test launches."""
+    seen, kernel = [], launch.kernel
+
+    def recording(backend, describe, *key):
+        seen.append(describe(*key))
+        return kernel(backend, describe, *key)
+
+    # Plans are cached by context, so with fresh contexts no call is replayed from a trace.
     monkeypatch.setattr(backends, "_state", backends._ThreadState())
-    monkeypatch.setattr(
-        launch, "_build", lambda name, program: seen.append(program) or build(name, program)
-    )
+    monkeypatch.setattr(launch, "kernel", recording)
     return seen

@@ -5,19 +5,21 @@ import zlib
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops._selfcheck.oracle import exact, relative_error
+from mlx_ops.testing.oracle import exact
 
 FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 HALVES = FLOATS[1:]
 INTEGERS = (mx.int8, mx.int16, mx.int32, mx.int64, mx.uint8, mx.uint16, mx.uint32, mx.uint64)
 
-# Of the largest magnitude: one rounding for the half types.
+# Relative to each element. The half types are allowed one rounding.
 TOLERANCE = {
     mx.float32: 1e-5,
     mx.bfloat16: 2**-8 + 1e-5,
     mx.float16: 2**-11 + 1e-5,
     mx.float64: 1e-12,
 }
+# Denormals may be flushed, but for float16's, which are normal numbers in float32.
+_UNDERFLOW = {mx.float16: 2.0**-24, mx.float32: 2.0**-125, mx.bfloat16: 2.0**-125, mx.float64: 0}
 
 
 def normal(shape, dtype=mx.float32, std=3.0, seed=0):
@@ -29,12 +31,29 @@ def coins(shape, keep=0.7, seed=0):
     return mx.array(np.random.default_rng(seed).random(shape) < keep)
 
 
-def assert_close(got, want, tolerance=None):
-    """`got` has the shape and special values of `want`, and its other values to within rounding."""
+def assert_close(got, want, rtol=None, atol=0):
+    """`got` has the shape and special values of `want`, and each other element is near its own.
+
+    Where terms cancel, `atol` allows for their rounding. It may have a value for each element.
+    """
     want = exact(want) if isinstance(want, mx.array) else np.asarray(want, np.float64)
     assert got.shape == want.shape
-    error = relative_error(got, want)
-    assert error <= (tolerance or TOLERANCE[got.dtype]), f"error {error:.3g}\n{exact(got)}\n{want}"
+    have = exact(got)
+    with np.errstate(invalid="ignore"):
+        limit = (rtol or TOLERANCE[got.dtype]) * np.abs(want) + atol + _UNDERFLOW[got.dtype]
+        same = (have == want) | (np.isnan(have) & np.isnan(want))
+        wrong = ~np.where(np.isfinite(want), np.abs(have - want) <= limit, same)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.size} are wrong, first at {np.argwhere(wrong)[0]}:\n"
+        f"got {have[wrong][:5]}, want {want[wrong][:5]} within {np.asarray(limit)[wrong][:5]}"
+    )
+
+
+def assert_sums_close(got, want, tolerance=1e-5):
+    """For sums of many terms of either sign, whose size shows in the other sums of their row."""
+    want = exact(want) if isinstance(want, mx.array) else np.asarray(want, np.float64)
+    typical = np.sqrt(np.mean(want**2, -1, keepdims=True)) if want.ndim and want.size else 0
+    assert_close(got, want, tolerance, tolerance * typical)
 
 
 def pull(function, primals, cotangent):

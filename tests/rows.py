@@ -4,9 +4,9 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_ops
-from mlx_ops._selfcheck import oracle
-from mlx_ops._selfcheck.oracle import exact, numpy_options
-from tests.helpers import TOLERANCE, assert_close, normal, pull
+from mlx_ops.testing import oracle
+from mlx_ops.testing.oracle import exact, numpy_options
+from tests.helpers import assert_close, normal, pull
 
 OPS = ("softmax", "log_softmax", "logsumexp")
 
@@ -16,15 +16,12 @@ def sum_to(gradient, shape):
     return gradient.sum(tuple(d for d, size in enumerate(shape) if size == 1), keepdims=True)
 
 
-def assert_gradient(got, want, size):
-    """A gradient may cancel, so float32 noise is relative to the `size` of its terms."""
-    assert got.shape == want.shape
-    np.testing.assert_allclose(
-        exact(got),
-        want,
-        rtol=TOLERANCE[got.dtype],
-        atol=1e-5 * size + 6e-8 * (got.dtype == mx.float16),
-    )
+def score_error(z, logsumexp, dtype, softcap):
+    """How far each of `z - logsumexp` may be off, as a result of float32 arithmetic."""
+    sizes = np.nan_to_num(np.abs(z), posinf=0) + np.nan_to_num(np.abs(logsumexp), posinf=0)
+    if dtype == mx.float64:
+        return 1e-14 * (1 + sizes)
+    return 1e-6 + 2.4e-7 * sizes + 4e-5 * (softcap is not None and dtype.size == 2)
 
 
 def check_row_op(op, x, axis=-1, cotangent=None, dtype=None, **options):
@@ -43,7 +40,14 @@ def check_row_op(op, x, axis=-1, cotangent=None, dtype=None, **options):
     g = normal(want.shape, dtype or x.dtype, 1.0, seed=9) if cotangent is None else cotangent
     got, to_x, *to_rest = pull(call, [x, *moving.values()], g)
     assert (got.dtype, to_x.dtype) == (dtype or x.dtype, x.dtype)
-    assert_close(got, want)
+    logsumexp = oracle.logsumexp(z, axes)
+    kept = np.shape(z.sum(axes, keepdims=True))
+    error = score_error(z, np.reshape(logsumexp, kept), x.dtype, options.get("softcap"))
+    p = oracle.softmax(z, axes, **sinks)
+    allowed = {"softmax": error * p, "log_softmax": error}.get(op)
+    if op == "logsumexp":
+        allowed = np.sum(error * p, axes)
+    assert_close(got, want, atol=allowed)
 
     g = exact(g)
     if op == "log_softmax":  # hidden results are constants
@@ -51,10 +55,17 @@ def check_row_op(op, x, axis=-1, cotangent=None, dtype=None, **options):
             np.isinf(z).all(axes, keepdims=True) if "mask" in moving else np.isinf(z), 0, g
         )
     to_z = oracle.row_gradient(op, z, g, axes, **sinks)
-    size = np.abs(oracle.softmax(z, axes) * g if op == "softmax" else g).max(initial=0)
-    assert_gradient(to_x, to_z * slope, size * np.abs(slope).max(initial=0))
+    # A gradient may cancel, so its error is relative to the size of its terms.
+    size = np.abs(g)
+    if op == "softmax":
+        terms = p * (size + np.sum(p * size, axes, keepdims=True))
+    elif op == "log_softmax":
+        terms = size + p * np.sum(size, axes, keepdims=True)
+    else:
+        terms = p * size.reshape(kept)
+    allowed = 2 * error * terms + 1e-36  # A probability may be flushed before it is multiplied.
+    assert_close(to_x, to_z * slope, atol=allowed * np.abs(slope))
     for (name, array), gradient in zip(moving.items(), to_rest, strict=True):
         assert gradient.dtype == array.dtype
-        assert_gradient(
-            gradient, sum_to(to_z if name == "mask" else -to_z.sum(-1), array.shape), size
-        )
+        wanted, atol = (to_z, allowed) if name == "mask" else (-to_z.sum(-1), allowed.sum(-1))
+        assert_close(gradient, sum_to(wanted, array.shape), atol=sum_to(atol, array.shape))

@@ -8,9 +8,9 @@ import sys
 import mlx.core as mx
 
 import mlx_ops
-from mlx_ops._selfcheck.cases import checks
-from mlx_ops._selfcheck.oracle import MAPS
-from mlx_ops._selfcheck.stock import with_backward
+from mlx_ops.testing.cases import checks
+from mlx_ops.testing.oracle import MAPS
+from mlx_ops.testing.stock import with_backward
 from tests.helpers import LAYOUTS, coins, normal
 
 

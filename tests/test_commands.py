@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 import mlx_ops
 from bench import harness, report, run
 from bench.case import Case
-from mlx_ops.__main__ import main
+from mlx_ops.testing.self_check import main
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,10 +25,18 @@ def _compile_again():
 
 @pytest.mark.parametrize("text", ["softmax", "entropy", "glu"])
 def test_the_self_check_passes(backend, monkeypatch, capsys, text):
-    for module in ("_linear_cross_entropy", "_selfcheck.cases"):
+    for module in ("ops.losses.linear_cross_entropy", "testing.cases"):
         monkeypatch.setattr(f"mlx_ops.{module}.TILE_ELEMENTS", 1 << 18)
-    assert main(["-k", text]) == 0
-    assert f"backend: {mlx_ops.backend()}" in capsys.readouterr().out
+    assert main(["-k", text, "--jobs", "1"]) == 0
+    printed = capsys.readouterr()
+    assert f"backend: {mlx_ops.backend()}" in printed.out
+    assert "100%" in printed.err
+
+
+def test_the_self_check_runs_in_several_processes():
+    command = [sys.executable, "-m", "mlx_ops", "-k", "glu", "--jobs", "2"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert printed.index("swiglu") < printed.index("geglu") < printed.index("2 of 2 checks passed")
 
 
 def test_the_self_check_fails_on_a_wrong_kernel(backend, monkeypatch, capsys):

@@ -39,15 +39,23 @@ class MLP(gemma2.MLP):
         return result
 
 
+def _takes_named_masks(layer: Any) -> bool:
+    return type(layer) is gemma2.TransformerBlock and type(layer.self_attn) is Attention
+
+
 class GemmaModel(gemma2.GemmaModel):
-    """Leaves a causal mask as its name, so that attention can skip what it hides."""
+    """Leaves a causal mask as its name, so that attention can skip what it hides.
+
+    A layer whose attention is not ours still gets an array.
+    """
 
     def __call__(self, inputs: mx.array, cache: Any = None) -> mx.array:
         caches = cache or [None] * len(self.layers)
         hidden: mx.array = self.embed_tokens(inputs) * self.args.hidden_size**0.5
-        mask = create_attention_mask(hidden, caches[0])
-        for layer, layer_cache in zip(self.layers, caches, strict=False):
-            hidden = layer(hidden, mask, layer_cache)
+        stock = [not _takes_named_masks(layer) for layer in self.layers]
+        masks = {s: create_attention_mask(hidden, caches[0], return_array=s) for s in set(stock)}
+        for layer, is_stock, layer_cache in zip(self.layers, stock, caches, strict=False):
+            hidden = layer(hidden, masks[is_stock], layer_cache)
         hidden = self.norm(hidden)
         return hidden
 

@@ -4,11 +4,14 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models import gemma2, gemma3, gemma3_text, llama, qwen2, qwen3
 
 import mlx_ops
-from mlx_ops._heads import DENSE, QUANTIZED
 from mlx_ops.lm import _gemma2
+from mlx_ops.ops import checks as check
+from mlx_ops.ops.losses.heads import DENSE, QUANTIZED
+from mlx_ops.ops.losses.rows import signed_indices
 
 _PADDING = -100
 
@@ -43,6 +46,15 @@ def fused_head(model: nn.Module) -> Parts | None:
     return parts if parts is not None and type(parts.head) in DENSE + QUANTIZED else None
 
 
+def _as_array(name: str, value: Any) -> mx.array:
+    if isinstance(value, list | tuple):
+        try:
+            value = np.array(value)
+        except ValueError:
+            raise ValueError(f"[lm.loss] the rows of {name} must have one length.") from None
+    return check.real("lm.loss", name, value)
+
+
 def loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
     """mlx-lm's `default_loss` without the array of logits, for `train(..., loss=)` and `evaluate`.
 
@@ -51,20 +63,24 @@ def loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array
 
     Args:
         model: An mlx-lm model.
-        batch: Token ids, `(B, T)`.
+        batch: Token ids, `(B, T)`. It and `lengths` may also be NumPy arrays or lists.
         lengths: `(B, 2)`: the first and last position in each sequence whose token is a target.
 
     Returns:
         The mean loss over those tokens, or 0 if there are none, and their number.
     """
+    batch, lengths = _as_array("batch", batch), _as_array("lengths", lengths)
     if batch.ndim != 2 or lengths.shape != (len(batch), 2):
         raise ValueError(
             "[lm.loss] batch and lengths must have shapes (B, T) and (B, 2), "
             f"got {batch.shape} and {lengths.shape}."
         )
+    if not mx.issubdtype(batch.dtype, mx.integer):
+        raise TypeError(f"[lm.loss] batch must hold integers, got {batch.dtype}.")
     position = mx.arange(1, batch.shape[1])
     counted = (lengths[:, :1] <= position) & (position <= lengths[:, 1:])
-    inputs, targets = batch[:, :-1], mx.where(counted, batch[:, 1:].astype(mx.int32), _PADDING)
+    labels = signed_indices(batch[:, 1:], _PADDING).astype(mx.int64)
+    inputs, targets = batch[:, :-1], mx.where(counted, labels, _PADDING)
     if (parts := fused_head(model)) is None:
         mean = mlx_ops.cross_entropy(
             model(inputs), targets, reduction="mean", ignore_index=_PADDING

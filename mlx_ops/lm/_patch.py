@@ -51,14 +51,6 @@ def _become(module: nn.Module, cls: type) -> None:
     object.__setattr__(module, "__class__", cls)  # nn.Module's own __setattr__ is for parameters
 
 
-def _understands_named_masks(body: nn.Module) -> bool:
-    return all(
-        type(layer) is gemma2.TransformerBlock
-        and type(layer.self_attn) in (gemma2.Attention, _gemma2.Attention)
-        for layer in body.layers
-    )
-
-
 def patch(model: nn.Module) -> Report:
     """Make this one model use our kernels. No class, module or other model is touched.
 
@@ -75,8 +67,6 @@ def patch(model: nn.Module) -> Report:
     already = any(type(module) in _STOCK for module in modules)
     counts: Counter[str] = Counter()
     for module in modules:
-        if type(module) is gemma2.GemmaModel and not _understands_named_masks(module):
-            continue
         if type(module) in _SWAPS:
             ours, what = _SWAPS[type(module)]
             _become(module, ours)
@@ -97,7 +87,7 @@ def patch(model: nn.Module) -> Report:
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`. A model that is not patched is left as it is."""
+    """Undo `patch`, for a model or any module of it. One that is not patched is left as it is."""
     for module in _modules("unpatch", model):
         if type(module) in _STOCK:
             _become(module, _STOCK[type(module)])

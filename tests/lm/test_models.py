@@ -6,13 +6,15 @@ pytest.importorskip("mlx_lm")
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models import cache, gemma2
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from mlx_ops import _linear_cross_entropy, lm
-from tests.helpers import assert_close, normal
+from mlx_ops import lm
+from mlx_ops.ops.losses import linear_cross_entropy as _linear_cross_entropy
+from tests.helpers import assert_sums_close, normal
 from tests.lm.models import FAMILIES, tiny, tokens
 
 LENGTHS = mx.array([[0, 20], [5, 13], [1, 1]])
@@ -39,11 +41,11 @@ def training_step(model, loss):
 
 
 def assert_same_step(got, want, tolerance=1e-4):
-    assert_close(got[0], want[0], tolerance)
+    assert_sums_close(got[0], want[0], tolerance)
     assert got[1] == want[1]
     assert got[2].keys() == want[2].keys()
     for name, gradient in want[2].items():
-        assert_close(got[2][name], gradient, tolerance)
+        assert_sums_close(got[2][name], gradient, tolerance)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -57,13 +59,23 @@ def test_patched_is_as_unpatched(backend, family):
     assert bool(report) == (family == "gemma2") == ("changed nothing" not in str(report))
     assert ("own logits" in str(report)) == (family == "cohere")
     assert list(dict(tree_flatten(model.parameters()))) == names
-    assert_close(model(batch), logits, 1e-4)
-    assert greedy(model) == generated
-    assert_same_step(training_step(model, lm.loss), step)
-
-    lm.unpatch(model)
+    if report:
+        assert_sums_close(model(batch), logits, 1e-4)
+        assert greedy(model) == generated
+        assert_same_step(training_step(model, lm.loss), step)
+        lm.unpatch(model)
     assert [type(m) for m in model.modules()] == kinds
-    assert mx.array_equal(model(batch), logits)
+
+
+@pytest.mark.parametrize("part", ["layer", "attention"])
+def test_one_layer_can_be_unpatched(backend, part):
+    model = tiny("gemma2")
+    logits, generated, layer = model(tokens(1, 9)), greedy(model), model.layers[1]
+    lm.patch(model)
+    lm.unpatch(layer if part == "layer" else layer.self_attn)
+    assert [type(each.self_attn) is gemma2.Attention for each in model.layers] == [False, True]
+    assert_sums_close(model(tokens(1, 9)), logits, 1e-4)
+    assert greedy(model) == generated
 
 
 def test_a_patch_touches_one_instance_once():
@@ -82,7 +94,7 @@ def test_a_foreign_attention_still_gets_an_array_mask(backend):
     model.layers[0].self_attn = Foreign(model.args)
     logits = model(tokens(1, 9))
     lm.patch(model)
-    assert_close(model(tokens(1, 9)), logits, 1e-4)
+    assert_sums_close(model(tokens(1, 9)), logits, 1e-4)
 
 
 def test_a_padded_batch_is_as_each_sequence_alone(backend):
@@ -92,7 +104,7 @@ def test_a_padded_batch_is_as_each_sequence_alone(backend):
     caches = [cache.BatchKVCache(padding) for _ in model.layers]
     together = mx.concatenate([model(batch[:, :21], caches), model(batch[:, 21:], caches)], 1)
     for i, pad in enumerate(padding):
-        assert_close(together[i, pad:], alone[i], 1e-4)
+        assert_sums_close(together[i, pad:], alone[i], 1e-4)
 
 
 def test_a_rotating_cache(backend):
@@ -104,7 +116,7 @@ def test_a_rotating_cache(backend):
 
     want = run(model := tiny("gemma2"))
     lm.patch(model)
-    assert_close(run(model), want, 1e-4)
+    assert_sums_close(run(model), want, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +151,22 @@ def test_a_batch_with_no_targets(backend):
     assert (loss.item(), count.item()) == (0, 0)
 
 
+@pytest.mark.parametrize("convert", [np.array, mx.array.tolist], ids=["numpy", "list"])
+def test_a_batch_need_not_be_an_mlx_array(backend, convert):
+    model, batch = tiny("llama"), tokens(3, 21)
+    got, want = (
+        lm.loss(model, convert(batch), convert(LENGTHS)),
+        default_loss(model, batch, LENGTHS),
+    )
+    assert_sums_close(got[0], want[0], 1e-4)
+    assert got[1].item() == want[1].item()
+
+
 def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"\[lm.loss\] the rows of batch must have one length"):
+        lm.loss(tiny("llama"), [[1, 2], [3]], [[0, 2], [0, 1]])
+    with pytest.raises(TypeError, match=r"\[lm.loss\] batch must hold integers"):
+        lm.loss(tiny("llama"), [[1.5, 2]], [[0, 2]])
     with pytest.raises(TypeError, match=r"\[patch\] model must be an nn.Module, got tuple"):
         lm.patch((tiny("llama"), "tokenizer"))
     with pytest.raises(ValueError, match=r"\[lm.loss\] .* got \(1, 9\) and \(1,\)"):

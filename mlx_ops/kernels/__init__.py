@@ -1,1 +1,0 @@
-"""Kernel text, launch plans and backends. Internal: nothing here is public or imports an op."""

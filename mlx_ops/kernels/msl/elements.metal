@@ -1,1 +1,0 @@
-ops::walk_elements(args, place);

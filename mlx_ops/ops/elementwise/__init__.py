@@ -1,0 +1,1 @@
+"""Maps: functions of each element alone."""

@@ -1,0 +1,176 @@
+"""The built-in maps: for each, its MSL expression, its derivative and its plain-MLX reference.
+
+The functions that the expressions call are in `kernels/elementwise/`.
+"""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_ops.ops import checks as check
+from mlx_ops.ops.elementwise import activations
+from mlx_ops.ops.elementwise.define import UNCHANGED, ZERO, Map, MapOp, Unary, publish
+from mlx_ops.ops.scores import widen
+from mlx_ops.runtime.backends import StreamOrDevice
+from mlx_ops.runtime.cache import cached
+
+_ROUNDED = ", computed in float32 and rounded once."
+
+
+def _elementary(name: str, msl: str, derivative: str, takes_complex: bool = True) -> MapOp:
+    """A map whose reference is MLX's function of the same name."""
+    builtin: Unary = getattr(mx, name)
+    entry = Map(
+        name, msl, derivative, lambda x: builtin(widen(x)), None, builtin if takes_complex else None
+    )
+    return publish(entry, f"`mx.{name}`" + _ROUNDED)
+
+
+def _activation(
+    name: str, formula: str, msl: str, derivative: str, on_complex: Unary | None = None
+) -> MapOp:
+    entry = Map(name, msl, derivative, getattr(activations, name), on_complex=on_complex)
+    return publish(entry, f"`{formula}`, with full relative accuracy for negative `x`.")
+
+
+def _by_width(function: str) -> str:
+    return f"TO_HALF ? fast_{function}(x) : {function}(x)"
+
+
+def _expm1(x: mx.array) -> mx.array:
+    """MLX differentiates expm1 as expm1 + 1, which cancels on the left."""
+    left = (x := widen(x)) < -1
+    return mx.where(left, mx.exp(mx.where(left, x, 0)) - 1, mx.expm1(x))
+
+
+exp = _elementary("exp", "exp(x)", "exp(x)")
+expm1 = publish(Map("expm1", "expm1(x)", "exp(x)", _expm1), "`mx.expm1`" + _ROUNDED)
+log = _elementary("log", "log(x)", "1.0f / x")
+log1p = _elementary("log1p", _by_width("log1p"), "1.0f / (1.0f + x)")
+sqrt = _elementary("sqrt", "sqrt(x)", "0.5f * rsqrt(x)")
+rsqrt = _elementary("rsqrt", "rsqrt(x)", "-0.5f * rsqrt(x) * rsqrt(x) * rsqrt(x)")
+reciprocal = _elementary("reciprocal", "1.0f / x", "-(1.0f / x) * (1.0f / x)")
+erf = _elementary("erf", "erf(x)", "1.12837917f * exp(-x * x)", takes_complex=False)
+
+_ARCSIN_DERIVATIVE = "rsqrt((1.0f - x) * (1.0f + x))"
+sin = _elementary("sin", "sin(x)", "cos(x)")
+cos = _elementary("cos", "cos(x)", "-sin(x)")
+tan = _elementary("tan", "tan(x)", "fma(tan(x), tan(x), 1.0f)")
+arcsin = _elementary("arcsin", "asin(x)", _ARCSIN_DERIVATIVE)
+arccos = _elementary("arccos", "acos(x)", f"-{_ARCSIN_DERIVATIVE}")
+arctan = _elementary("arctan", "atan(x)", "fast_reciprocal(fma(x, x, 1.0f))")
+sinh = _elementary("sinh", "sinh(x)", "cosh(x)")
+cosh = _elementary("cosh", "cosh(x)", "sinh(x)")
+tanh = _elementary("tanh", "tanh(x)", "softcap(x, 1.0f, 1.0f).derivative")
+arcsinh = _elementary(
+    "arcsinh",
+    _by_width("asinh"),
+    "fabs(x) > 1e9f ? fast_reciprocal(fabs(x)) : rsqrt(fma(x, x, 1.0f))",
+)
+arccosh = _elementary("arccosh", _by_width("acosh"), "rsqrt(x - 1.0f) * rsqrt(x + 1.0f)")
+arctanh = _elementary("arctanh", _by_width("atanh"), "fast_reciprocal((1.0f - x) * (1.0f + x))")
+
+sigmoid = _activation(
+    "sigmoid", "1 / (1 + exp(-x))", "logistic(x, TO_HALF).value", "logistic(x, TO_HALF).derivative"
+)
+silu = _activation(
+    "silu", "x * sigmoid(x)", "silu(x, TO_HALF).value", "silu(x, TO_HALF).derivative"
+)
+gelu = _activation("gelu", "x * (1 + erf(x / sqrt(2))) / 2", "gelu(x).value", "gelu(x).derivative")
+gelu_approx = _activation(
+    "gelu_approx",
+    "x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2",
+    "gelu_approx(x).value",
+    "gelu_approx(x).derivative",
+    on_complex=nn.gelu_approx,
+)
+hardswish = _activation(
+    "hardswish",
+    "x * clip(x + 3, 0, 6) / 6",
+    "x >= 3.0f ? x : x <= -3.0f ? -0.0f : x * ((x + 3.0f) * 0.166666667f)",
+    "x >= 3.0f ? 1.0f : x <= -3.0f ? 0.0f : (x + 1.5f) * 0.333333333f",
+    on_complex=nn.hardswish,
+)
+
+
+def _sign(x: mx.array) -> mx.array:
+    return mx.where(mx.isnan(x), mx.stop_gradient(x), mx.sign(x))
+
+
+def _half_away(x: mx.array) -> mx.array:
+    size = mx.abs(x := mx.stop_gradient(x))
+    whole = mx.floor(size) + (size - mx.floor(size) >= 0.5)
+    return mx.where(x == 0, x, mx.where(x < 0, -whole, whole))
+
+
+_SIGN = "x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x == 0.0f ? 0.0f : x"
+_NEGATED = "Stored(Unsigned(0) - Unsigned(x))"
+_KEEPS = " Integers keep their type, and wrap as in MLX."
+abs = publish(
+    Map("abs", "fabs(x)", _SIGN, mx.abs, f"x < 0 ? {_NEGATED} : x", mx.abs), "`|x|`." + _KEEPS
+)
+square = publish(
+    Map("square", "x * x", "2.0f * x", mx.square, "Unsigned(x) * Unsigned(x)", mx.square),
+    "`x * x`." + _KEEPS,
+)
+sign = publish(
+    Map("sign", _SIGN, ZERO, _sign, "x > 0 ? 1 : x == 0 ? 0 : -1", mx.sign),
+    "-1, 0 or 1, and NaN for NaN. Integers keep their type.",
+)
+ceil = publish(Map("ceil", "ceil(x)", ZERO, mx.ceil, UNCHANGED), "The least integer not below `x`.")
+floor = publish(
+    Map("floor", "floor(x)", ZERO, mx.floor, UNCHANGED), "The greatest integer not above `x`."
+)
+round_half_away = publish(
+    Map("round_half_away", "round(x)", ZERO, _half_away, UNCHANGED),
+    "The nearest integer, with halves rounded away from zero.",
+)
+
+_NEGATIVE = Map("negative", "-x", "-1.0f", mx.negative, _NEGATED, mx.negative)
+_INVERT = Map("bitwise_invert", "", ZERO, mx.bitwise_invert, "~x")
+_NOT = replace(_INVERT, integer="!x")
+
+
+def negative(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
+    """`-x`. Integers keep their type, and wrap as in MLX."""
+    if check.array("negative", "the input", x).dtype == mx.bool_:
+        raise ValueError("[negative] the input must not be bool; use bitwise_invert.")
+    return _NEGATIVE.apply(x, stream)
+
+
+def bitwise_invert(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
+    """`~x`, for integers and bools."""
+    dtype = check.array("bitwise_invert", "the input", x).dtype
+    if mx.issubdtype(dtype, mx.inexact):
+        raise ValueError(
+            f"[bitwise_invert] the input must be an integer or bool array, got {dtype}."
+        )
+    return (_NOT if dtype == mx.bool_ else _INVERT).apply(x, stream)
+
+
+def _softcap(cap: float) -> Map:
+    call = "softcap(x, args.cap, args.inverse_cap)"
+    return Map(
+        "softcap",
+        f"{call}.value",
+        f"{call}.derivative",
+        lambda x: mx.tanh(widen(x) / cap) * cap,
+        on_complex=lambda x: mx.tanh(x / cap) * cap,
+        settings={"cap": cap, "inverse_cap": 1 / cap},
+    )
+
+
+def softcap(x: mx.array, cap: float, *, stream: StreamOrDevice = None) -> mx.array:
+    """`cap * tanh(x / cap)`: bounds `x` smoothly to `(-cap, cap)`.
+
+    Args:
+        x: The input.
+        cap: A finite, positive number.
+        stream: The stream or device to run on.
+
+    Returns:
+        An array of the same shape.
+    """
+    entry: Map = cached(_softcap, check.cap("softcap", "cap", cap))
+    return entry.apply(x, stream)

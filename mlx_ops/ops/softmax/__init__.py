@@ -1,0 +1,1 @@
+"""softmax, its log forms, and the online softmax."""

@@ -1,0 +1,226 @@
+"""The online softmax as a public step: `SoftmaxState`, `softmax_step` and `merge_states`.
+
+The step's kernels are in `kernels/softmax/softmax_step.h`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_ops.ops import checks as check
+from mlx_ops.ops.checks import Mask
+from mlx_ops.ops.scores import finite, largest, sum_to, widen
+from mlx_ops.ops.scores import scores as scored
+from mlx_ops.runtime.autodiff import Function, Pullback, differentiable, on_stream
+from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
+from mlx_ops.runtime.cache import Plan, Replay, cached
+from mlx_ops.runtime.elementwise import Formula, MapKernel
+from mlx_ops.runtime.launch import Arrays, Shape
+from mlx_ops.runtime.row_program import RowOp, Scoring
+from mlx_ops.runtime.rows import Output, RowKernel
+
+_STEP = RowOp("softmax_step", "softmax/softmax_step.h", "SoftmaxStep<Config>")
+_STEP_BACKWARD = RowOp("softmax_step_backward", _STEP.file, "SoftmaxStepBackward<Config>", floats=4)
+
+
+class SoftmaxState(NamedTuple):
+    """What a softmax has seen of each row so far, in float32.
+
+    A row with `sum == 0` has seen nothing visible. A Python number stands for every row.
+
+    Attributes:
+        max: The largest score.
+        sum: The sum of `exp(score - max)`.
+    """
+
+    max: mx.array
+    sum: mx.array
+
+    @property
+    def logsumexp(self) -> mx.array:
+        """`max + log(sum)`; -inf, with zero gradient, for a row that has seen nothing."""
+        op = "SoftmaxState.logsumexp"
+        row_max, total = check.real(op, "max", self.max), check.real(op, "sum", self.sum)
+        return mx.where(total == 0, -math.inf, row_max + mx.log(mx.where(total == 0, 1, total)))
+
+
+def _fields(op: str, name: str, state: Any) -> dict[str, Any]:
+    if not isinstance(state, tuple | list) or len(state) != 2:
+        raise TypeError(f"[{op}] {name} must be a SoftmaxState, got {type(state).__name__}.")
+    return {f"{name}.max": state[0], f"{name}.sum": state[1]}
+
+
+def _checked(op: str, context: Context, fields: dict[str, Any], shape: Shape) -> Arrays:
+    """The fields of states, as float32 arrays of this shape."""
+    arrays = []
+    for name, field in fields.items():
+        array = check.real(op, name, field)
+        if isinstance(field, int | float):
+            array = mx.broadcast_to(array, shape, stream=context.stream)
+        elif array.shape != shape:
+            raise ValueError(f"[{op}] {name} must have shape {shape}, got {array.shape}.")
+        if array.dtype != mx.float32:
+            array = array.astype(mx.float32, stream=context.stream)
+        arrays.append(array)
+    return arrays
+
+
+def _seen(row_max: mx.array, total: mx.array) -> mx.array:
+    """A state's max, or -inf if it is empty."""
+    return mx.where(total == 0, -math.inf, widen(row_max))
+
+
+def softmax_step(
+    scores: mx.array,
+    state: SoftmaxState | None = None,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    mask: Mask = None,
+    dtype: mx.Dtype | None = None,
+    stream: StreamOrDevice = None,
+) -> tuple[mx.array, mx.array, SoftmaxState]:
+    """Fold one tile of columns into a running softmax, as flash attention does.
+
+    After `total = total * correction[..., None] + p @ values` for every tile,
+    `total / state.sum[..., None]` is `softmax(all scores) @ all values`.
+
+    Args:
+        scores: The tile. Its last axis holds the columns, and may be empty.
+        state: The state after the tiles before, of shape `scores.shape[:-1]`.
+        scale: As in `softmax`.
+        softcap: As in `softmax`.
+        mask: As in `softmax`, for this tile: `"causal"` aligns with the tile's last column.
+        dtype: The type of `p`; by default that of `scores`.
+        stream: The stream or device to run on.
+
+    Returns:
+        `p = exp(score - new max)`, which is not normalised; `correction = exp(old max - new max)`,
+        which is 0 where the old state was empty; and the new state.
+    """
+    op, context = "softmax_step", context_of(stream)
+    x = check.real(op, "scores", scores)
+    shape, causal = x.shape, False
+    if not shape:
+        raise ValueError(f"[{op}] scores must have a last axis of columns, got shape ().")
+    if dtype is not None:
+        check.result_dtype(op, dtype, x.dtype)
+    if mask is not None:
+        with mx.stream(context.stream):
+            mask, causal = check.mask(op, mask, shape)
+    fields = _fields(op, "state", (-math.inf, 0.0) if state is None else state)
+    arrays = [x, *_checked(op, context, fields, shape[:-1]), *([] if mask is None else [mask])]
+    options = check.scoring(op, scale, softcap, causal), None if mask is None else mask.dtype, dtype
+    p, correction, *new = cached(Replay, shape, _step_plan, context, x.dtype, *options).run(*arrays)
+    return p, correction, SoftmaxState(*new)
+
+
+def _step_reference(arrays: Arrays, scoring: Scoring, dtype: mx.Dtype) -> Arrays:
+    x, old_max, old_sum, *mask = arrays
+    z = scored(x, mask[0] if mask else None, scoring)
+    old = _seen(old_max, old_sum)
+    # A tile that shows nothing, or NaN, sends no gradient through its maximum.
+    tile = mx.squeeze(largest(z, (-1,)), -1)
+    tile = mx.where(tile > -math.inf, tile, -math.inf)
+    new_max = finite(mx.where(old > tile, old, tile))
+    p, correction = mx.exp(z - mx.expand_dims(new_max, -1)), mx.exp(old - new_max)
+    total = widen(old_sum) * correction + mx.sum(p, -1)
+    state = (correction, _seen(new_max, total), total)
+    return [p.astype(dtype), *(array.astype(mx.float32) for array in state)]
+
+
+def _step_plan(
+    rank: int,
+    context: Context,
+    x_dtype: mx.Dtype,
+    scoring: Scoring,
+    mask_dtype: mx.Dtype | None,
+    wanted: mx.Dtype | None,
+) -> Plan:
+    promoted, dtype = check.promoted(x_dtype), check.result_dtype("softmax_step", wanted, x_dtype)
+    inputs = {"x": promoted, "old_max": mx.float32, "old_sum": mx.float32}
+    inputs |= {} if mask_dtype is None else {"mask": mask_dtype}
+    reference = on_stream(context.stream, lambda arrays: _step_reference(arrays, scoring, dtype))
+    if not context.has_kernels(dtype, *(t for t in inputs.values() if t != mx.bool_)):
+        return Plan(lambda *arrays: reference(list(arrays)), only_kernels=False)
+
+    def for_each_row(*names: str) -> list[Output]:
+        return [Output(name, mx.float32) for name in names]
+
+    outputs = [Output("out", dtype), *for_each_row("correction", "new_max", "new_sum")]
+    forward = RowKernel(context, _STEP, inputs, outputs, scoring)
+
+    def backward(result: mx.Dtype, of_mask: bool) -> RowKernel:
+        cotangents = {f"{name}_cotangent": mx.float32 for name in ("correction", "max", "sum")}
+        gradients = [Output("out", result), *for_each_row("old_max_gradient", "old_sum_gradient")]
+        op = _STEP_BACKWARD._replace(of_mask=of_mask)
+        return RowKernel(context, op, inputs | {"y": dtype} | cotangents, gradients, scoring)
+
+    of_x = backward(promoted, False)
+    pullbacks = [Pullback((0, 1, 2), lambda arrays, g, _: of_x(arrays + g))]
+    if mask_dtype is not None and mask_dtype != mx.bool_:
+        of_z = backward(mx.float32, True)
+        pullbacks.append(Pullback((3,), lambda a, g, _: [sum_to(of_z(a + g)[0], a[3])]))
+    kernels = differentiable(context.stream, forward, reference, pullbacks)
+
+    def run(x: mx.array, *rest: mx.array) -> Arrays:
+        arrays = [x.astype(promoted, stream=context.stream), *rest]
+        return (kernels if x.size else reference)(arrays)
+
+    return Plan(run, only_kernels=True)
+
+
+def merge_states(
+    a: SoftmaxState, b: SoftmaxState, *, stream: StreamOrDevice = None
+) -> SoftmaxState:
+    """The state of a softmax that has seen the columns of both `a` and `b`.
+
+    Args:
+        a: One state.
+        b: Another of the same shape.
+        stream: The stream or device to run on.
+    """
+    op, context = "merge_states", context_of(stream)
+    fields = _fields(op, "a", a) | _fields(op, "b", b)
+    shape = next((field.shape for field in fields.values() if hasattr(field, "shape")), ())
+    return SoftmaxState(*cached(_merge_plan, context)(_checked(op, context, fields, shape)))
+
+
+def _merge_reference(arrays: Arrays) -> Arrays:
+    max_a, sum_a, max_b, sum_b = arrays
+    a, b = _seen(max_a, sum_a), _seen(max_b, sum_b)
+    new_max = mx.where(a > b, a, b)
+    shift = finite(new_max)
+    total = widen(sum_a) * mx.exp(a - shift) + widen(sum_b) * mx.exp(b - shift)
+    return [new_max.astype(mx.float32), total.astype(mx.float32)]
+
+
+_STATES = ("max_a", "sum_a", "max_b", "sum_b")
+_CORRECTIONS = """
+const float a = sum_a == 0.0f ? -INFINITY : max_a, b = sum_b == 0.0f ? -INFINITY : max_b;
+const float new_max = a > b ? a : b;
+const float correction_a = sum_a == 0.0f ? 0.0f : exp(a - new_max);
+const float correction_b = sum_b == 0.0f ? 0.0f : exp(b - new_max);
+const float sum = sum_a * correction_a + sum_b * correction_b;
+"""
+_MERGE = Formula("merge_states", _STATES, ("new_max", "sum"), _CORRECTIONS)
+_MERGE_BACKWARD = Formula(
+    "merge_states_backward",
+    (*_STATES, "max_cotangent", "sum_cotangent"),
+    (
+        "sum_cotangent * sum_a * correction_a + (a > b ? to_max : 0.0f)",
+        "sum_cotangent * correction_a",
+        "sum_cotangent * sum_b * correction_b + (a > b ? 0.0f : to_max)",
+        "sum_cotangent * correction_b",
+    ),
+    _CORRECTIONS + "const float to_max = sum == 0.0f ? 0.0f : max_cotangent - sum_cotangent * sum;",
+)
+
+
+def _merge_plan(context: Context) -> Function:
+    if not context.has_kernels():
+        return on_stream(context.stream, _merge_reference)
+    forward, backward = (MapKernel(context, f, mx.float32) for f in (_MERGE, _MERGE_BACKWARD))
+    pullback = Pullback((0, 1, 2, 3), lambda arrays, g, _: backward(arrays + g))
+    return differentiable(context.stream, forward, _merge_reference, [pullback])

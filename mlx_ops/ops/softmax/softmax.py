@@ -1,0 +1,288 @@
+"""`softmax`, `log_softmax` and `logsumexp`. Their kernels are in `kernels/softmax/`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_ops.ops import checks as check
+from mlx_ops.ops.checks import Mask
+from mlx_ops.ops.scores import finite, largest, max_and_sum, scores, sum_to, visible, widen
+from mlx_ops.ops.softmax.axes import as_strided_rows, moved_to_the_end
+from mlx_ops.runtime.autodiff import Function, Pullback, differentiable, on_stream
+from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
+from mlx_ops.runtime.cache import Plan, Replay, cached
+from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.row_program import RowOp, Scoring
+from mlx_ops.runtime.rows import LAST, STRIDED, Axes, Output, RowKernel
+
+Axis = int | Sequence[int] | None
+
+_SINKS = ("sinks", "sinks_gradient")
+_FORWARD = {
+    "softmax": RowOp("softmax", "softmax/softmax.h", "Softmax<Config>", optional=_SINKS),
+    "log_softmax": RowOp("log_softmax", "softmax/log_softmax.h", "LogSoftmax<Config>"),
+    "logsumexp": RowOp("logsumexp", "softmax/logsumexp.h", "Logsumexp<Config>"),
+}
+_BACKWARD = {
+    "softmax": RowOp("softmax_backward", "softmax/softmax.h", "SoftmaxBackward<Config>", 3, _SINKS),
+    "log_softmax": RowOp(
+        "log_softmax_backward", "softmax/log_softmax.h", "LogSoftmaxBackward<Config>", floats=3
+    ),
+    "logsumexp": RowOp(
+        "logsumexp_backward", "softmax/logsumexp.h", "LogsumexpBackward<Config>", floats=0
+    ),
+}
+
+
+def softmax(
+    a: mx.array,
+    /,
+    axis: Axis = None,
+    *,
+    precise: bool = False,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    mask: Mask = None,
+    sinks: mx.array | None = None,
+    dtype: mx.Dtype | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """`exp(z) / sum(exp(z))`, where `z` is `a` scaled, then capped, then masked.
+
+    Args:
+        a: The scores.
+        axis: The axis or axes to normalise over; all of them by default.
+        precise: Has no effect. The arithmetic is always at least float32.
+        scale: Multiplies the scores.
+        softcap: Bounds them by `softcap * tanh(z / softcap)`.
+        mask: A bool array (True keeps) or a float array (added) that broadcasts to `a`, or
+            `"causal"`: on `(..., L, S)`, query `i` sees key `j` when `j <= i + S - L`.
+            A row with nothing left gives zeros. The sum with a float mask is rounded to float32.
+        sinks: One more logit for each row, in the denominator only, neither scaled nor capped.
+            Broadcasts to `a.shape[:-1]`.
+        dtype: The type of the result; by default that of `a`.
+        stream: The stream or device to run on.
+
+    Returns:
+        The probabilities, in the shape of `a`.
+    """
+    return normalize("softmax", context_of(stream), a, axis, scale, softcap, mask, sinks, dtype)
+
+
+def log_softmax(
+    x: mx.array,
+    axis: Axis = -1,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    mask: Mask = None,
+    dtype: mx.Dtype | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """`z - logsumexp(z)`, without the cancellation of computing it that way.
+
+    Takes the arguments of `softmax`, but normalises over the last axis by default.
+
+    Returns:
+        The log-probabilities, in the shape of `x`; -inf where a mask hides.
+    """
+    return normalize("log_softmax", context_of(stream), x, axis, scale, softcap, mask, None, dtype)
+
+
+def logsumexp(
+    a: mx.array,
+    /,
+    axis: Axis = None,
+    keepdims: bool = False,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    mask: Mask = None,
+    dtype: mx.Dtype | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """`log(sum(exp(z)))`, where `z` is `a` scaled, then capped, then masked.
+
+    Takes the arguments of `softmax`, and `keepdims` to keep the reduced axes with size 1.
+
+    Returns:
+        One value for each row; -inf for a row that is empty or wholly masked.
+    """
+    context = context_of(stream)
+    result = normalize("logsumexp", context, a, axis, scale, softcap, mask, None, dtype)
+    if not keepdims:
+        return result
+    rank = check.array("logsumexp", "the input", a).ndim
+    axes = check.axes("logsumexp", axis, rank)
+    return mx.expand_dims(result, list(axes), stream=context.stream)
+
+
+def normalize(
+    op: str,
+    context: Context,
+    x: mx.array,
+    axis: Axis,
+    scale: float,
+    softcap: float | None,
+    mask: Mask,
+    sinks: mx.array | None,
+    dtype: mx.Dtype | None,
+) -> mx.array:
+    """Check the arguments of one of the three ops, and run it.
+
+    Python is much of a small call's time. So this checks only that the options can be a cache key,
+    and leaves their values to `_plan`, which runs once for each.
+    """
+    if type(x) is not mx.array:
+        x = check.array(op, "the input", x)
+    if type(scale) is not float or softcap is not None:
+        scale, softcap, _ = check.scoring(op, scale, softcap)
+    if type(axis) is not int and axis is not None:
+        axis = check.axes(op, axis, x.ndim)
+    if dtype is not None:
+        check.result_dtype(op, dtype, x.dtype)
+    result: mx.array
+    if mask is None and sinks is None:
+        replay = cached(Replay, x.shape, _plan, context, op, x.dtype, axis, scale, softcap, dtype)
+        result = replay.run(x)
+        return result
+
+    with mx.stream(context.stream):
+        mask, causal = check.mask(op, mask, x.shape)
+        arrays, mask_dtype = ([x], None) if mask is None else ([x, mask], mask.dtype)
+        if sinks is not None:
+            sinks = check.real(op, "sinks", sinks)
+            check.broadcasts(op, "sinks", sinks.shape, "one value a row", x.shape[:-1])
+            wide = mx.float64 if x.dtype == mx.float64 else mx.float32
+            arrays.append(mx.broadcast_to(sinks.astype(wide), x.shape[:-1]))
+    options = (x.dtype, axis, scale, softcap, dtype, causal, mask_dtype, sinks is not None)
+    result = cached(Replay, x.shape, _plan, context, op, *options).run(*arrays)
+    return result
+
+
+def _plan(
+    rank: int,
+    context: Context,
+    op: str,
+    x_dtype: mx.Dtype,
+    axis: Any,
+    scale: float,
+    cap: float | None,
+    dtype: mx.Dtype | None,
+    causal: bool = False,
+    mask_dtype: mx.Dtype | None = None,
+    sinks: bool = False,
+) -> Plan:
+    scoring = check.scoring(op, scale, cap, causal)
+    axes = tuple(each - rank for each in check.axes(op, axis, rank))
+    if (causal or sinks) and axes != LAST:
+        what = "sinks need" if sinks else 'a "causal" mask needs'
+        raise ValueError(f"[{op}] {what} axis=-1, got axis={axis} for {rank} dimensions.")
+    promoted, stream = check.promoted(x_dtype), context.stream
+    inputs = {"x": promoted} | ({} if mask_dtype is None else {"mask": mask_dtype})
+    inputs |= {"sinks": mx.float32} if sinks else {}
+    task = _Normalization(op, scoring, inputs, check.result_dtype(op, dtype, x_dtype), axes)
+
+    reference = on_stream(stream, task.reference)
+    if not context.has_kernels(task.dtype, *(t for t in inputs.values() if t != mx.bool_)):
+        return Plan(lambda *arrays: reference(list(arrays))[0], only_kernels=False)
+    kernels, convert = task.along_any_axes(context, rank), promoted != x_dtype
+
+    def run(x: mx.array, *rest: mx.array) -> mx.array:
+        if convert:
+            x = x.astype(promoted, stream=stream)
+        return (kernels if x.size else reference)([x, *rest])[0]
+
+    return Plan(run, only_kernels=True)
+
+
+class _Normalization(NamedTuple):
+    """One of the three ops with its options fixed. Its inputs are `x`, then any mask and sinks."""
+
+    op: str
+    scoring: Scoring
+    inputs: dict[str, mx.Dtype]
+    dtype: mx.Dtype
+    axes: Axes  # counted from the end
+
+    def reference(self, arrays: Arrays) -> Arrays:
+        """The definition, in plain MLX."""
+        named = dict(zip(self.inputs, arrays, strict=True))
+        x, mask = named["x"], named.get("mask")
+        masked = mask is not None or self.scoring.causal
+        z = scores(x, mask, self.scoring)
+        if self.op == "softmax":
+            return [_softmax(z, self.axes, named.get("sinks"), masked).astype(self.dtype)]
+
+        row_max, total = max_and_sum(z, self.axes)
+        log_total = mx.log(mx.where(total == 0, 1, total) if masked else total)
+        result = row_max + log_total if self.op == "logsumexp" else (z - row_max) - log_total
+        if masked:
+            result = mx.where(total == 0, -math.inf, result)
+        if self.op == "logsumexp":
+            result = mx.squeeze(result, self.axes)
+        elif (keep := visible(x, mask, self.scoring)) is not None:
+            result = mx.where(keep, result, -math.inf)  # A constant's cotangent goes nowhere.
+        return [result.astype(self.dtype)]
+
+    def forward(self, context: Context) -> RowKernel:
+        """The kernel. logsumexp's also saves each row's max and sum."""
+        outputs = [Output("out", self.dtype)]
+        if self.op == "logsumexp":
+            outputs = [Output("logsumexp", self.dtype), Output("state", mx.float32, (2,))]
+        return RowKernel(context, _FORWARD[self.op], self.inputs, outputs, self.scoring, self.axes)
+
+    def pullbacks(self, context: Context) -> list[Pullback]:
+        """The VJP: one kernel for `x` and the sinks, and another for an added mask."""
+        inputs = self.inputs | {"y": self.dtype}
+        if self.op == "logsumexp":
+            inputs = self.inputs | {"cotangent": self.dtype, "state": mx.float32}
+        sinks = [Output("sinks_gradient", mx.float32)] * ("sinks" in inputs)
+
+        def kernel(dtype: mx.Dtype, of_mask: bool) -> RowKernel:
+            op, outputs = _BACKWARD[self.op]._replace(of_mask=of_mask), [Output("out", dtype)]
+            return RowKernel(context, op, inputs, outputs + sinks, self.scoring, self.axes)
+
+        of_x = kernel(inputs["x"], False)
+        of = (0, len(self.inputs) - 1) if sinks else (0,)
+        found = [Pullback(of, lambda arrays, g, saved: of_x(arrays + g + saved))]
+        if "mask" in inputs and inputs["mask"] != mx.bool_:
+            of_z = kernel(mx.float32, True)
+            found.append(Pullback((1,), lambda a, g, saved: [sum_to(of_z(a + g + saved)[0], a[1])]))
+        return found
+
+    def with_rules(self, context: Context) -> Function:
+        forward, pullbacks = self.forward(context), self.pullbacks(context)
+        saved = int(self.op == "logsumexp")
+        return differentiable(context.stream, forward, self.reference, pullbacks, saved=saved)
+
+    def along_any_axes(self, context: Context, rank: int) -> Function:
+        """The kernels, which take rows along the last axes or the last but one, for `axes`."""
+        last, reduces = tuple(range(-max(len(self.axes), 1), 0)), self.op == "logsumexp"
+        at_the_end = self._replace(axes=last).with_rules(context)
+        if self.axes == last:
+            return at_the_end
+        function = moved_to_the_end(at_the_end, self.axes, rank, reduces)
+        adjacent = bool(self.axes) and self.axes[-1] - self.axes[0] == len(self.axes) - 1
+        if adjacent and "mask" not in self.inputs:
+            strided = self._replace(axes=STRIDED)
+            suits, in_place = strided.forward(context).suits, strided.with_rules(context)
+            function = as_strided_rows(in_place, suits, function, self.axes, reduces)
+        return on_stream(context.stream, function)
+
+
+def _softmax(z: mx.array, axes: Axes, sinks: mx.array | None, masked: bool) -> mx.array:
+    row_max = largest(z, axes)
+    if sinks is not None:
+        sinks = mx.expand_dims(widen(sinks), -1)
+        row_max = mx.maximum(row_max, sinks)
+    row_max = mx.stop_gradient(finite(row_max))
+    e = mx.exp(z - row_max)
+    total = mx.sum(e, axes, keepdims=True)
+    if sinks is not None:
+        total = total + mx.exp(sinks - row_max)
+    if masked:
+        total = mx.where(total == 0, 1, total)
+    return e / mx.where(total == math.inf, math.nan, total)

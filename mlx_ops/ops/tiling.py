@@ -1,0 +1,33 @@
+"""Helpers for ops that work through a large product a tile at a time."""
+
+import mlx.core as mx
+
+from mlx_ops.runtime.backends import Context
+
+
+def tile_elements(context: Context, on_gpu: int) -> int:
+    """How large a tile may be. The reference makes a dozen float64 arrays of each."""
+    return on_gpu if context.has_kernels() else min(on_gpu, 1 << 22)
+
+
+def blocks(size: int, most: int, multiple: int = 1) -> list[slice]:
+    """Cut `range(size)` into the fewest even pieces of about `most`, at multiples of `multiple`."""
+    count = -(-size // most)
+    step = -(-size // (count * multiple)) * multiple
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def _add(total: mx.array, part: mx.array) -> mx.array:
+    return total + part.astype(total.dtype)
+
+
+_fused_add = mx.compile(_add, shapeless=True)
+
+
+def accumulate(total: mx.array | None, part: mx.array, *, only: bool = False) -> mx.array:
+    """Add `part` to a running total of at least float32. The `only` part needs no widening."""
+    if total is None:
+        return part if only else part.astype(mx.result_type(part.dtype, mx.float32))
+    # On the CPU, fusing would start a C++ compiler.
+    fused: mx.array = (_fused_add if mx.default_device().type == mx.gpu else _add)(total, part)
+    return fused

@@ -1,0 +1,1 @@
+"""How a kernel gets run: backends, launches, caches, tuning and derivative rules."""

@@ -1,0 +1,152 @@
+"""Gives kernels every MLX transform.
+
+First-order VJPs are kernels and `vmap` runs the kernels again. JVPs and higher derivatives
+come from the op's definition in plain MLX.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_ops.runtime.launch import Arrays
+
+Function = Callable[[Arrays], Arrays]
+Batching = Callable[[Function, Arrays], Arrays]
+
+
+class Pullback(NamedTuple):
+    """`run(inputs, cotangents, outputs)` gives the gradients of the inputs numbered `of`.
+
+    MLX evaluates all of one pullback's results or none, so a gradient that is seldom wanted
+    should have its own.
+    """
+
+    of: tuple[int, ...]
+    run: Callable[[Arrays, Arrays, Arrays], Arrays]
+
+
+def all_at_once(function: Function, batches: Arrays) -> Arrays:
+    """Batching for a function that takes any leading axes."""
+    return function(batches)
+
+
+def one_by_one(function: Function, batches: Arrays) -> Arrays:
+    """Batching for a function of fixed rank."""
+    results = [function([batch[i] for batch in batches]) for i in range(batches[0].shape[0])]
+    return [mx.stack(list(each)) for each in zip(*results, strict=True)]
+
+
+def on_stream(stream: mx.Stream, function: Function) -> Function:
+    """`function`, with its MLX ops on `stream`."""
+
+    def run(arrays: Arrays) -> Arrays:
+        with mx.stream(stream):
+            return function(arrays)
+
+    return run
+
+
+def _partial(function: Function, inputs: Arrays, of: Sequence[int]) -> Callable[..., Arrays]:
+    def of_some(*some: mx.array) -> Arrays:
+        replaced = dict(zip(of, some, strict=True))
+        return function([replaced.get(k, array) for k, array in enumerate(inputs)])
+
+    return of_some
+
+
+def pull_back(function: Function, inputs: Arrays, cotangents: Arrays, of: Sequence[int]) -> Arrays:
+    """The gradients of the inputs numbered `of`, by MLX's own rules."""
+    return mx.vjp(_partial(function, inputs, of), [inputs[k] for k in of], cotangents)[1]
+
+
+def _as_kernel(
+    stream: mx.Stream,
+    pullback: Pullback,
+    reference: Function,
+    sizes: tuple[int, int],
+    batching: Batching,
+) -> Function:
+    """A pullback as a function of inputs + cotangents + outputs that can itself be transformed."""
+    inputs, cotangents = slice(sizes[0]), slice(sizes[0], sum(sizes))
+    return differentiable(
+        stream,
+        lambda arrays: pullback.run(arrays[inputs], arrays[cotangents], arrays[sum(sizes) :]),
+        lambda arrays: pull_back(reference, arrays[inputs], arrays[cotangents], pullback.of),
+        batching=batching,
+    )
+
+
+def differentiable(
+    stream: mx.Stream,
+    forward: Function,
+    reference: Function,
+    pullbacks: Sequence[Pullback] | None = None,
+    *,
+    saved: int = 0,
+    batching: Batching = all_at_once,
+) -> Function:
+    """Attach derivative and batching rules to `forward`.
+
+    Args:
+        stream: Where the rules run.
+        forward: Launches the kernels.
+        reference: The same function in plain MLX, less the saved outputs.
+        pullbacks: The VJP. An input that none covers has zero gradient. If None, the VJP too
+            comes from `reference`.
+        saved: How many of the last outputs are only for the pullbacks.
+        batching: How to run on arrays with a new first axis.
+    """
+    function: Any = mx.custom_function(forward)
+
+    def vjp(inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        found: dict[int, mx.array] = {}
+        with mx.stream(stream):
+            pairs = zip(cotangents, outputs[: len(outputs) - saved], strict=False)
+            cotangents = [cotangent.astype(output.dtype) for cotangent, output in pairs]
+            if pullbacks is None:
+                floats = [k for k, a in enumerate(inputs) if mx.issubdtype(a.dtype, mx.floating)]
+                found.update(
+                    zip(floats, pull_back(reference, inputs, cotangents, floats), strict=True)
+                )
+            for pullback in pullbacks or ():
+                run = _as_kernel(
+                    stream, pullback, reference, (len(inputs), len(cotangents)), batching
+                )
+                kept = outputs[len(cotangents) :]
+                found.update(zip(pullback.of, run(inputs + cotangents + kept), strict=True))
+            return [found[k] if k in found else mx.zeros_like(a) for k, a in enumerate(inputs)]
+
+    def jvp(inputs: Arrays, tangents: list[mx.array | None]) -> Arrays:
+        varying = {
+            k: tangent
+            for k, tangent in enumerate(tangents)
+            if tangent is not None and mx.issubdtype(inputs[k].dtype, mx.floating)
+        }
+        with mx.stream(stream):
+            zeros = [mx.zeros_like(output) for output in forward(inputs)]
+            if not varying:
+                return zeros
+            of_varying = _partial(reference, inputs, list(varying))
+            found = mx.jvp(of_varying, [inputs[k] for k in varying], list(varying.values()))[1]
+            return found + zeros[len(found) :]
+
+    def vmap(inputs: Arrays, axes: list[int | None]) -> tuple[Arrays, list[int]]:
+        pairs = list(zip(inputs, axes, strict=True))
+        size = next(array.shape[axis] for array, axis in pairs if axis is not None)
+        with mx.stream(stream):
+            batches = [
+                mx.broadcast_to(array, (size, *array.shape))
+                if axis is None
+                else mx.moveaxis(array, axis, 0)
+                for array, axis in pairs
+            ]
+            # Through `function`, not `forward`, or a gradient of this would lose the rules.
+            outputs = batching(function, batches)
+        return outputs, [0] * len(outputs)
+
+    function.vjp(vjp)
+    function.jvp(jvp)
+    function.vmap(vmap)
+    result: Function = function
+    return result

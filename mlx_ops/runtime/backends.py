@@ -1,0 +1,114 @@
+"""Which backend runs a call, and on which stream."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import TypeAlias
+
+import mlx.core as mx
+
+StreamOrDevice: TypeAlias = "mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None"
+
+BACKENDS = ("metal", "cuda", "reference")
+KERNEL_FLOATS = (mx.float32, mx.bfloat16, mx.float16)
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """A backend and a stream. There is one object for each pair, so it serves as a cache key.
+
+    Derivative rules run after the call has returned, perhaps under other defaults, and
+    so hold on to the context of their forward pass.
+    """
+
+    backend: str
+    stream: mx.Stream
+    chosen: bool  # by the user, rather than from the device
+
+    def has_kernels(self, *dtypes: mx.Dtype) -> bool:
+        """Whether floats of these types go to a kernel rather than to the reference."""
+        return self.backend != "reference" and all(dtype in KERNEL_FLOATS for dtype in dtypes)
+
+    @property
+    def exporting(self) -> bool:
+        """Whether the user asked for nothing but MLX's own ops, as an export needs."""
+        return self.chosen and self.backend == "reference"
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.choice = os.environ.get("MLX_OPS_BACKEND") or None
+        self.contexts: list[tuple[str | None, mx.Stream, Context]] = []
+
+
+_state = _ThreadState()
+
+
+@cache
+def _gpu_backend() -> str | None:
+    return "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
+
+
+def _device_backend(device: mx.Device) -> str:
+    return (device.type == mx.gpu and _gpu_backend()) or "reference"
+
+
+def _check_choice(source: str, name: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"[{source}] backend must be one of {BACKENDS}, got {name!r}.")
+    if name not in ("reference", _gpu_backend()):
+        raise ValueError(f"[{source}] the {name} backend is not available on this machine.")
+
+
+def _new_context(choice: str | None, stream: mx.Stream) -> Context:
+    native = _device_backend(stream.device)
+    if choice is not None:
+        _check_choice("MLX_OPS_BACKEND", choice)
+        if choice not in ("reference", native):
+            raise ValueError(f"[mlx_ops] the {choice} backend cannot run on {stream.device}.")
+    return Context(choice or native, stream, choice is not None)
+
+
+def context_of(stream: StreamOrDevice) -> Context:
+    """The context of a call with this `stream=` argument."""
+    if stream is not None:
+        with mx.stream(stream):
+            return context_of(None)
+    current, choice = mx.default_stream(mx.default_device()), _state.choice
+    # Streams compare by value but hash by identity, hence a list.
+    for known_choice, known_stream, context in _state.contexts:
+        if known_choice == choice and known_stream == current:
+            return context
+    context = _new_context(choice, current)
+    _state.contexts.append((choice, current, context))
+    return context
+
+
+def backend(*, stream: StreamOrDevice = None) -> str:
+    """Name the backend in force: `"metal"`, `"cuda"` or `"reference"`.
+
+    Args:
+        stream: Ask about this stream or device instead of the default one.
+    """
+    return context_of(stream).backend
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's calls on one backend, overriding the device and `MLX_OPS_BACKEND`.
+
+    Args:
+        name: `"reference"` for plain MLX ops on any device, `"metal"` or `"cuda"`.
+
+    Raises:
+        ValueError: The backend is unknown or is not available on this machine.
+    """
+    _check_choice("use_backend", name)
+    previous, _state.choice = _state.choice, name
+    try:
+        yield
+    finally:
+        _state.choice = previous

@@ -1,0 +1,84 @@
+"""All that relies on how MLX works inside, rather than on what it documents.
+
+`tests/runtime/test_internals.py` checks each assumption, and `pyproject.toml` admits only the MLX
+releases for which they were checked.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_ops.runtime import launch
+from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.launch import Arrays, Program, after
+
+_BUFFERS_IN_FLIGHT = 11
+_MENTIONS = 32
+
+
+def _end_buffer_program() -> Program:
+    inputs = tuple(f"in{k}" for k in range(_MENTIONS))
+    return Program("end_buffer", (), "", "args.token[0] = 0;\n", inputs, ("token",))
+
+
+class Pacer:
+    """Puts the tiles of a tiled op in order, and lets each be freed before many more are made.
+
+    MLX frees an op's inputs only when the command buffer that holds the op has finished, and it
+    encodes up to 11 buffers ahead of the GPU. On Metal any large op ends its buffer, so few tiles
+    are alive at a time. On CUDA a buffer may take inputs of 2^30 elements, and 11 of those are
+    more than the array that tiling is meant to avoid. So there we end buffers early, with a kernel
+    that does nothing but name a tile as its input many times over.
+    """
+
+    def __init__(self, context: Context, allowance: float, *start: mx.array) -> None:
+        """Start tiles that may hold about `allowance` bytes. The first waits for `start`."""
+        self._context, self._allowance = context, allowance
+        self._previous = list(start)
+        self._buffers_due = 0.0
+
+    def wait(self, array: mx.array) -> mx.array:
+        """`array`, but not to be used until the tile before is finished."""
+        return after(array, self._previous) if self._previous else array
+
+    def finish(self, results: Arrays, tile: mx.array, scratch: int) -> None:
+        """End a tile that took `scratch` bytes, `tile` among them, to give `results`."""
+        self._previous = list(results)
+        if self._context.backend != "cuda":
+            return
+        self._buffers_due += _BUFFERS_IN_FLIGHT * min(scratch / self._allowance, 1)
+        mentions = [after(tile, results)] * _MENTIONS
+        while self._buffers_due >= 1:
+            self._buffers_due -= 1
+            self._previous += launch.kernel("cuda", _end_buffer_program)(
+                inputs=mentions,
+                output_shapes=[(1,)],
+                output_dtypes=[mx.uint32],
+                grid=(1, 1, 1),
+                threadgroup=(1, 1, 1),
+                stream=self._context.stream,
+            )
+
+
+def watch_gradients(
+    arrays: Arrays, function: Callable[[Arrays], mx.array], on_wanted: Callable[[], None]
+) -> mx.array:
+    """`function(arrays)`. If their gradients are wanted, `on_wanted` runs before its VJP does.
+
+    MLX does not tell a custom VJP which gradients are wanted. But it runs only the VJPs that lead
+    to one, and it runs them in the reverse of the order in which it found the ops. So a zero that
+    depends on `arrays` is added to the result last, and its VJP gives the signal.
+    """
+
+    def signal(_: Any, cotangent: mx.array, __: Any) -> mx.array:
+        on_wanted()
+        return cotangent
+
+    with_zero: Any = mx.custom_function(lambda arrays: [*arrays, mx.array(0.0)])
+    with_zero.vjp(lambda _, cotangents, __: cotangents[:-1])
+    probe: Any = mx.custom_function(lambda zero: zero)
+    probe.vjp(signal)
+    *watched, zero = with_zero(arrays)
+    result: mx.array = function(watched) + probe(zero)
+    return result

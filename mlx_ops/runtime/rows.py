@@ -1,0 +1,205 @@
+"""Launches row ops."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_ops.runtime import launch, launch_config
+from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.launch import MAX_RANK, TYPE_NAMES, Arrays, Settings, Shape
+from mlx_ops.runtime.launch_config import LaunchConfig
+from mlx_ops.runtime.row_program import RowOp, Scoring, Signature, row_program, tag_program
+from mlx_ops.runtime.tuning import Tiers, tuning_for
+
+Axes = tuple[int, ...]
+
+LAST, STRIDED = (-1,), (-2,)
+_FULL_SIZE = ("x", "y", "mask", "out")
+
+
+class Output(NamedTuple):
+    """`out` has the shape of `x`. Any other has a value of shape `each` for every row."""
+
+    name: str
+    dtype: mx.Dtype
+    each: Shape = ()
+
+
+class RowKernel:
+    """A row op with its options and types fixed, for arrays of any shape that is not empty.
+
+    Args:
+        context: Where it runs.
+        op: The op.
+        inputs: The names and types of the arrays that it is called with, `x` first. `y` has the
+            shape of `x`, `mask` has its rank and broadcasts to it, and the rest have values for
+            each row.
+        outputs: What it returns.
+        scoring: Its first step.
+        axes: Those of a row, counted from the end: the last few, or `STRIDED`.
+        **settings: Run-time values for the op.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        op: RowOp,
+        inputs: Mapping[str, mx.Dtype],
+        outputs: list[Output],
+        scoring: Scoring,
+        axes: Axes = LAST,
+        **settings: float,
+    ) -> None:
+        dtypes = {**inputs, **{output.name: output.dtype for output in outputs}}
+        itemsize = max(dtype.size for name, dtype in dtypes.items() if name in _FULL_SIZE)
+        cap = scoring.cap or 1.0
+        self._settings = Settings(scale=scoring.scale, cap=cap, inverse_cap=1 / cap, **settings)
+        self._signature = Signature(
+            op,
+            tuple((name, TYPE_NAMES[dtype]) for name, dtype in inputs.items()),
+            tuple((output.name, TYPE_NAMES[output.dtype]) for output in outputs),
+            self._settings.fields,
+            scoring.cap is not None,
+            scoring.causal,
+            pack=16 // itemsize,
+        )
+        self._context, self._axes, self._masked = context, axes, "mask" in inputs
+        self._each = [None if output.name == "out" else output.each for output in outputs]
+        self._dtypes = [output.dtype for output in outputs]
+        self._table = tuning_for(context.backend, itemsize)
+        self._tiers = self._tiers_for(dtypes)
+
+    def _tiers_for(self, arrays: Mapping[str, mx.Dtype]) -> Tiers:
+        table, signature = self._table, self._signature
+        if not signature.op.floats:
+            return table.map
+        if "out" not in arrays:
+            return table.reduce
+        if "y" not in arrays:
+            return table.forward
+        masked = signature.capped or signature.causal or self._masked
+        return table.masked_backward if masked else table.backward
+
+    def suits(self, outer: int, length: int, inner: int) -> bool:
+        """Whether rows along a middle axis should be `STRIDED`, rather than moved to the end."""
+        pack = self._signature.pack
+        return launch_config.suits_strided_rows(self._table, outer, length, inner, pack)
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        shape, size = arrays[0].shape, arrays[0].size
+        row_axes, pack = len(self._axes), self._signature.pack
+        if self._axes == STRIDED:
+            rows_shape, columns, inner = shape[:-2] + shape[-1:], shape[-2], shape[-1]
+            outer = size // (columns * inner)
+            config = launch_config.for_strided_rows(self._table, outer, columns, inner, pack)
+            size += config.height * config.tier.values * inner  # A last tile may reach this far.
+        else:
+            rows_shape, columns = shape[:-row_axes], math.prod(shape[-row_axes:])
+            tier = launch_config.choose_tier(self._table, self._tiers, size // columns, columns)
+            config = launch_config.for_rows(tier, size // columns, columns, pack)
+        if self._masked or not rows_shape or len(shape) > MAX_RANK:
+            arrays, row_axes = self._adapted(arrays, columns)
+        shapes = [shape if each is None else rows_shape + each for each in self._each]
+        variant = row_axes, size >= launch.LARGE_ARRAY, columns >= launch.LARGE_ARRAY
+
+        schedule, reduces = config.tier.schedule, self._signature.op.floats
+        if schedule == "cooperative":
+            return self._cooperatively(config, variant, arrays, shapes)
+        if schedule == "split" and reduces:
+            return self._in_two_launches(config, variant, arrays, shapes)
+        if schedule == "split":
+            entry = "map_splits"
+        elif schedule == "strided":
+            entry = "reduce_strided" if reduces else "map_strided"
+        else:
+            entry = "reduce_rows" if reduces else "map_rows"
+        return self._launch(entry, config, variant, arrays, shapes, self._dtypes)
+
+    def _launch(
+        self,
+        entry: str,
+        config: LaunchConfig,
+        variant: tuple[int, bool, bool],
+        arrays: Arrays,
+        shapes: list[Shape],
+        dtypes: list[mx.Dtype],
+    ) -> Arrays:
+        tier, width, height, groups, splits, looped = config
+        if tier.splits > 1:
+            grid = launch.split_grid(groups, splits, width)
+        else:
+            grid = launch.linear_grid(groups, width, height)
+        backend, signature = self._context.backend, self._signature
+        return launch.kernel(backend, row_program, signature, entry, tier, looped, *variant)(
+            inputs=[*arrays, self._settings.array],
+            output_shapes=shapes,
+            output_dtypes=dtypes,
+            grid=grid,
+            threadgroup=(width, height, 1),
+            stream=self._context.stream,
+        )
+
+    def _in_two_launches(
+        self,
+        config: LaunchConfig,
+        variant: tuple[int, bool, bool],
+        arrays: Arrays,
+        shapes: list[Shape],
+    ) -> Arrays:
+        partials = (config.groups, config.splits, self._signature.op.floats)
+        workspace = self._launch("reduce_splits", config, variant, arrays, [partials], [mx.float32])
+        if None not in self._each:
+            config = config._replace(splits=1)
+        arrays = arrays + workspace
+        return self._launch("merge_splits", config, variant, arrays, shapes, self._dtypes)
+
+    def _cooperatively(
+        self,
+        config: LaunchConfig,
+        variant: tuple[int, bool, bool],
+        arrays: Arrays,
+        shapes: list[Shape],
+    ) -> Arrays:
+        """One launch whose splits exchange their partials, after a small one that makes its tag.
+
+        Thread-block clusters would need no tag, but MLX reuses CUDA graphs without regard to
+        a custom kernel's cluster size, which corrupts whichever kernel takes its place next.
+        """
+        # The tag depends on all that the op does, or mx.compile might let two launches share one.
+        tag = launch.kernel(self._context.backend, tag_program)(
+            inputs=[launch.after(self._settings.array, arrays)],
+            output_shapes=[(1,)],
+            output_dtypes=[mx.uint64],
+            grid=(1, 1, 1),
+            threadgroup=(1, 1, 1),
+            stream=self._context.stream,
+        )
+        messages = (config.groups, config.splits, -(-self._signature.op.floats // 2), 2)
+        shapes, dtypes = [*shapes, messages], [*self._dtypes, mx.uint64]
+        return self._launch("reduce_cooperatively", config, variant, arrays + tag, shapes, dtypes)[
+            :-1
+        ]
+
+    def _adapted(self, arrays: Arrays, columns: int) -> tuple[Arrays, int]:
+        """The arrays as a kernel takes them, and the axes that a row then has.
+
+        Their rank is from 1 to `MAX_RANK`. All are row-contiguous but the mask, which need be so
+        only within a row of several axes.
+        """
+        shape, row_axes, adapted = arrays[0].shape, len(self._axes), []
+        folded = None
+        if len(shape) > MAX_RANK:
+            keeps_two = self._axes == STRIDED or self._signature.causal
+            folded, row_axes = (-1, *shape[-2:]) if keeps_two else (-1, columns), 1
+        with mx.stream(self._context.stream):
+            for (name, _), array in zip(self._signature.inputs, arrays, strict=True):
+                if folded and name in _FULL_SIZE:
+                    array = mx.broadcast_to(array, shape).reshape(folded)
+                if name == "mask" and row_axes > 1:
+                    array = mx.broadcast_to(array, array.shape[:-row_axes] + shape[-row_axes:])
+                if self._masked and (name != "mask" or row_axes > 1):
+                    array = mx.contiguous(array)
+                adapted.append(array if array.ndim else array[None])
+        return adapted, row_axes

@@ -1,0 +1,210 @@
+"""The checks of `python -m mlx_ops`: every op, and every tier of the backend's table."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+import mlx_ops
+from mlx_ops.ops.losses.linear_cross_entropy import TILE_ELEMENTS
+from mlx_ops.runtime.launch import Shape
+from mlx_ops.runtime.tuning import Tuning, tuning_for
+from mlx_ops.testing import oracle, stock
+from mlx_ops.testing.oracle import Floats, exact
+from mlx_ops.testing.stock import with_backward
+from mlx_ops.testing.tiers import split_shape, tier_shapes
+
+# Of the largest value. A half type is allowed one rounding.
+_TOLERANCE = {mx.float32: 2e-5, mx.bfloat16: 2**-8 + 2e-5, mx.float16: 2**-11 + 2e-5}
+
+
+class Check(NamedTuple):
+    """`ours`, `stock` and `true` each give a list of results; `true` from float64 inputs."""
+
+    name: str
+    inputs: Sequence[mx.array]
+    ours: Callable[..., Sequence[mx.array]]
+    stock: Callable[..., Sequence[mx.array]]
+    true: Callable[..., Sequence[Floats]]
+    tolerance: float | None = None
+
+    @property
+    def limit(self) -> float:
+        return self.tolerance or _TOLERANCE.get(self.inputs[-1].dtype, 0)
+
+
+def _normal(shape: Shape, dtype: mx.Dtype, std: float = 3.0) -> mx.array:
+    return (mx.random.normal(shape) * std).astype(dtype)
+
+
+def _listed(function: Callable[..., Any]) -> Callable[..., list[Any]]:
+    return lambda *inputs: [function(*inputs)]
+
+
+def _row_op(
+    op: str,
+    builtin: Callable[..., mx.array],
+    shape: Shape,
+    dtype: mx.Dtype,
+    axis: int = -1,
+    note: str = "",
+    **scoring: Any,
+) -> Check:
+    def true(g: Floats, x: Floats) -> list[Floats]:
+        z, derivative = oracle.scores(x, **oracle.numpy_options(scoring))
+        return [getattr(oracle, op)(z, axis), oracle.row_gradient(op, z, g, axis) * derivative]
+
+    inputs = [_normal(shape[:-1] if op == "logsumexp" else shape, dtype), _normal(shape, dtype)]
+    ours = with_backward(lambda x: getattr(mlx_ops, op)(x, axis, **scoring))
+    return Check(f"{op} {note}".strip(), inputs, ours, with_backward(builtin), true)
+
+
+def _softmaxes(backend: str) -> Iterator[Check]:
+    for dtype in (mx.float32, mx.bfloat16):
+        table = tuning_for(backend, dtype.size)
+        shapes = {*tier_shapes(table, table.forward), *tier_shapes(table, table.backward)}
+        for shape in sorted({*shapes, split_shape(table), (1, 3)}, key=lambda shape: shape[1]):
+            yield _row_op("softmax", stock.softmax, shape, dtype)
+    yield _row_op(
+        "softmax", partial(mx.softmax, axis=0, precise=True), (512, 256), mx.float16, 0, "axis 0"
+    )
+    yield _row_op("log_softmax", nn.log_softmax, (16, 49152), mx.float32)
+    yield _row_op("logsumexp", partial(mx.logsumexp, axis=-1), (64, 4099), mx.float32)
+    keep = mx.random.bernoulli(0.7, (256, 256))
+    for note, mask in (("capped, causal", "causal"), ("capped, masked", keep)):
+        builtin = partial(stock.softmax, scale=0.5, cap=5.0, mask=mask)
+        yield _row_op(
+            "softmax",
+            builtin,
+            (4, 256, 256),
+            mx.bfloat16,
+            -1,
+            note,
+            scale=0.5,
+            softcap=5.0,
+            mask=mask,
+        )
+
+
+def _capped(backend: str) -> Iterator[Check]:
+    """A gradient through a cap has tiers of its own."""
+    builtin = partial(stock.softmax, cap=5.0)
+    for dtype in (mx.float32, mx.bfloat16):
+        table = tuning_for(backend, dtype.size)
+        for shape in tier_shapes(table, table.masked_backward):
+            yield _row_op("softmax", builtin, shape, dtype, -1, "capped", softcap=5.0)
+
+
+def _online() -> Iterator[Check]:
+    def ours(x: mx.array) -> list[mx.array]:
+        first = mlx_ops.softmax_step(x[:, :500])[2]
+        second = mlx_ops.softmax_step(x[:, 500:700], first)[2]
+        return [mlx_ops.merge_states(second, mlx_ops.softmax_step(x[:, 700:])[2]).logsumexp]
+
+    builtin = _listed(partial(mx.logsumexp, axis=-1))
+    yield Check(
+        "softmax_step, merge_states",
+        [_normal((64, 1000), mx.float32)],
+        ours,
+        builtin,
+        _listed(oracle.logsumexp),
+    )
+    yield Check(
+        "attention capped, causal",
+        [_normal((1, heads, 600, 32), mx.float16, 1.0) for heads in (4, 2, 2)],
+        _listed(partial(mlx_ops.attention, scale=0.2, softcap=5.0, mask="causal")),
+        _listed(partial(stock.attention, scale=0.2, cap=5.0, mask="causal")),
+        _listed(partial(oracle.attention, scale=0.2, softcap=5.0, mask="causal")),
+        2**-9,  # the scores and the weights are rounded too
+    )
+
+
+def _loss(shape: Shape) -> Check:
+    targets = mx.random.randint(0, shape[1], shape[:1])
+
+    def true(g: Floats, x: Floats) -> list[Floats]:
+        loss, derivative = oracle.cross_entropy(x, exact(targets), softcap=5.0)
+        return [loss, derivative * g[:, None]]
+
+    return Check(
+        "cross_entropy capped",
+        [_normal(shape[:1], mx.float32), _normal(shape, mx.bfloat16)],
+        with_backward(lambda x: mlx_ops.cross_entropy(x, targets, softcap=5.0)),
+        with_backward(lambda x: stock.cross_entropy(x, targets, 5.0)),
+        true,
+    )
+
+
+def _losses(table: Tuning) -> Iterator[Check]:
+    for shape in sorted({*tier_shapes(table, table.reduce), *tier_shapes(table, table.map)}):
+        yield _loss(shape)
+    rows, sample = 1024, slice(None, None, 64)
+    classes = TILE_ELEMENTS // rows + 128
+    targets = mx.random.randint(0, classes, (rows,))
+    yield Check(
+        "linear_cross_entropy",
+        [_normal((rows, 8), mx.float32, 1.0), _normal((classes, 8), mx.float32, 1.0)],
+        lambda h, w: [mlx_ops.linear_cross_entropy(h, w, targets)[sample]],
+        lambda h, w: [stock.cross_entropy(h @ w.T, targets)[sample]],
+        lambda h, w: oracle.cross_entropy(h[sample] @ w.T, exact(targets)[sample])[:1],
+        1e-3,  # a CUDA matmul keeps 10 bits by default
+    )
+
+
+def _map(name: str, dtype: mx.Dtype) -> Check:
+    ranges = {
+        **dict.fromkeys(oracle.WITHIN_ONE, (-0.9, 0.9)),
+        **dict.fromkeys(oracle.ABOVE_ONE, (1.1, 9.0)),
+        "tan": (-1.5, 1.5),
+    }
+    low, high = ranges.get(name, (-5.0, 5.0))
+    inputs = [_normal((65537,), dtype), mx.random.uniform(low, high, (65537,)).astype(dtype)]
+    value, derivative = oracle.MAPS[name]
+    ours, builtin = with_backward(getattr(mlx_ops, name)), with_backward(stock.unary(name))
+    return Check(name, inputs, ours, builtin, lambda g, x: [value(x), g * derivative(x)])
+
+
+def _gated(op: str, activation: str) -> Check:
+    value, derivative = oracle.MAPS[activation]
+    return Check(
+        op,
+        [_normal((64, 1024), mx.bfloat16) for _ in range(3)],
+        with_backward(getattr(mlx_ops, op), 2),
+        with_backward(getattr(stock, op), 2),
+        lambda g, gate, x: [value(gate) * x, g * x * derivative(gate), g * value(gate)],
+    )
+
+
+def _maps() -> Iterator[Check]:
+    for i, name in enumerate(oracle.MAPS):
+        yield _map(name, (mx.float32, mx.bfloat16, mx.float16)[i % 3])
+    yield Check(
+        "softcap",
+        [_normal((65537,), mx.float32, 30.0) for _ in range(2)],
+        with_backward(lambda x: mlx_ops.softcap(x, 30.0)),
+        with_backward(lambda x: stock.softcap(x, 30.0)),
+        lambda g, x: [30 * np.tanh(x / 30), g / np.cosh(x / 30) ** 2],
+    )
+    yield _gated("swiglu", "silu")
+    yield _gated("geglu", "gelu_approx")
+    for name, true, dtype in (("bitwise_invert", np.invert, mx.uint8), ("abs", np.abs, mx.int64)):
+        integers = [mx.random.randint(-999, 999, (65537,)).astype(dtype)]
+        yield Check(
+            name,
+            integers,
+            _listed(getattr(mlx_ops, name)),
+            _listed(getattr(mx, name)),
+            _listed(true),
+        )
+
+
+def checks(backend: str) -> Iterator[Check]:
+    mx.random.seed(0)
+    yield from _softmaxes(backend)
+    yield from _capped(backend)
+    yield from _online()
+    yield from _losses(tuning_for(backend, 2))
+    yield from _maps()

@@ -1,0 +1,154 @@
+"""Compiles a generated MSL kernel for the host, and rejects what Metal's compiler would."""
+
+import hashlib
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from importlib import metadata
+from importlib.resources import files
+from pathlib import Path
+
+import mlx.core as mx
+
+HERE = Path(__file__).parent
+MOST_BUFFERS = 31
+
+_SANITIZE = "-fsanitize=address,undefined"
+_LANGUAGE = [
+    *("-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-march=native", "-fPIC", "-O0"),
+    *(
+        "-Xclang",
+        "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,+__cl_clang_variadic_functions",
+    ),
+    *(_SANITIZE, "-fno-sanitize-recover=all", "-fno-sanitize=function,vptr,pointer-overflow"),
+    *("-fsanitize-address-use-after-return=never", "-ftrivial-auto-var-init=pattern"),
+    *("-Wno-unknown-attributes", "-Wno-ignored-attributes", "-fno-color-diagnostics"),
+    *("-I", str(HERE / "include"), "-I", str(Path(mx.__file__).parent / "include")),
+]
+
+# What clang accepts and Metal does not, as it shows in clang's syntax tree.
+_FORBIDDEN = {
+    "a pointer or reference names no address space": (
+        r"(?:Var|Field)Decl .* (?!used )\w+ '[^']*__generic"
+    ),
+    "an implicit conversion to bfloat": (
+        r"ImplicitCastExpr .*'__bf16' <(?:FloatingCast|IntegralToFloating)>$"
+    ),
+    "a lambda": r"LambdaExpr",
+    "long long": r"'(?:[^' ]+ )*long long",
+    "a derived class": r"-(?:public|private|protected) '",
+}
+
+_SIGNATURE = re.compile(r"\[\[kernel\]\] void (\w+)\((.*?\]\])\) \{", re.DOTALL)
+_PARAMETER = re.compile(r"\s*(.+?) (\w+) \[\[(\w+)(?:\(\d+\))?\]\]")
+_INSTANTIATION = re.compile(r"template \[\[host_name.*\]\] decltype\((.*?)\) .*;")
+_THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (\w+) (\w+)(\[.*\]);")
+
+
+class CompileError(Exception):
+    """The source is not valid MSL 3.1."""
+
+
+def _run(*command: str | Path, source: str | None = None) -> str:
+    done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise CompileError(done.stderr)
+    return done.stdout
+
+
+def _for_host(source: str) -> str:
+    """`source` with threadgroup arrays bound to the runner's memory, and an entry point."""
+    name, parameters = _SIGNATURE.findall(source)[0]
+    if instantiation := _INSTANTIATION.search(source):
+        name, source = instantiation[1], source.replace(instantiation[0], "")
+    arguments, buffers = [], 0
+    for kind, _, attribute in _PARAMETER.findall(parameters.replace("]],", "]]")):
+        if attribute != "buffer":
+            arguments.append(f"emulator_attribute(self->{attribute})")
+            continue
+        arguments.append(f"{'*' * kind.endswith('&')}({kind[:-1]}*)buffers[{buffers}]")
+        buffers += 1
+    if buffers > MOST_BUFFERS:
+        raise CompileError(f"{buffers} buffers, where Metal allows {MOST_BUFFERS}")
+    source = _THREADGROUP_ARRAY.sub(
+        r"threadgroup \1 (&\2)\3 = "
+        r"*(threadgroup \1 (*)\3)emulator_threadgroup_memory(__COUNTER__, sizeof(\1\3));",
+        source,
+    )
+    return (
+        '#pragma clang diagnostic error "-Wc++14-compat"\n'
+        f'{source}\nextern "C" void emulator_entry('
+        "device size_t* buffers, device EmulatorThread* self) {\n"
+        f"{name}({', '.join(arguments)});\n}}\n"
+    )
+
+
+class Compiler:
+    """Builds the runner, and kernels as shared libraries, in a folder that processes may share."""
+
+    def __init__(self, cache: str | Path) -> None:
+        self._clang = [str(files("ziglang") / "zig"), "clang", *_LANGUAGE]
+        tools = [*sorted((HERE / "include").iterdir()), HERE / "runner.cpp", Path(__file__)]
+        version = hashlib.sha256(repr((self._clang, metadata.version("mlx"))).encode())
+        for path in tools:
+            version.update(f"{path.stat().st_mtime_ns}".encode())
+        self._folder = Path(cache, version.hexdigest()[:12])
+        self._folder.mkdir(exist_ok=True)
+        self.runner = self._once("runner", self._build_runner)
+        self._preamble = self._once("preamble.pch", self._build_preamble)
+
+    def _once(self, name: str, build: Callable[[Path], None]) -> Path:
+        path = self._folder / name
+        if not path.exists():
+            draft = path.with_name(f"{os.getpid()}-{name}")
+            build(draft)
+            draft.replace(path)
+        return path
+
+    def _build_runner(self, path: Path) -> None:
+        # The runner switches stacks, so it is linked with the sanitizers but not built with them.
+        flags = ("-std=c++17", "-O2", "-fcf-protection=none", "-U_FORTIFY_SOURCE")
+        _run("c++", *flags, "-c", HERE / "runner.cpp", "-o", f"{path}.o")
+        _run(
+            "c++",
+            _SANITIZE,
+            "-rdynamic",
+            f"{path}.o",
+            "-Wl,--no-as-needed",
+            "-lm",
+            "-ldl",
+            "-o",
+            path,
+        )
+
+    def _build_preamble(self, path: Path) -> None:
+        preamble = HERE / "include/preamble.h"
+        _run(*self._clang, "-w", "-x", "clcpp", "-c", "-Xclang", "-emit-pch", preamble, "-o", path)
+
+    def library(self, source: str) -> Path:
+        """The path of `source` compiled, with the symbol `emulator_entry`."""
+        name = hashlib.sha256(source.encode()).hexdigest()[:20]
+        return self._once(f"{name}.so", lambda path: self._build_kernel(source, path))
+
+    def _build_kernel(self, source: str, path: Path) -> None:
+        if not source.isascii():
+            raise CompileError("the source is not ASCII")
+        source = _for_host(source)
+        clang = (
+            *self._clang,
+            "-Xclang",
+            "-include-pch",
+            "-Xclang",
+            str(self._preamble),
+            "-x",
+            "clcpp",
+            "-",
+        )
+        tree = _run(*clang, "-fsyntax-only", "-Xclang", "-ast-dump", source=source)
+        for fault, pattern in _FORBIDDEN.items():
+            if found := re.search(pattern, tree, re.MULTILINE):
+                raise CompileError(f"{fault}: {found[0]}")
+        _run(*clang, "-c", "-o", f"{path}.o", source=source)
+        _run("ld", "-shared", f"{path}.o", "-o", path)
+        Path(f"{path}.o").unlink()

@@ -1,0 +1,166 @@
+"""A stand-in for `mx.fast.metal_kernel` that runs each call at once, in the emulator."""
+
+import math
+import os
+import struct
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_ops.testing.emulator.compiler import Compiler
+
+Arrays = list[mx.array]
+
+_UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
+_metal_kernel = mx.fast.metal_kernel
+# A Metal buffer starts aligned. A fresh array on the CPU starts at this address, modulo 16.
+_FRESH = np.array(mx.array([0.0] * 64), copy=False).ctypes.data % 16
+
+
+class KernelFault(Exception):
+    """A kernel broke a rule while it ran."""
+
+
+def _generated(kernel: Callable[..., Any], inputs: Arrays, **call: Any) -> tuple[str, Any]:
+    """The source that MLX would hand to Metal, and which layouts it would pass."""
+    records: list[Any] = []
+    blanks = [mx.zeros(array.shape, array.dtype) for array in inputs]
+    mx.export_function(records.append, lambda *arrays: kernel(inputs=list(arrays), **call), *blanks)
+    (arguments,) = (r["arguments"] for r in records if r.get("name") == "CustomKernel")
+    return arguments[1], arguments[9]
+
+
+def _numbers(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}Q", *values)
+
+
+def _buffer(data: bytes, skew: int = 0, origin: int = 0) -> bytes:
+    return _numbers(False, len(data), skew, origin) + data
+
+
+def _buffers(array: mx.array, contiguous: bool, wanted: Sequence[bool]) -> list[bytes]:
+    """An input as the kernel sees it, strides and misalignment included, then its layout."""
+    view = np.array(array.view(_UNSIGNED[array.itemsize]), copy=False)
+    if contiguous and not view.flags.c_contiguous:
+        view = view.copy()
+    reach = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+    lowest = view[(*(slice(-1, None) if r < 0 else slice(1) for r in reach), None)]
+    span = np.lib.stride_tricks.as_strided(
+        lowest, [sum(map(abs, reach)) // view.itemsize + 1], [view.itemsize]
+    )
+    found = [
+        _buffer(span.tobytes(), (span.ctypes.data - _FRESH) % 16, -sum(r for r in reach if r < 0))
+    ]
+    strides = np.array(view.strides, np.int64) // view.itemsize
+    layout: list[Any] = [np.array(view.shape, np.int32), strides, np.array(view.ndim, np.int32)]
+    return found + [
+        _buffer(part.tobytes())
+        for part, used in zip(layout, wanted, strict=True)
+        if used and view.ndim
+    ]
+
+
+class Emulator:
+    """Holds the compiler and the process that runs kernels."""
+
+    def __init__(self, cache: str | Path) -> None:
+        self._compiler = Compiler(cache)
+        self._process: Any = None
+        self._errors: Any = None
+        self._sources: dict[Any, tuple[str, Any]] = {}
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.communicate()
+            self._errors.close()
+            self._process = None
+
+    def metal_kernel(self, **definition: Any) -> Callable[..., Arrays]:
+        kernel: Any = _metal_kernel(**definition)
+        contiguous = definition.get("ensure_row_contiguous", True)
+
+        def call(
+            *,
+            inputs: Arrays,
+            output_shapes: Sequence[Sequence[int]],
+            output_dtypes: Sequence[mx.Dtype],
+            stream: Any = None,
+            **launch: Any,
+        ) -> Arrays:
+            outputs = list(zip(output_shapes, output_dtypes, strict=True))
+            try:
+                mx.eval(inputs)
+            except ValueError as error:
+                if "during function transformations" not in str(error):
+                    raise
+                # vmap traces once without values, then calls the op's own rule, which has them.
+                return [mx.full(shape, math.nan).astype(dtype) for shape, dtype in outputs]
+            if any(array.size == 0 for array in inputs) or any(0 in shape for shape, _ in outputs):
+                raise KernelFault("Metal has no buffer of length zero")
+            kinds = tuple((array.dtype, array.ndim == 0, array.size < 8) for array in inputs)
+            key = (kernel, kinds, tuple(output_dtypes), repr(launch.get("template")))
+            if key not in self._sources:
+                self._sources[key] = _generated(
+                    kernel,
+                    inputs,
+                    output_shapes=output_shapes,
+                    output_dtypes=output_dtypes,
+                    **launch,
+                )
+            source, layouts = self._sources[key]
+            buffers = [
+                b
+                for pair in zip(inputs, layouts, strict=True)
+                for b in _buffers(pair[0], contiguous, pair[1])
+            ]
+            return self._launch(source, buffers, outputs, launch["grid"], launch["threadgroup"])
+
+        return call
+
+    def _launch(
+        self,
+        source: str,
+        buffers: list[bytes],
+        outputs: Sequence[tuple[Sequence[int], mx.Dtype]],
+        grid: Sequence[int],
+        threadgroup: Sequence[int],
+    ) -> Arrays:
+        library = bytes(self._compiler.library(source))
+        if self._process is None:
+            self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+            self._process = subprocess.Popen(
+                [self._compiler.runner],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                env={
+                    **os.environ,
+                    "ASAN_OPTIONS": "detect_leaks=0:symbolize=0:quarantine_size_mb=16",
+                },
+            )
+        sizes = [math.prod(shape) * dtype.size for shape, dtype in outputs]
+        request = [
+            _numbers(len(library)),
+            library,
+            _numbers(*grid, *threadgroup, len(buffers) + len(sizes)),
+        ]
+        self._process.stdin.writelines(
+            request + buffers + [_numbers(True, size, 0, 0) for size in sizes]
+        )
+        self._process.stdin.flush()
+        results = [self._process.stdout.read(size) for size in sizes]
+        if list(map(len, results)) != sizes:
+            self._process.wait()
+            self._errors.seek(0)
+            report = self._errors.read().decode()
+            self.close()
+            raise KernelFault(report)
+        return [
+            mx.array(np.frombuffer(data, f"u{dtype.size}").reshape(shape)).view(dtype)
+            for data, (shape, dtype) in zip(results, outputs, strict=True)
+        ]

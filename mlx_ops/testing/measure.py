@@ -1,0 +1,67 @@
+"""Time and memory of lazy MLX calls."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import Any
+
+import mlx.core as mx
+
+import mlx_ops
+
+Call = Callable[..., Any]
+
+
+def _round(function: Call, inputs: Sequence[Any], batch: int) -> float:
+    start = time.perf_counter()
+    mx.eval([function(*inputs) for _ in range(batch)])
+    return (time.perf_counter() - start) / batch
+
+
+def seconds(calls: Sequence[tuple[Call, Sequence[Any]]], batch: int, rounds: int) -> list[float]:
+    """For each (function, inputs), the median time of a call, Python included.
+
+    A round is one `mx.eval` over `batch` calls. The functions take turns, so that drift in the
+    clocks falls on all alike, and each timed round follows an untimed one of its own.
+    """
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for found, (function, inputs) in zip(times, calls, strict=True):
+            _round(function, inputs, batch)
+            found.append(_round(function, inputs, batch))
+    return [statistics.median(found) for found in times]
+
+
+def peak_bytes(function: Call, inputs: Sequence[Any]) -> int:
+    """The most memory that one call takes beyond what is already in use, results included."""
+    mx.eval(inputs)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(function(*inputs))
+    return mx.get_peak_memory() - before
+
+
+def release() -> None:
+    """Hand cached memory back to the driver, which takes it only at a synchronisation."""
+    mx.synchronize()
+    mx.clear_cache()
+    mx.synchronize()
+
+
+def environment() -> dict[str, str]:
+    """What a result depends on."""
+    return {
+        "backend": mlx_ops.backend(),
+        "device": str(mx.device_info(mx.default_device())["device_name"]),
+        "mlx_ops": mlx_ops.__version__,
+        "mlx": version("mlx"),
+        "python": platform.python_version(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def type_name(dtype: mx.Dtype) -> str:
+    return str(dtype).removeprefix("mlx.core.")

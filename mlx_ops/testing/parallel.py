@@ -1,0 +1,60 @@
+"""Compiles in several processes at once, then times in one at a time."""
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from threading import BrokenBarrierError
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from mlx_ops.testing.measure import release
+
+Result = TypeVar("Result")
+Timer = Callable[[], Result]
+
+
+def _timed(timers: list[Timer[Result]]) -> Iterator[Result]:
+    for timer in timers:
+        result = timer()
+        release()
+        yield result
+
+
+def _worker(
+    prepare: Callable[[int, int], Iterator[Timer[Result]]], rank: int, jobs: int, shared: Any
+) -> list[Result]:
+    barrier, lock, steps = shared
+    try:
+        timers = [steps.append(1) or timer for timer in prepare(rank, jobs)]
+    except BaseException:
+        barrier.abort()
+        raise
+    barrier.wait()
+    with lock:
+        return [steps.append(1) or result for result in _timed(timers)]
+
+
+def run(
+    prepare: Callable[[int, int], Iterator[Timer[Result]]], count: int, jobs: int
+) -> list[Result]:
+    """Prepare `count` timers, then run them one at a time.
+
+    `prepare(rank, jobs)` compiles and checks one process's part. NVRTC takes seconds for each
+    kernel, so several processes may do that at once; none is timed until all are idle.
+    """
+    if jobs == 1:
+        return [result for timer in tqdm(prepare(0, 1), total=count) for result in _timed([timer])]
+    context = multiprocessing.get_context("spawn")
+    with (
+        context.Manager() as manager,
+        ProcessPoolExecutor(jobs, context) as pool,
+        tqdm(total=2 * count) as bar,
+    ):
+        shared = manager.Barrier(jobs), manager.Lock(), manager.list()
+        futures = [pool.submit(_worker, prepare, rank, jobs, shared) for rank in range(jobs)]
+        while wait(futures, 1).not_done:
+            bar.update(len(shared[2]) - bar.n)
+        for future in sorted(futures, key=lambda f: isinstance(f.exception(), BrokenBarrierError)):
+            future.result()  # the first failure, before those that it caused
+        return [result for future in futures for result in future.result()]

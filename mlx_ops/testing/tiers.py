@@ -1,0 +1,29 @@
+"""Shapes that reach every tier of a tuning table."""
+
+from mlx_ops.runtime.launch import Shape
+from mlx_ops.runtime.tuning import ANY, Tier, Tuning
+
+
+def tier_shapes(table: Tuning, tiers: tuple[Tier, ...]) -> list[Shape]:
+    """(rows, columns) on both sides of each limit, with enough rows not to be split."""
+    lengths = set()
+    for tier in tiers:
+        # The last tier has no limit, but changes where a row outgrows one threadgroup's tiles.
+        limit = tier.values * tier.threads * tier.tiles if tier.limit == ANY else tier.limit
+        lengths |= {limit, limit + 1}
+    lengths.add(max(lengths) * 9 // 8 + 10)
+    return [
+        (5 if columns <= table.long_row else table.few_rows, columns) for columns in sorted(lengths)
+    ]
+
+
+def split_shape(table: Tuning) -> Shape:
+    """Rows so few and long that each is split, into parts of more than one tile."""
+    split = table.split
+    return 2, split.values * split.threads * split.splits * 9 // 8 + 3
+
+
+def strided_shapes(table: Tuning) -> list[Shape]:
+    """(length, inner) on both sides of each limit, for rows along the first axis."""
+    limits = [tier.limit for tier in table.strided[:-1]] or [600]
+    return [(length, 136) for limit in limits for length in (limit, limit + 1)]

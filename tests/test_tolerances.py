@@ -1,0 +1,52 @@
+"""Plants faults that spare an array's largest values, and sees the suite's checks fail."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_ops
+from mlx_ops.ops.losses import linear_cross_entropy
+from tests.helpers import normal
+from tests.ops.losses import test_cross_entropy, test_linear_cross_entropy
+from tests.rows import OPS, check_row_op
+
+
+def losing_small_gradients(op, fraction):
+    """`op`, with the smallest `fraction` of its first gradient set to zero."""
+    identity = mx.custom_function(lambda x: x)
+
+    @identity.vjp
+    def lose(_, gradient, __):
+        size = mx.abs(gradient).astype(mx.float32)
+        return mx.where(size > float(np.quantile(np.array(size), fraction)), gradient, 0)
+
+    return lambda x, *arguments, **options: op(identity(x), *arguments, **options)
+
+
+@pytest.mark.parametrize("fraction", [0.989, 0.01])
+def test_a_cross_entropy_gradient_without_its_small_elements(monkeypatch, fraction):
+    problem = normal((4, 70001), mx.bfloat16), test_cross_entropy.labels((4,), 70001)
+    test_cross_entropy.check(*problem)
+    faulty = losing_small_gradients(mlx_ops.cross_entropy, fraction)
+    monkeypatch.setattr(mlx_ops, "cross_entropy", faulty)
+    with pytest.raises(AssertionError, match="of 280004 are wrong"):
+        test_cross_entropy.check(*problem)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_softmax_gradient_without_its_small_elements(monkeypatch, op):
+    monkeypatch.setattr(mlx_ops, op, losing_small_gradients(getattr(mlx_ops, op), 0.01))
+    with pytest.raises(AssertionError, match="are wrong"):
+        check_row_op(op, normal((4, 5000), mx.bfloat16))
+
+
+@pytest.mark.parametrize("along", test_linear_cross_entropy.MANY_TILES)
+def test_tiles_that_add_up_in_a_half_type(monkeypatch, along):
+    def accumulate(total, part, only=False):
+        return part if total is None else total + part
+
+    monkeypatch.setattr(linear_cross_entropy, "accumulate", accumulate)
+    with pytest.raises(AssertionError, match="are wrong"):
+        test_linear_cross_entropy.check_many_tiles(
+            monkeypatch, *test_linear_cross_entropy.MANY_TILES[along]
+        )
