@@ -14,7 +14,7 @@ import mlx.core as mx
 import mlx_ops
 from bench import harness, tables
 from bench.case import Case, fit, normals
-from mlx_ops.runtime import backends, rows
+from mlx_ops.runtime import cache, rows
 from mlx_ops.runtime.tuning import ANY, Tier, tuning_for
 from mlx_ops.testing import parallel, stock
 
@@ -68,13 +68,10 @@ def under(tier: Tier, function: Callable[..., mx.array]) -> Callable[..., mx.arr
     table = tuning_for(mlx_ops.backend())._replace(
         forward=tiers, backward=tiers, masked_backward=tiers, reduce=tiers, map=tiers, few_rows=0
     )
-    state = backends._ThreadState()  # plans are cached by context
 
     def call(*inputs: mx.array) -> mx.array:
-        with (
-            patch.object(rows, "tuning_for", lambda *_: table),
-            patch.object(backends, "_state", state),
-        ):
+        cache.cached.cache_clear()  # It holds plans from other tables.
+        with patch.object(rows, "tuning_for", lambda *_: table):
             return function(*inputs)
 
     return mx.compile(call)

@@ -1,5 +1,6 @@
 """One suite for every backend: a test that takes `backend` runs on each that this machine has."""
 
+import math
 import os
 import sys
 
@@ -10,7 +11,7 @@ import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_ops.runtime import backends, launch
+from mlx_ops.runtime import backends, cache, launch
 from mlx_ops.testing.emulator import Emulator
 
 GPU = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
@@ -77,7 +78,7 @@ def backend(request, monkeypatch):
             mx.fast, "metal_kernel", request.getfixturevalue("emulator").metal_kernel
         )
         monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
-        monkeypatch.setattr(backends, "_state", request.getfixturevalue("_emulated_contexts"))
+        monkeypatch.setattr(backends, "state", request.getfixturevalue("_emulated_contexts"))
         mx.disable_compile()
     with mx.stream(mx.gpu if name == "gpu" else mx.cpu):
         assert backends.backend() == {"gpu": GPU, "emulator": "metal"}.get(name, name)
@@ -87,7 +88,7 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def _emulated_contexts():
-    return backends._ThreadState()
+    return backends.ThreadState()
 
 
 @pytest.fixture
@@ -99,7 +100,8 @@ def programs(backend, monkeypatch):
         seen.append(describe(*key))
         return kernel(backend, describe, *key)
 
-    # Plans are cached by context, so with fresh contexts no call is replayed from a trace.
-    monkeypatch.setattr(backends, "_state", backends._ThreadState())
+    monkeypatch.setattr(cache, "CALLS_BEFORE_TRACING", math.inf)  # A replay would go unseen.
     monkeypatch.setattr(launch, "kernel", recording)
-    return seen
+    cache.cached.cache_clear()
+    yield seen
+    cache.cached.cache_clear()  # The test may have planned with another tuning table.

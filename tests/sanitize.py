@@ -22,7 +22,7 @@ def step(x):
 
 
 def awkward_calls():
-    """What the self-check lacks: odd offsets, strides, masks on long rows, a fold's gradient."""
+    """What the self-check lacks: odd offsets, strides, long masks, a fold's gradient, axis 0."""
     for rows, columns in [(9, 37), (5, 2500), (3, 70003), (17, 40003), (17, 90003)]:
         x, g = (normal((at + rows * columns,), mx.float16)[at:].reshape(rows, -1) for at in (1, 3))
         keep, sinks = coins((rows * columns + 1,))[1:].reshape(rows, -1), normal((rows,))
@@ -35,6 +35,9 @@ def awkward_calls():
         yield with_backward(mlx_ops.cross_entropy), (sinks, x, g)
         yield with_backward(mlx_ops.cross_entropy), (sinks, x, mx.full((rows,), -100))
         yield with_backward(mlx_ops.swiglu, 2), (g, x, g)
+    for length in (9, 50, 700, 2000, 4000, 5000):
+        x = normal((length, 72), mx.bfloat16)
+        yield with_backward(lambda x: mlx_ops.softmax(x, 0)), (x, x)
     for view in LAYOUTS.values():
         yield with_backward(mlx_ops.tanh), (view(normal), view(normal))
         yield (lambda x, m: mlx_ops.softmax(x, -1, mask=m)), (view(normal), view(coins))

@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_ops.runtime.backends import StreamOrDevice
 from mlx_ops.runtime.launch import Shape
 from mlx_ops.runtime.row_program import Scoring
 
@@ -128,7 +129,7 @@ def result_dtype(op: str, wanted: Any, given: mx.Dtype) -> mx.Dtype:
     return wanted
 
 
-def mask(op: str, value: Any, shape: Shape) -> tuple[mx.array | None, bool]:
+def mask(op: str, value: Any, shape: Shape, stream: StreamOrDevice) -> tuple[mx.array | None, bool]:
     """A `mask=` for scores of this shape, as (an array of their rank or None, whether causal)."""
     if value is None:
         return None, False
@@ -147,4 +148,4 @@ def mask(op: str, value: Any, shape: Shape) -> tuple[mx.array | None, bool]:
     if value.dtype != mx.bool_ and not mx.issubdtype(value.dtype, mx.floating):
         raise TypeError(f"{choices}, got an array of {value.dtype}.")
     broadcasts(op, "mask", value.shape, "the scores", shape)
-    return mx.expand_dims(value, list(range(len(shape) - value.ndim))), False
+    return mx.expand_dims(value, list(range(len(shape) - value.ndim)), stream=stream), False

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.launch import Arrays
 
 Function = Callable[[Arrays], Arrays]
@@ -35,16 +36,6 @@ def one_by_one(function: Function, batches: Arrays) -> Arrays:
     """Batching for a function of fixed rank."""
     results = [function([batch[i] for batch in batches]) for i in range(batches[0].shape[0])]
     return [mx.stack(list(each)) for each in zip(*results, strict=True)]
-
-
-def on_stream(stream: mx.Stream, function: Function) -> Function:
-    """`function`, with its MLX ops on `stream`."""
-
-    def run(arrays: Arrays) -> Arrays:
-        with mx.stream(stream):
-            return function(arrays)
-
-    return run
 
 
 def _partial(function: Function, inputs: Arrays, of: Sequence[int]) -> Callable[..., Arrays]:
@@ -148,5 +139,4 @@ def differentiable(
     function.vjp(vjp)
     function.jvp(jvp)
     function.vmap(vmap)
-    result: Function = function
-    return result
+    return lambda arrays: (function if may_be_transformed() else forward)(arrays)

@@ -38,13 +38,13 @@ class Context:
         return self.chosen and self.backend == "reference"
 
 
-class _ThreadState(threading.local):
+class ThreadState(threading.local):
     def __init__(self) -> None:
         self.choice = os.environ.get("MLX_OPS_BACKEND") or None
         self.contexts: list[tuple[str | None, mx.Stream, Context]] = []
 
 
-_state = _ThreadState()
+state = ThreadState()
 
 
 @cache
@@ -77,13 +77,13 @@ def context_of(stream: StreamOrDevice) -> Context:
     if stream is not None:
         with mx.stream(stream):
             return context_of(None)
-    current, choice = mx.default_stream(mx.default_device()), _state.choice
+    current, choice = mx.default_stream(mx.default_device()), state.choice
     # Streams compare by value but hash by identity, hence a list.
-    for known_choice, known_stream, context in _state.contexts:
+    for known_choice, known_stream, context in state.contexts:
         if known_choice == choice and known_stream == current:
             return context
     context = _new_context(choice, current)
-    _state.contexts.append((choice, current, context))
+    state.contexts.append((choice, current, context))
     return context
 
 
@@ -107,8 +107,19 @@ def use_backend(name: str) -> Iterator[None]:
         ValueError: The backend is unknown or is not available on this machine.
     """
     _check_choice("use_backend", name)
-    previous, _state.choice = _state.choice, name
+    previous, state.choice = state.choice, name
     try:
         yield
     finally:
-        _state.choice = previous
+        state.choice = previous
+
+
+@contextmanager
+def running_in(context: Context) -> Iterator[None]:
+    """Make `context` the default again, as a derivative rule must before it calls another op."""
+    previous, state.choice = state.choice, context.backend if context.chosen else None
+    try:
+        with mx.stream(context.stream):
+            yield
+    finally:
+        state.choice = previous

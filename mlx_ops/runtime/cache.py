@@ -10,10 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import mlx.core as mx
 
+from mlx_ops.runtime import backends
+from mlx_ops.runtime.backends import StreamOrDevice
+from mlx_ops.runtime.internals import Trace, may_be_transformed
+
 T = TypeVar("T")
 
-# Tracing a call costs about as much as this many replays save.
-CALLS_BEFORE_TRACING = 32
+# Tracing a call costs what a few replays save.
+CALLS_BEFORE_TRACING = 4
 
 
 def _build(build: Callable[..., T], *key: Any) -> T:
@@ -36,25 +40,54 @@ class Plan(NamedTuple):
     only_kernels: bool
 
 
-class Replay:
-    """Runs the plan `build(rank, *key)` on arrays of one shape, from a trace once that pays.
+Build = Callable[..., Plan]
 
-    MLX replays a traced call, rules and all, in a third of the time that it takes to build one.
+
+class _Replay:
+    """Counts the calls of an op on one shape, and traces it once that pays.
+
+    MLX replays a traced call in a quarter of the time that it takes to build one.
     A shape that is seen only a few times, as that of a growing KV cache is, is never traced.
     """
 
-    def __init__(self, shape: tuple[int, ...], build: Callable[..., Plan], *key: Any) -> None:
-        self._plan = cached(build, len(shape), *key)
-        self._calls = 0
-        if 0 in shape or not self._plan.only_kernels:
-            self.__dict__["run"] = self._plan.run
+    __slots__ = ("calls", "trace")
 
-    def run(self, *arrays: mx.array) -> Any:
-        self._calls += 1
-        if self._calls <= CALLS_BEFORE_TRACING:
-            return self._plan.run(*arrays)
-        # The trace takes this method's place. Shapes share a plan, and MLX searches one
-        # function's traces one by one, so each shape gets a function of its own.
-        run = self._plan.run
-        traced = self.__dict__["run"] = mx.compile(lambda *arrays: run(*arrays))
-        return traced(*arrays)
+    def __init__(self, *key: Any) -> None:
+        self.calls = 0
+        self.trace: Trace | None = None
+
+
+def _plan_for(build: Build, options: tuple[Any, ...], arrays: tuple[mx.array, ...]) -> Plan:
+    dtypes = tuple([array.dtype for array in arrays])
+    return cached(build, backends.context_of(None), arrays[0].ndim, dtypes, *options)
+
+
+def _traced(build: Build, options: tuple[Any, ...]) -> Trace:
+    """The op, traced. A replay need not look at the stream or the types, since MLX does.
+
+    It gives None for any of those whose plan is not only kernels.
+    """
+
+    def trace(*arrays: mx.array) -> Any:
+        plan = _plan_for(build, options, arrays)
+        return plan.run(*arrays) if plan.only_kernels and arrays[0].size else None
+
+    return Trace(trace)
+
+
+def run(build: Build, options: tuple[Any, ...], stream: StreamOrDevice, *arrays: mx.array) -> Any:
+    """Run the plan `build(context, rank, dtypes, *options)` on `arrays`.
+
+    The rank is that of the first array. The plan may count on its stream being the default one.
+    """
+    if stream is not None:
+        with mx.stream(stream):
+            return run(build, options, None, *arrays)
+    replay = cached(_Replay, arrays[0].shape, backends.state.choice, build, options)
+    if replay.trace is not None and (result := replay.trace.replay(*arrays)) is not None:
+        return result
+    plan = _plan_for(build, options, arrays)
+    replay.calls += plan.only_kernels
+    if replay.calls >= CALLS_BEFORE_TRACING and replay.trace is None and not may_be_transformed():
+        replay.trace = _traced(build, options)
+    return plan.run(*arrays)

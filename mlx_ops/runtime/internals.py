@@ -4,7 +4,9 @@
 releases for which they were checked.
 """
 
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -82,3 +84,60 @@ def watch_gradients(
     *watched, zero = with_zero(arrays)
     result: mx.array = function(watched) + probe(zero)
     return result
+
+
+class Trace:
+    """Replays a function from MLX's trace of it, unless a transform such as `mx.grad` is active.
+
+    `mx.compile` keeps a trace for each default stream and each input's shape and type. It skips
+    those and calls the function itself if an input is a tracer, and an array that has escaped from
+    an export counts as one exactly while some transform is active.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        runs = self._runs = [0]
+
+        def counted(_: mx.array, *arrays: mx.array) -> Any:
+            runs[0] += 1
+            previous, _thread.in_trace = _thread.in_trace, True
+            try:
+                return function(*arrays)
+            finally:
+                _thread.in_trace = previous
+
+        if not _thread.escaped:
+            mx.export_function(lambda _: None, _escape, mx.zeros(1))
+        self._compiled = partial(mx.compile(counted), _thread.escaped[0])
+
+    def replay(self, *arrays: mx.array) -> Any:
+        """The function's result, or None if that was not replayed and so must not be used."""
+        runs = self._runs[0]
+        result = self._compiled(*arrays)
+        return result if self._runs[0] == runs else None
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.in_trace = False
+        self.escaped: Arrays = []
+        self.probe: Trace | None = None
+
+
+_thread = _Thread()
+
+
+def _escape(tracer: mx.array) -> mx.array:
+    _thread.escaped.append(tracer)
+    return tracer
+
+
+def may_be_transformed() -> bool:
+    """Whether an op that is built now may be differentiated or mapped, and so needs its rules.
+
+    Without them it is one node of MLX's graph instead of three. The answer errs towards True.
+    """
+    if _thread.in_trace:
+        return False
+    if _thread.probe is None:
+        _thread.probe = Trace(lambda: True)
+    return _thread.probe.replay() is None

@@ -24,6 +24,10 @@ LARGE_ARRAY = 1 << 30
 GRID_WIDTH = 1 << 20
 GRID_HEIGHT = 1 << 15  # CUDA allows fewer along y and z.
 
+# On CUDA, MLX keeps arrays of up to 8 bytes in memory that is slow for a GPU to read. An array that
+# every thread reads is padded to this many 32-bit words.
+SMALLEST_WORDS = 4
+
 TYPE_NAMES = {
     mx.float32: "float",
     mx.float16: "half",
@@ -61,7 +65,8 @@ class Settings:
             bytes(array("f", [value]) if isinstance(value, float) else array("Q", [value % 2**64]))
             for value in values.values()
         )
-        self.array = mx.array(list(array("I", packed)), mx.uint32)
+        words = list(array("I", packed))
+        self.array = mx.array(words + [0] * (SMALLEST_WORDS - len(words)), mx.uint32)
 
 
 class Program(NamedTuple):

@@ -53,21 +53,21 @@ def for_rows(tier: Tier, rows: int, columns: int, pack: int) -> LaunchConfig:
     )
 
 
-def for_strided_rows(table: Tuning, outer: int, length: int, inner: int, pack: int) -> LaunchConfig:
+def for_strided_rows(tiers: Tiers, outer: int, length: int, inner: int, pack: int) -> LaunchConfig:
     """The launch for rows along the middle axis of `(outer, length, inner)`."""
-    tier = next(tier for tier in table.strided if length <= tier.limit)
+    tier = next(tier for tier in tiers if length <= tier.limit)
     packs = inner // pack
     most_lines = tier.threads // min(tier.lanes, _power_of_two(packs))
-    height = min(_power_of_two(-(-length * pack // tier.values)), most_lines)
-    # Short rows take more lanes side by side, to fill a simdgroup.
+    height = min(_power_of_two(-(-length * pack // (tier.values * tier.tiles))), most_lines)
+    # To fill a simdgroup, short rows take more lanes side by side, or else idle lines.
     width = min(max(tier.lanes, SIMD // height), _power_of_two(packs))
-    return LaunchConfig(tier, width, height, outer * -(-packs // width))
+    return LaunchConfig(tier, width, max(height, SIMD // width), outer * -(-packs // width))
 
 
 def suits_strided_rows(table: Tuning, outer: int, length: int, inner: int, pack: int) -> bool:
     """Whether a middle axis is better read in place than transposed to the end."""
     if inner % pack or max(length, inner) >= 1 << 31:
         return False
-    config = for_strided_rows(table, outer, length, inner, pack)
+    config = for_strided_rows(table.strided, outer, length, inner, pack)
     fills_the_gpu = config.groups >= table.few_rows // 4 or length <= table.long_row
-    return config.width * config.height >= SIMD and fills_the_gpu
+    return length * inner >= 2 * SIMD * pack and fills_the_gpu

@@ -90,9 +90,7 @@ def row_program(
 
     arrays = 2 if "y" in types else 1
     caches = "out" in types and op.floats and (looped or tier.schedule == "strided")
-    cached_tiles = tier.cached_tiles if caches else 0
-    if tier.schedule == "strided":
-        cached_tiles //= arrays
+    cached_tiles, register_tiles = (tier.cached_tiles, tier.register_tiles) if caches else (0, 0)
     packs, partial_words = tier.values // pack, _partial_words(op, tier, pack)
     prefetch = 0 if signature.causal or op.skips_rows else tier.prefetch
     config = struct(
@@ -112,7 +110,7 @@ def row_program(
             "SHORT_ROWS": tier.schedule == "lanes",
             "LOOPED": looped,
             "CACHED_TILES": cached_tiles,
-            "REGISTER_TILES": tier.register_tiles if cached_tiles else 0,
+            "REGISTER_TILES": register_tiles,
             "PREFETCH_DISTANCE": prefetch // arrays // (4 if types["x"] == "float" else 2),
             "ACCUMULATOR_FLOATS": op.floats,
             "PARTIAL_WORDS": partial_words,

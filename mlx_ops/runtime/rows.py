@@ -18,6 +18,21 @@ Axes = tuple[int, ...]
 LAST, STRIDED = (-1,), (-2,)
 _FULL_SIZE = ("x", "y", "mask", "out")
 
+# The engine's function for each schedule, for ops that reduce their rows and for those that do not.
+_REDUCE = {
+    "lanes": "reduce_rows",
+    "threadgroup": "reduce_rows",
+    "split": "reduce_splits",
+    "cooperative": "reduce_cooperatively",
+    "strided": "reduce_strided",
+}
+_MAP = {
+    "lanes": "map_rows",
+    "threadgroup": "map_rows",
+    "split": "map_splits",
+    "strided": "map_strided",
+}
+
 
 class Output(NamedTuple):
     """`out` has the shape of `x`. Any other has a value of shape `each` for every row."""
@@ -68,11 +83,16 @@ class RowKernel:
         self._context, self._axes, self._masked = context, axes, "mask" in inputs
         self._each = [None if output.name == "out" else output.each for output in outputs]
         self._dtypes = [output.dtype for output in outputs]
+        self._entries, self._pack = _REDUCE if op.floats else _MAP, self._signature.pack
         self._table = tuning_for(context.backend, itemsize)
         self._tiers = self._tiers_for(dtypes)
 
     def _tiers_for(self, arrays: Mapping[str, mx.Dtype]) -> Tiers:
         table, signature = self._table, self._signature
+        if self._axes == STRIDED:
+            if not signature.op.floats or "out" not in arrays:  # It has no use for a cache.
+                return table.strided[-1:]
+            return table.strided_backward if "y" in arrays else table.strided
         if not signature.op.floats:
             return table.map
         if "out" not in arrays:
@@ -84,37 +104,32 @@ class RowKernel:
 
     def suits(self, outer: int, length: int, inner: int) -> bool:
         """Whether rows along a middle axis should be `STRIDED`, rather than moved to the end."""
-        pack = self._signature.pack
-        return launch_config.suits_strided_rows(self._table, outer, length, inner, pack)
+        return launch_config.suits_strided_rows(self._table, outer, length, inner, self._pack)
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        shape, size = arrays[0].shape, arrays[0].size
-        row_axes, pack = len(self._axes), self._signature.pack
+        shape, size, row_axes = arrays[0].shape, arrays[0].size, len(self._axes)
         if self._axes == STRIDED:
             rows_shape, columns, inner = shape[:-2] + shape[-1:], shape[-2], shape[-1]
             outer = size // (columns * inner)
-            config = launch_config.for_strided_rows(self._table, outer, columns, inner, pack)
-            size += config.height * config.tier.values * inner  # A last tile may reach this far.
+            config = launch_config.for_strided_rows(self._tiers, outer, columns, inner, self._pack)
+            size += (
+                config.height * config.tier.values * config.tier.tiles * inner
+            )  # Tiles overhang.
         else:
-            rows_shape, columns = shape[:-row_axes], math.prod(shape[-row_axes:])
+            rows_shape = shape[:-row_axes]
+            columns = shape[-1] if row_axes == 1 else math.prod(shape[-row_axes:])
             tier = launch_config.choose_tier(self._table, self._tiers, size // columns, columns)
-            config = launch_config.for_rows(tier, size // columns, columns, pack)
+            config = launch_config.for_rows(tier, size // columns, columns, self._pack)
         if self._masked or not rows_shape or len(shape) > MAX_RANK:
             arrays, row_axes = self._adapted(arrays, columns)
         shapes = [shape if each is None else rows_shape + each for each in self._each]
         variant = row_axes, size >= launch.LARGE_ARRAY, columns >= launch.LARGE_ARRAY
 
-        schedule, reduces = config.tier.schedule, self._signature.op.floats
-        if schedule == "cooperative":
+        entry = self._entries[config.tier.schedule]
+        if entry == "reduce_cooperatively":
             return self._cooperatively(config, variant, arrays, shapes)
-        if schedule == "split" and reduces:
+        if entry == "reduce_splits":
             return self._in_two_launches(config, variant, arrays, shapes)
-        if schedule == "split":
-            entry = "map_splits"
-        elif schedule == "strided":
-            entry = "reduce_strided" if reduces else "map_strided"
-        else:
-            entry = "reduce_rows" if reduces else "map_rows"
         return self._launch(entry, config, variant, arrays, shapes, self._dtypes)
 
     def _launch(
@@ -170,7 +185,7 @@ class RowKernel:
         # The tag depends on all that the op does, or mx.compile might let two launches share one.
         tag = launch.kernel(self._context.backend, tag_program)(
             inputs=[launch.after(self._settings.array, arrays)],
-            output_shapes=[(1,)],
+            output_shapes=[(launch.SMALLEST_WORDS // 2,)],
             output_dtypes=[mx.uint64],
             grid=(1, 1, 1),
             threadgroup=(1, 1, 1),
@@ -178,9 +193,8 @@ class RowKernel:
         )
         messages = (config.groups, config.splits, -(-self._signature.op.floats // 2), 2)
         shapes, dtypes = [*shapes, messages], [*self._dtypes, mx.uint64]
-        return self._launch("reduce_cooperatively", config, variant, arrays + tag, shapes, dtypes)[
-            :-1
-        ]
+        arrays = arrays + tag
+        return self._launch("reduce_cooperatively", config, variant, arrays, shapes, dtypes)[:-1]
 
     def _adapted(self, arrays: Arrays, columns: int) -> tuple[Arrays, int]:
         """The arrays as a kernel takes them, and the axes that a row then has.

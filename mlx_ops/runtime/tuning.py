@@ -23,7 +23,7 @@ class Tier(NamedTuple):
         threads: The most threads in a threadgroup.
         splits: The most threadgroups for one row.
         cached_tiles: The tiles that a thread keeps in threadgroup memory.
-        register_tiles: 1 if it keeps one more in registers.
+        register_tiles: Those that it keeps in registers: at most 1, unless rows are strided.
         resident: The threads that must fit a CUDA multiprocessor, which caps their registers.
         prefetch: The bytes by which a prefetch runs ahead of the reads.
         lanes: For long strided rows, the threads that read side by side.
@@ -76,6 +76,18 @@ class Tuning(NamedTuple):
     map_threads: int
     map_packs: int
 
+    @property
+    def strided_backward(self) -> Tiers:
+        """`strided`, for an op that keeps two arrays in the same room."""
+        return tuple(
+            tier._replace(
+                limit=tier.limit if tier.limit == ANY else tier.limit // 2,
+                cached_tiles=tier.cached_tiles // 2,
+                register_tiles=tier.register_tiles // 2,
+            )
+            for tier in self.strided
+        )
+
 
 # Metal's table is not measured, so it stays within what every Apple GPU allows.
 _SHORT = (Tier(128, "lanes", 8, 256), Tier(512, "lanes", 16, 256))
@@ -116,6 +128,23 @@ _HALF_BACKWARD = (
     _CACHING._replace(limit=65536, cached_tiles=7, prefetch=_NEAR),
     _COOPERATIVE._replace(cached_tiles=7, prefetch=18 * _MIB),
 )
+
+
+def _strided(values: int) -> Tiers:
+    """A row is read once while it fits on a multiprocessor, in runs of at least 64 bytes."""
+    short = Tier(64, "strided", values, 32, cached_tiles=4, resident=512)
+    full = short._replace(threads=512, cached_tiles=6, register_tiles=2)
+    return (
+        Tier(16, "strided", values, 128, resident=512),
+        short,
+        short._replace(limit=256, threads=128),
+        short._replace(limit=1024, threads=512),
+        full._replace(limit=2048),
+        full._replace(limit=4096, lanes=4),
+        Tier(ANY, "strided", 32, 256, resident=512),
+    )
+
+
 HOPPER = Tuning(
     forward=(
         *_IN_REGISTERS,
@@ -129,7 +158,7 @@ HOPPER = Tuning(
         Tier(ANY, "threadgroup", 32, 1024),
     ),
     map=(_LANES, Tier(32768, "threadgroup", 16, 128), Tier(ANY, "split", 16, 256, splits=16)),
-    strided=(Tier(ANY, "strided", 32, 256, resident=512),),
+    strided=_strided(16),
     split=Tier(ANY, "split", 16, 256, splits=256),
     few_rows=128,
     long_row=32768,
@@ -137,6 +166,7 @@ HOPPER = Tuning(
     map_packs=4,
 )
 HOPPER_HALF = HOPPER._replace(
+    strided=_strided(32),
     forward=(
         *_IN_REGISTERS,
         Tier(81920, "threadgroup", 32, 1024, cached_tiles=3, prefetch=_NEAR),

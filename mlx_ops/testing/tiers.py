@@ -25,5 +25,7 @@ def split_shape(table: Tuning) -> Shape:
 
 def strided_shapes(table: Tuning) -> list[Shape]:
     """(length, inner) on both sides of each limit, for rows along the first axis."""
-    limits = [tier.limit for tier in table.strided[:-1]] or [600]
+    limits = sorted({tier.limit for tier in table.strided + table.strided_backward} - {ANY}) or [
+        600
+    ]
     return [(length, 136) for limit in limits for length in (limit, limit + 1)]

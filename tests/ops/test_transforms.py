@@ -9,7 +9,7 @@ import pytest
 import mlx_ops
 from mlx_ops.ops.attention import attention as _attention
 from mlx_ops.ops.losses import linear_cross_entropy as _linear_cross_entropy
-from mlx_ops.runtime import backends, cache
+from mlx_ops.runtime import cache
 from mlx_ops.testing import oracle
 from mlx_ops.testing.oracle import MAPS, exact
 from tests.helpers import assert_close, differences, normal
@@ -196,9 +196,10 @@ def test_compile(backend, case):
 
 
 @pytest.mark.gpu
-def test_a_replayed_call_keeps_its_rules(backend, case, monkeypatch):
+def test_a_call_that_has_been_replayed_keeps_its_rules(backend, case, monkeypatch):
     monkeypatch.setattr(cache, "CALLS_BEFORE_TRACING", 0)
-    monkeypatch.setattr(backends, "_state", backends._ThreadState())
+    for _ in range(4):
+        assert_close(case.ours(*inputs()), case.true(*map(exact, inputs())), atol=1e-6)
     test_grad_and_checkpoint(backend, case)
     test_jvp(backend, case)
     test_vmap_and_grad_in_both_orders(backend, case)

@@ -6,12 +6,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.runtime import launch
+from mlx_ops.runtime import cache, launch
+from mlx_ops.testing import oracle
 from tests.conftest import GPU
-from tests.helpers import assert_sums_close, normal
+from tests.helpers import assert_close, assert_sums_close, normal
 
 ABSENT = "cuda" if GPU == "metal" else "metal"
 
@@ -112,3 +114,17 @@ def test_a_gpu_backend_refuses_a_cpu_stream(backend):
 @pytest.mark.gpu
 def test_float64_takes_the_reference_where_mlx_allows(backend):
     assert mlx_ops.softmax(mx.array([1.0, 1.0], mx.float64), stream=mx.cpu).tolist() == [0.5, 0.5]
+
+
+@pytest.mark.gpu
+def test_a_replayed_shape_still_heeds_the_device_the_backend_and_the_type(backend, monkeypatch):
+    x, want = mx.array([0.0, 1.0, 2.0]), oracle.softmax(np.arange(3.0))
+    for _ in range(cache.CALLS_BEFORE_TRACING + 2):
+        assert_close(mlx_ops.softmax(x), want)
+    assert_close(mlx_ops.softmax(x.astype(mx.float16)), want)
+    monkeypatch.setattr(launch, "kernel", None)
+    assert_close(mlx_ops.softmax(x), want)
+    assert_close(mlx_ops.softmax(mx.array([0.0, 1.0, 2.0], mx.float64), stream=mx.cpu), want)
+    assert_close(mlx_ops.softmax(x, stream=mx.cpu), want)
+    with mlx_ops.use_backend("reference"):
+        assert_close(mlx_ops.softmax(x), want)

@@ -1,6 +1,7 @@
 """What `runtime/internals.py` assumes of MLX. A failure here means that MLX has changed."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.runtime.internals import Pacer, watch_gradients
+from mlx_ops.runtime.internals import Pacer, Trace, may_be_transformed, watch_gradients
 from mlx_ops.testing.measure import peak_bytes, release
 
 CHANGED = "MLX has changed: revise mlx_ops/runtime/internals.py, then the bound in pyproject.toml"
@@ -58,3 +59,61 @@ def test_paced_tiles_are_freed_in_turn(backend):
     assert peak(allowance) < 1.5 * allowance, CHANGED
     if mlx_ops.backend() == "cuda":
         assert peak(math.inf) > 1.5 * allowance, f"pacing is no longer needed. {CHANGED}"
+
+
+def test_a_trace_is_made_again_for_each_default_stream_and_type():
+    trace, x = Trace(lambda x: x[::-1]), mx.arange(2.0)
+    with mx.stream(mx.new_stream(mx.cpu)):
+        assert trace.replay(x) is None, CHANGED
+    for each in (x, x.astype(mx.int32)):
+        assert trace.replay(each) is None, CHANGED
+        assert trace.replay(each).tolist() == [1, 0], CHANGED
+
+
+TRANSFORMS = {
+    "grad": mx.grad,
+    "jvp": lambda f: lambda x: mx.jvp(f, [x], [x]),
+    "vmap": lambda f: lambda x: mx.vmap(f)(x[None]),
+    "compile": mx.compile,
+    "grad of compile": lambda f: mx.grad(mx.compile(f)),
+    # The inner transform makes its value look like a constant, which it is not to the outer one.
+    "after an inner grad": lambda f: mx.grad(lambda x: f(mx.value_and_grad(mx.square)(x)[0])),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_nothing_is_replayed_or_left_without_rules_inside_a_transform(transform):
+    trace, seen, x = Trace(mx.negative), [], mx.array(1.0)
+
+    def look(x):
+        seen.append((trace.replay(x) is None, may_be_transformed()))
+        return x
+
+    look(x), look(x), transform(look)(x), look(x)
+    assert seen[1:] == [(False, False), (True, True), (False, False)], CHANGED
+
+
+@pytest.mark.parametrize("first", ["with compile disabled", "inside a gradient", "in a VJP"])
+def test_transforms_are_noticed_however_a_thread_began(first):
+    seen, x = [], mx.array(1.0)
+
+    def look(x, *_):
+        seen.append(may_be_transformed())
+        return x
+
+    def run():
+        if first == "with compile disabled":
+            mx.disable_compile()
+            look(x)
+            mx.enable_compile()
+        elif first == "inside a gradient":
+            mx.grad(look)(x)
+        else:
+            identity = mx.custom_function(lambda x: x)
+            identity.vjp(look)
+            mx.grad(identity)(x)
+        look(x), look(x), mx.grad(look)(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run).result()
+    assert seen[:1] + seen[2:] == [True, False, True], CHANGED

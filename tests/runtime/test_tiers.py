@@ -91,13 +91,15 @@ def test_a_leading_axis_is_read_in_place(programs):
 
 
 @DTYPES
-def test_strided_rows_at_each_limit(backend, dtype):
-    for shape in strided_shapes(tuning_for(mlx_ops.backend(), dtype.size)):
+@pytest.mark.parametrize("half", [0, 1])
+def test_strided_rows_at_each_limit(backend, dtype, half):
+    shapes = strided_shapes(tuning_for(mlx_ops.backend(), dtype.size))
+    for shape in shapes[half * len(shapes) // 2 : (half + 1) * len(shapes) // 2]:
         check_row_op("softmax", normal(shape, dtype), axis=0)
 
 
 def test_strided_rows_partly_in_threadgroup_memory(programs, monkeypatch):
-    table = METAL._replace(strided=(Tier(ANY, "strided", 16, 128, cached_tiles=4, lanes=2),))
+    table = METAL._replace(strided=(Tier(ANY, "strided", 16, 128, 1, 4, 2, lanes=2),))
     monkeypatch.setattr("mlx_ops.runtime.rows.tuning_for", lambda *_: table)
     for op, length in zip(OPS, (1301, 300, 70), strict=True):
         check_row_op(op, normal((2, length, 40), mx.bfloat16), axis=1)

@@ -41,9 +41,9 @@ inline Message receive(uint64_t* from) {
 }
 #endif
 
-// A small launch before each cooperative one runs this.
+// A small launch before each cooperative one runs this. The second word is padding.
 template <typename Args>
-inline void make_tag(thread const Args& args) { args.tag[0] = fresh_tag(); }
+inline void make_tag(thread const Args& args) { args.tag[0] = fresh_tag(), args.tag[1] = 0; }
 
 // One row's part of the workspace. A message carries two floats of a partial.
 template <typename Accumulator>

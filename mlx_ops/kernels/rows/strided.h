@@ -2,8 +2,9 @@
 //
 // `x` is seen as (outer, length, inner), with inner a multiple of WIDTH. One pack holds an element
 // of each of WIDTH neighbouring rows. A threadgroup takes place.width packs side by side, and its
-// place.height lines of threads share their length. The first CACHED_TILES tiles of each thread
-// wait in threadgroup memory for the write, and any others are read again.
+// place.height lines of threads share their length. Of each thread's tiles the first
+// REGISTER_TILES wait for the write in registers and the next CACHED_TILES in threadgroup memory.
+// Any others are read again.
 #pragma once
 
 #include "merge.h"
@@ -14,7 +15,8 @@ namespace ops {
 template <typename Config, typename Op, typename Args>
 struct StridedRows {
   typedef typename Config::Offset Offset;
-  enum { WIDTH = Config::WIDTH, PACKS = Config::PACKS, CACHED_TILES = Config::CACHED_TILES };
+  enum { WIDTH = Config::WIDTH, PACKS = Config::PACKS };
+  enum { IN_REGISTERS = Config::REGISTER_TILES, CACHED = Config::CACHED_TILES };
 
   Args args;
   typename Config::Scoring scoring;
@@ -25,6 +27,7 @@ struct StridedRows {
   bool exists;
   threadgroup uint* cache;
   int pitch;
+  InputTiles<Config> kept[IN_REGISTERS > 0 ? IN_REGISTERS : 1];
 
   // Threads beyond the last row stay for the barriers, on an empty range.
   inline StridedRows(thread const Args& given, Place place, threadgroup uint* memory) thread : args(given) {
@@ -46,8 +49,10 @@ struct StridedRows {
 
   inline Offset start_of(int tile) const thread { return first + tile * step * PACKS; }
 
-  inline void load(int tile, bool cached, thread InputTiles<Config>& inputs) const thread {
-    if (cached) inputs.load_cached(cache, pitch, tile, step, end - start_of(tile));
+  inline bool is_cached(int tile) const thread { return CACHED > 0 && tile >= IN_REGISTERS && tile < IN_REGISTERS + CACHED; }
+
+  inline void load(int tile, thread InputTiles<Config>& inputs) const thread {
+    if (is_cached(tile)) inputs.load_cached(cache, pitch, tile - IN_REGISTERS, step, end - start_of(tile));
     else inputs.load(args, start_of(tile), step, end - start_of(tile));
   }
 
@@ -56,41 +61,57 @@ struct StridedRows {
   }
 
   template <typename Accumulator>
-  inline void accumulate(thread Accumulator (&accumulators)[WIDTH]) const thread {
+  inline void add_tile(int tile, thread const InputTiles<Config>& inputs, thread Accumulator (&accumulators)[WIDTH]) const thread {
+    const Offset limit = end - start_of(tile);
+    UNROLL for (int i = 0; i < WIDTH; ++i) {
+      Score scores[PACKS];
+      UNROLL for (int p = 0; p < PACKS; ++p) scores[p] = p * step < limit ? score(inputs, p, i) : hidden_score();
+      accumulators[i].raise(scores);
+      UNROLL for (int p = 0; p < PACKS; ++p) accumulators[i].add(scores[p]);
+    }
+  }
+
+  // Every load is asked for before any is used, and tiles are used in the order of asking.
+  template <typename Accumulator>
+  inline void accumulate(thread Accumulator (&accumulators)[WIDTH]) thread {
+    const int count = tiles(), cached = least(count - IN_REGISTERS, int(CACHED));
     InputTiles<Config> inputs;
-    NO_UNROLL for (int tile = least(tiles(), int(CACHED_TILES)) - 1; tile >= 0; --tile, commit_copies()) {
-      inputs.start_caching(cache, pitch, tile, args, start_of(tile), step, end - start_of(tile));
+    UNROLL for (int tile = 0; tile < IN_REGISTERS; ++tile) load(tile, kept[tile]);
+    NO_UNROLL for (int slot = 0; slot < cached; ++slot, commit_copies()) {
+      const Offset start = start_of(IN_REGISTERS + slot);
+      inputs.start_caching(cache, pitch, slot, args, start, step, end - start);
     }
-    NO_UNROLL for (int tile = tiles() - 1; tile >= 0; --tile) {
-      if (tile < CACHED_TILES) wait_for_copies(tile);
-      load(tile, tile < CACHED_TILES, inputs);
-      const Offset limit = end - start_of(tile);
-      UNROLL for (int i = 0; i < WIDTH; ++i) {
-        Score scores[PACKS];
-        UNROLL for (int p = 0; p < PACKS; ++p) scores[p] = p * step < limit ? score(inputs, p, i) : hidden_score();
-        accumulators[i].raise(scores);
-        UNROLL for (int p = 0; p < PACKS; ++p) accumulators[i].add(scores[p]);
-      }
+    UNROLL for (int tile = 0; tile < IN_REGISTERS; ++tile) add_tile(tile, kept[tile], accumulators);
+    NO_UNROLL for (int tile = IN_REGISTERS; tile < count; ++tile) {
+      if (is_cached(tile)) wait_for_copies(IN_REGISTERS + cached - 1 - tile);
+      load(tile, inputs);
+      add_tile(tile, inputs, accumulators);
     }
   }
 
-  // The order is the reverse of accumulate()'s, since what was read last is likeliest to be in L2.
   template <typename T>
-  inline void write(device T* out, int cached_tiles) const thread {
-    NO_UNROLL for (int tile = 0, count = tiles(); tile < count; ++tile) {
-      InputTiles<Config> inputs;
-      load(tile, tile < cached_tiles, inputs);
-      UNROLL for (int p = 0; p < PACKS; ++p) {
-        if (p * step < end - start_of(tile)) {
-          float values[WIDTH];
-          UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = ops[i].result(score(inputs, p, i), 0);
-          store(out + start_of(tile) + p * step, values);
-        }
+  inline void write_tile(device T* out, int tile, thread const InputTiles<Config>& inputs) const thread {
+    UNROLL for (int p = 0; p < PACKS; ++p) {
+      if (p * step < end - start_of(tile)) {
+        float values[WIDTH];
+        UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = ops[i].result(score(inputs, p, i), 0);
+        store(out + start_of(tile) + p * step, values);
       }
     }
   }
 
-  inline void write(Absent, int) const thread {}
+  // It goes backwards, since what was read last is likeliest to be in L2.
+  template <typename T>
+  inline void write(device T* out) const thread {
+    UNROLL for (int tile = 0; tile < IN_REGISTERS; ++tile) write_tile(out, tile, kept[tile]);
+    NO_UNROLL for (int tile = tiles() - 1; tile >= IN_REGISTERS; --tile) {
+      InputTiles<Config> inputs;
+      load(tile, inputs);
+      write_tile(out, tile, inputs);
+    }
+  }
+
+  inline void write(Absent) const thread {}
 };
 
 // Gives every thread the accumulators of its whole rows. `partials` has room for those of every
@@ -127,13 +148,13 @@ inline void reduce_strided(thread const Args& args, Place place, threadgroup uin
   UNROLL for (int i = 0; i < Config::WIDTH; ++i) {
     rows.ops[i].finish(args, rows.row + i, accumulators[i], rows.exists && place.line() == 0);
   }
-  rows.write(args.out, Config::CACHED_TILES);
+  rows.write(args.out);
 }
 
 // Runs an op that reduces nothing.
 template <typename Config, typename Op, typename Args>
 inline void map_strided(thread const Args& args, Place place, threadgroup uint* memory) {
-  StridedRows<Config, Op, Args>(args, place, memory).write(args.out, 0);
+  StridedRows<Config, Op, Args>(args, place, memory).write(args.out);
 }
 
 }  // namespace ops

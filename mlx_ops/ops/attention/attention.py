@@ -8,11 +8,10 @@ import mlx.core as mx
 
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
-from mlx_ops.ops.softmax.softmax import normalize
+from mlx_ops.ops.softmax.softmax import softmax
 from mlx_ops.ops.tiling import accumulate, blocks, tile_elements
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
-from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of, running_in
 from mlx_ops.runtime.internals import Pacer
 from mlx_ops.runtime.launch import Arrays
 
@@ -66,7 +65,7 @@ def attention(
             raise ValueError(f"[{op}] sinks must have shape {(heads,)}, got {sinks.shape}.")
 
     with mx.stream(context.stream):
-        mask, causal = check.mask(op, mask, (batch, heads, queries, keys))
+        mask, causal = check.mask(op, mask, (batch, heads, queries, keys), None)
         inner = mx.result_type(dtype, mx.float32) if context.backend == "reference" else dtype
         named = {"q": q.astype(inner), "k": k.astype(inner), "v": v.astype(inner)}
         if inner == mx.float16 and 2**-8 <= abs(scale) < 1:
@@ -102,10 +101,6 @@ def _check_shapes(q: mx.array, k: mx.array, v: mx.array) -> None:
         raise ValueError(f"[attention] {problem}, got q {q.shape}, k {k.shape} and v {v.shape}.")
 
 
-def _reference_context(context: Context) -> Context:
-    return Context("reference", context.stream, chosen=True)
-
-
 def _grouped(x: mx.array, like: mx.array) -> mx.array:
     """(B, H, L, *) as (B, KV heads, H / KV heads * L, *), so that keys are never repeated."""
     return mx.flatten(mx.unflatten(x, 1, (like.shape[1], x.shape[1] // like.shape[1])), 2, 3)
@@ -133,9 +128,14 @@ class _Attention:
 
     def _weights(self, scores: mx.array, a: Named) -> mx.array:
         mask = "causal" if self.causal else a.get("mask")
-        return normalize(
-            "softmax", self.context, scores, -1, self.scale, self.cap, mask, a.get("sinks"), None
-        )
+        options: Any = {
+            "scale": self.scale,
+            "softcap": self.cap,
+            "mask": mask,
+            "sinks": a.get("sinks"),
+        }
+        with running_in(self.context):
+            return softmax(scores, -1, **options)
 
     def _mixed(self, weights: mx.array, a: Named) -> mx.array:
         return _ungrouped(_grouped(weights, a["v"]) @ a["v"], a["q"])
@@ -283,7 +283,9 @@ class _Attention:
         pullbacks = [tiled(*(k for k, name in enumerate(self.names) if name != "mask"))]
         if "mask" in self.names and arrays[-1].dtype != mx.bool_:
             pullbacks.append(tiled(len(arrays) - 1))
-        reference = replace(self, context=cached(_reference_context, self.context)).whole
+        reference = replace(
+            self, context=Context("reference", self.context.stream, chosen=True)
+        ).whole
         forward = self.in_blocks if trusted else self.forward
         function = differentiable(
             self.context.stream, forward, reference, pullbacks, batching=one_by_one

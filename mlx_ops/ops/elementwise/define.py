@@ -8,9 +8,9 @@ from typing import Protocol
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable, on_stream
-from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import Plan, Replay, cached
+from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
+from mlx_ops.runtime.backends import Context, StreamOrDevice
+from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.elementwise import Formula, MapKernel
 from mlx_ops.runtime.launch import Arrays
 
@@ -59,7 +59,7 @@ class Map:
     def apply(self, x: mx.array, stream: StreamOrDevice) -> mx.array:
         if type(x) is not mx.array:
             x = check.array(self.name, "the input", x)
-        result: mx.array = cached(Replay, x.shape, _plan, self, context_of(stream), x.dtype).run(x)
+        result: mx.array = run(_plan, (self,), stream, x)
         return result
 
     def float_reference(self, arrays: Arrays) -> Arrays:
@@ -88,12 +88,11 @@ class Map:
         return [Pullback((0,), lambda arrays, g, _: backward(arrays + g))]
 
 
-def _plan(rank: int, entry: Map, context: Context, dtype: mx.Dtype) -> Plan:
-    stream = context.stream
+def _plan(context: Context, rank: int, dtypes: tuple[mx.Dtype], entry: Map) -> Plan:
+    stream, dtype = context.stream, dtypes[0]
 
     def plan(function: Function, only_kernels: bool) -> Plan:
-        run = function if only_kernels else on_stream(stream, function)
-        return Plan(lambda x: run([x])[0], only_kernels)
+        return Plan(lambda x: function([x])[0], only_kernels)
 
     if dtype == mx.complex64 and (on_complex := entry.on_complex) is not None:
         return plan(lambda arrays: [on_complex(arrays[0])], False)
@@ -106,8 +105,8 @@ def _plan(rank: int, entry: Map, context: Context, dtype: mx.Dtype) -> Plan:
         return plan(differentiable(stream, forward, entry.float_reference, vjp), True)
 
     if entry.integer is None:
-        floats = _plan(rank, entry, context, mx.float32)
-        return floats._replace(run=lambda x: floats.run(x.astype(mx.float32, stream=stream)))
+        floats = _plan(context, rank, (mx.float32,), entry)
+        return floats._replace(run=lambda x: floats.run(x.astype(mx.float32)))
     if entry.integer == UNCHANGED:
         # The result is a new handle, so that assigning to it leaves the input alone.
         return Plan(mx.array, False)

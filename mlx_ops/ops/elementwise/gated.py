@@ -5,9 +5,9 @@ import mlx.core as mx
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.elementwise import activations
 from mlx_ops.ops.scores import widen
-from mlx_ops.runtime.autodiff import Pullback, differentiable, on_stream
+from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import Plan, Replay, cached
+from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.elementwise import Formula, MapKernel
 from mlx_ops.runtime.launch import Arrays
 
@@ -35,12 +35,11 @@ def geglu(gate: mx.array, x: mx.array, *, stream: StreamOrDevice = None) -> mx.a
 
 
 def _gated(op: str, gate: mx.array, x: mx.array, stream: StreamOrDevice) -> mx.array:
-    context = context_of(stream)
     alike = type(gate) is type(x) is mx.array and gate.shape == x.shape and gate.dtype == x.dtype
     if not alike or not mx.issubdtype(x.dtype, mx.floating):
-        with mx.stream(context.stream):
+        with mx.stream(context_of(stream).stream):
             gate, x = _promoted_and_broadcast(op, gate, x)
-    result: mx.array = cached(Replay, x.shape, _plan, op, context, x.dtype).run(gate, x)
+    result: mx.array = run(_plan, (op,), stream, gate, x)
     return result
 
 
@@ -63,14 +62,14 @@ def _promoted_and_broadcast(op: str, gate: mx.array, x: mx.array) -> Arrays:
     return arrays if shapes[0] == shapes[1] else list(mx.broadcast_arrays(*arrays))
 
 
-def _plan(rank: int, op: str, context: Context, dtype: mx.Dtype) -> Plan:
-    activation, expression = _ACTIVATIONS[op]
+def _plan(context: Context, rank: int, dtypes: tuple[mx.Dtype, ...], op: str) -> Plan:
+    (activation, expression), dtype = _ACTIVATIONS[op], dtypes[0]
 
     def reference(arrays: Arrays) -> Arrays:
         gate, x = arrays
         return [(activation(gate) * widen(x)).astype(dtype)]
 
-    function = on_stream(context.stream, reference)
+    function: Function = reference
     if context.has_kernels(dtype):
         activate = f"const Dual a = {expression};"
         value, gradients = ("a.value * x",), ("g * x * a.derivative", "g * a.value")

@@ -4,6 +4,7 @@ The step's kernels are in `kernels/softmax/softmax_step.h`.
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -12,9 +13,9 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
 from mlx_ops.ops.scores import finite, largest, sum_to, widen
 from mlx_ops.ops.scores import scores as scored
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable, on_stream
-from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import Plan, Replay, cached
+from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
+from mlx_ops.runtime.backends import Context, StreamOrDevice
+from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.elementwise import Formula, MapKernel
 from mlx_ops.runtime.launch import Arrays, Shape
 from mlx_ops.runtime.row_program import RowOp, Scoring
@@ -51,17 +52,19 @@ def _fields(op: str, name: str, state: Any) -> dict[str, Any]:
     return {f"{name}.max": state[0], f"{name}.sum": state[1]}
 
 
-def _checked(op: str, context: Context, fields: dict[str, Any], shape: Shape) -> Arrays:
+def _checked(
+    op: str, fields: dict[str, Any], shape: Shape, stream: StreamOrDevice = None
+) -> Arrays:
     """The fields of states, as float32 arrays of this shape."""
     arrays = []
     for name, field in fields.items():
         array = check.real(op, name, field)
         if isinstance(field, int | float):
-            array = mx.broadcast_to(array, shape, stream=context.stream)
+            array = mx.broadcast_to(array, shape, stream=stream)
         elif array.shape != shape:
             raise ValueError(f"[{op}] {name} must have shape {shape}, got {array.shape}.")
         if array.dtype != mx.float32:
-            array = array.astype(mx.float32, stream=context.stream)
+            array = array.astype(mx.float32, stream=stream)
         arrays.append(array)
     return arrays
 
@@ -99,20 +102,20 @@ def softmax_step(
         `p = exp(score - new max)`, which is not normalised; `correction = exp(old max - new max)`,
         which is 0 where the old state was empty; and the new state.
     """
-    op, context = "softmax_step", context_of(stream)
-    x = check.real(op, "scores", scores)
-    shape, causal = x.shape, False
-    if not shape:
-        raise ValueError(f"[{op}] scores must have a last axis of columns, got shape ().")
+    op = "softmax_step"
+    x = scores if type(scores) is mx.array else check.array(op, "scores", scores)
+    if type(scale) is not float or softcap is not None:
+        scale, softcap, _ = check.scoring(op, scale, softcap)
     if dtype is not None:
         check.result_dtype(op, dtype, x.dtype)
-    if mask is not None:
-        with mx.stream(context.stream):
-            mask, causal = check.mask(op, mask, shape)
-    fields = _fields(op, "state", (-math.inf, 0.0) if state is None else state)
-    arrays = [x, *_checked(op, context, fields, shape[:-1]), *([] if mask is None else [mask])]
-    options = check.scoring(op, scale, softcap, causal), None if mask is None else mask.dtype, dtype
-    p, correction, *new = cached(Replay, shape, _step_plan, context, x.dtype, *options).run(*arrays)
+    if type(state) is SoftmaxState and type(state.max) is type(state.sum) is mx.array:
+        arrays = [x, *state]
+    else:
+        fields = _fields(op, "state", (-math.inf, 0.0) if state is None else state)
+        arrays = [x, *_checked(op, fields, x.shape[:-1], stream)]
+    mask, causal = check.mask(op, mask, x.shape, stream)
+    arrays += [] if mask is None else [mask]
+    p, correction, *new = run(_step_plan, (scale, softcap, causal, dtype), stream, *arrays)
     return p, correction, SoftmaxState(*new)
 
 
@@ -131,20 +134,41 @@ def _step_reference(arrays: Arrays, scoring: Scoring, dtype: mx.Dtype) -> Arrays
 
 
 def _step_plan(
-    rank: int,
     context: Context,
-    x_dtype: mx.Dtype,
-    scoring: Scoring,
-    mask_dtype: mx.Dtype | None,
+    rank: int,
+    dtypes: tuple[mx.Dtype, ...],
+    scale: float,
+    cap: float | None,
+    causal: bool,
     wanted: mx.Dtype | None,
 ) -> Plan:
-    promoted, dtype = check.promoted(x_dtype), check.result_dtype("softmax_step", wanted, x_dtype)
-    inputs = {"x": promoted, "old_max": mx.float32, "old_sum": mx.float32}
-    inputs |= {} if mask_dtype is None else {"mask": mask_dtype}
-    reference = on_stream(context.stream, lambda arrays: _step_reference(arrays, scoring, dtype))
-    if not context.has_kernels(dtype, *(t for t in inputs.values() if t != mx.bool_)):
-        return Plan(lambda *arrays: reference(list(arrays)), only_kernels=False)
+    op, x_dtype = "softmax_step", dtypes[0]
+    check.real_type(op, "scores", x_dtype)
+    if rank == 0:
+        raise ValueError(f"[{op}] scores must have a last axis of columns, got shape ().")
+    scoring, dtype = check.scoring(op, scale, cap, causal), check.result_dtype(op, wanted, x_dtype)
+    inputs = {"x": check.promoted(x_dtype), "old_max": mx.float32, "old_sum": mx.float32}
+    inputs |= {"mask": dtypes[3]} if len(dtypes) > 3 else {}
+    reference = partial(_step_reference, scoring=scoring, dtype=dtype)
+    has_kernels = context.has_kernels(dtype, *(t for t in inputs.values() if t != mx.bool_))
+    step = _step_kernels(context, inputs, scoring, dtype, reference) if has_kernels else reference
 
+    def on_arrays(x: mx.array, old_max: mx.array, old_sum: mx.array, *mask: mx.array) -> Arrays:
+        # The state is checked here, which a replay skips. A new shape or type is traced anew.
+        state = _checked(op, _fields(op, "state", (old_max, old_sum)), x.shape[:-1])
+        arrays = [x.astype(inputs["x"]), *state, *mask]
+        return (step if x.size else reference)(arrays)
+
+    return Plan(on_arrays, has_kernels)
+
+
+def _step_kernels(
+    context: Context,
+    inputs: dict[str, mx.Dtype],
+    scoring: Scoring,
+    dtype: mx.Dtype,
+    reference: Function,
+) -> Function:
     def for_each_row(*names: str) -> list[Output]:
         return [Output(name, mx.float32) for name in names]
 
@@ -157,18 +181,12 @@ def _step_plan(
         op = _STEP_BACKWARD._replace(of_mask=of_mask)
         return RowKernel(context, op, inputs | {"y": dtype} | cotangents, gradients, scoring)
 
-    of_x = backward(promoted, False)
+    of_x = backward(inputs["x"], False)
     pullbacks = [Pullback((0, 1, 2), lambda arrays, g, _: of_x(arrays + g))]
-    if mask_dtype is not None and mask_dtype != mx.bool_:
+    if "mask" in inputs and inputs["mask"] != mx.bool_:
         of_z = backward(mx.float32, True)
         pullbacks.append(Pullback((3,), lambda a, g, _: [sum_to(of_z(a + g)[0], a[3])]))
-    kernels = differentiable(context.stream, forward, reference, pullbacks)
-
-    def run(x: mx.array, *rest: mx.array) -> Arrays:
-        arrays = [x.astype(promoted, stream=context.stream), *rest]
-        return (kernels if x.size else reference)(arrays)
-
-    return Plan(run, only_kernels=True)
+    return differentiable(context.stream, forward, reference, pullbacks)
 
 
 def merge_states(
@@ -181,10 +199,10 @@ def merge_states(
         b: Another of the same shape.
         stream: The stream or device to run on.
     """
-    op, context = "merge_states", context_of(stream)
+    op = "merge_states"
     fields = _fields(op, "a", a) | _fields(op, "b", b)
     shape = next((field.shape for field in fields.values() if hasattr(field, "shape")), ())
-    return SoftmaxState(*cached(_merge_plan, context)(_checked(op, context, fields, shape)))
+    return SoftmaxState(*run(_merge_plan, (), stream, *_checked(op, fields, shape, stream)))
 
 
 def _merge_reference(arrays: Arrays) -> Arrays:
@@ -218,9 +236,10 @@ _MERGE_BACKWARD = Formula(
 )
 
 
-def _merge_plan(context: Context) -> Function:
+def _merge_plan(context: Context, rank: int, dtypes: tuple[mx.Dtype, ...]) -> Plan:
     if not context.has_kernels():
-        return on_stream(context.stream, _merge_reference)
+        return Plan(lambda *arrays: _merge_reference(list(arrays)), only_kernels=False)
     forward, backward = (MapKernel(context, f, mx.float32) for f in (_MERGE, _MERGE_BACKWARD))
     pullback = Pullback((0, 1, 2, 3), lambda arrays, g, _: backward(arrays + g))
-    return differentiable(context.stream, forward, _merge_reference, [pullback])
+    merge = differentiable(context.stream, forward, _merge_reference, [pullback])
+    return Plan(lambda *arrays: merge(list(arrays)), only_kernels=True)

@@ -10,9 +10,9 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
 from mlx_ops.ops.scores import finite, largest, max_and_sum, scores, sum_to, visible, widen
 from mlx_ops.ops.softmax.axes import as_strided_rows, moved_to_the_end
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable, on_stream
-from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import Plan, Replay, cached
+from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
+from mlx_ops.runtime.backends import Context, StreamOrDevice
+from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.row_program import RowOp, Scoring
 from mlx_ops.runtime.rows import LAST, STRIDED, Axes, Output, RowKernel
@@ -68,7 +68,7 @@ def softmax(
     Returns:
         The probabilities, in the shape of `a`.
     """
-    return normalize("softmax", context_of(stream), a, axis, scale, softcap, mask, sinks, dtype)
+    return normalize("softmax", stream, a, axis, scale, softcap, mask, sinks, dtype)
 
 
 def log_softmax(
@@ -88,7 +88,7 @@ def log_softmax(
     Returns:
         The log-probabilities, in the shape of `x`; -inf where a mask hides.
     """
-    return normalize("log_softmax", context_of(stream), x, axis, scale, softcap, mask, None, dtype)
+    return normalize("log_softmax", stream, x, axis, scale, softcap, mask, None, dtype)
 
 
 def logsumexp(
@@ -110,18 +110,17 @@ def logsumexp(
     Returns:
         One value for each row; -inf for a row that is empty or wholly masked.
     """
-    context = context_of(stream)
-    result = normalize("logsumexp", context, a, axis, scale, softcap, mask, None, dtype)
+    result = normalize("logsumexp", stream, a, axis, scale, softcap, mask, None, dtype)
     if not keepdims:
         return result
     rank = check.array("logsumexp", "the input", a).ndim
     axes = check.axes("logsumexp", axis, rank)
-    return mx.expand_dims(result, list(axes), stream=context.stream)
+    return mx.expand_dims(result, list(axes), stream=stream)
 
 
 def normalize(
     op: str,
-    context: Context,
+    stream: StreamOrDevice,
     x: mx.array,
     axis: Axis,
     scale: float,
@@ -145,57 +144,50 @@ def normalize(
         check.result_dtype(op, dtype, x.dtype)
     result: mx.array
     if mask is None and sinks is None:
-        replay = cached(Replay, x.shape, _plan, context, op, x.dtype, axis, scale, softcap, dtype)
-        result = replay.run(x)
+        result = run(_plan, (op, axis, scale, softcap, dtype), stream, x)
         return result
 
-    with mx.stream(context.stream):
-        mask, causal = check.mask(op, mask, x.shape)
-        arrays, mask_dtype = ([x], None) if mask is None else ([x, mask], mask.dtype)
-        if sinks is not None:
-            sinks = check.real(op, "sinks", sinks)
-            check.broadcasts(op, "sinks", sinks.shape, "one value a row", x.shape[:-1])
-            wide = mx.float64 if x.dtype == mx.float64 else mx.float32
-            arrays.append(mx.broadcast_to(sinks.astype(wide), x.shape[:-1]))
-    options = (x.dtype, axis, scale, softcap, dtype, causal, mask_dtype, sinks is not None)
-    result = cached(Replay, x.shape, _plan, context, op, *options).run(*arrays)
+    mask, causal = check.mask(op, mask, x.shape, stream)
+    if sinks is not None:
+        sinks = check.real(op, "sinks", sinks)
+        check.broadcasts(op, "sinks", sinks.shape, "one value a row", x.shape[:-1])
+        sinks = sinks.astype(mx.float64 if x.dtype == mx.float64 else mx.float32, stream=stream)
+        sinks = mx.broadcast_to(sinks, x.shape[:-1], stream=stream)
+    given = {name: a for name, a in (("x", x), ("mask", mask), ("sinks", sinks)) if a is not None}
+    options = (op, axis, scale, softcap, dtype, causal, tuple(given))
+    result = run(_plan, options, stream, *given.values())
     return result
 
 
 def _plan(
-    rank: int,
     context: Context,
+    rank: int,
+    dtypes: tuple[mx.Dtype, ...],
     op: str,
-    x_dtype: mx.Dtype,
     axis: Any,
     scale: float,
     cap: float | None,
     dtype: mx.Dtype | None,
     causal: bool = False,
-    mask_dtype: mx.Dtype | None = None,
-    sinks: bool = False,
+    names: tuple[str, ...] = ("x",),
 ) -> Plan:
     scoring = check.scoring(op, scale, cap, causal)
     axes = tuple(each - rank for each in check.axes(op, axis, rank))
-    if (causal or sinks) and axes != LAST:
-        what = "sinks need" if sinks else 'a "causal" mask needs'
+    if (causal or "sinks" in names) and axes != LAST:
+        what = "sinks need" if "sinks" in names else 'a "causal" mask needs'
         raise ValueError(f"[{op}] {what} axis=-1, got axis={axis} for {rank} dimensions.")
-    promoted, stream = check.promoted(x_dtype), context.stream
-    inputs = {"x": promoted} | ({} if mask_dtype is None else {"mask": mask_dtype})
-    inputs |= {"sinks": mx.float32} if sinks else {}
-    task = _Normalization(op, scoring, inputs, check.result_dtype(op, dtype, x_dtype), axes)
-
-    reference = on_stream(stream, task.reference)
+    promoted = check.promoted(dtypes[0])
+    inputs = dict(zip(names, (promoted, *dtypes[1:]), strict=True))
+    task = _Normalization(op, scoring, inputs, check.result_dtype(op, dtype, dtypes[0]), axes)
     if not context.has_kernels(task.dtype, *(t for t in inputs.values() if t != mx.bool_)):
-        return Plan(lambda *arrays: reference(list(arrays))[0], only_kernels=False)
-    kernels, convert = task.along_any_axes(context, rank), promoted != x_dtype
+        return Plan(lambda *arrays: task.reference(list(arrays))[0], only_kernels=False)
+    kernels, convert = task.along_any_axes(context, rank), promoted != dtypes[0]
 
-    def run(x: mx.array, *rest: mx.array) -> mx.array:
-        if convert:
-            x = x.astype(promoted, stream=stream)
-        return (kernels if x.size else reference)([x, *rest])[0]
+    def on_arrays(x: mx.array, *rest: mx.array) -> mx.array:
+        function = kernels if x.size else task.reference
+        return function([x.astype(promoted) if convert else x, *rest])[0]
 
-    return Plan(run, only_kernels=True)
+    return Plan(on_arrays, only_kernels=True)
 
 
 class _Normalization(NamedTuple):
@@ -270,7 +262,7 @@ class _Normalization(NamedTuple):
             strided = self._replace(axes=STRIDED)
             suits, in_place = strided.forward(context).suits, strided.with_rules(context)
             function = as_strided_rows(in_place, suits, function, self.axes, reduces)
-        return on_stream(context.stream, function)
+        return function
 
 
 def _softmax(z: mx.array, axes: Axes, sinks: mx.array | None, masked: bool) -> mx.array:

@@ -151,10 +151,10 @@ def test_values_of_another_width(backend, tiling):
 
 @pytest.mark.kernels
 def test_causal_blocks_leave_out_hidden_keys(backend, monkeypatch):
-    seen, normalize = [], _attention.normalize
+    seen, softmax = [], _attention.softmax
     monkeypatch.setattr(_attention, "_LEAST_CAUSAL_BLOCK", 64)
     monkeypatch.setattr(
-        _attention, "normalize", lambda *a: seen.append(a[2].shape[2:]) or normalize(*a)
+        _attention, "softmax", lambda *a, **k: seen.append(a[0].shape[2:]) or softmax(*a, **k)
     )
     mlx_ops.attention(*qkv(256, 256, 1, 1), scale=1.0, softcap=5.0, mask="causal")
     assert seen == [(64, 256), (64, 192), (64, 128), (64, 64)]
