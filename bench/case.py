@@ -26,6 +26,8 @@ class Case(NamedTuple):
     calls: int = 1  # of the op in one call of `ours`; times are for one
     memory: bool = False  # also measure the peak
     tolerance: float | None = None
+    kernel: Callable[..., Any] | None = None  # `ours`, but never handed to MLX's own kernel
+    flops: float = 0  # in one call, where those are the limit
 
 
 def _memory() -> int:

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_ops
+from bench.attention import attention_cases
 from bench.case import FULL_SIZE, Case, fit, normals, room
 from mlx_ops.testing import stock
 from mlx_ops.testing.oracle import ABOVE_ONE, MAPS, WITHIN_ONE
@@ -224,41 +225,6 @@ def maps() -> Iterator[Case]:
         )
 
 
-def _attention(
-    name: str, queries: int, keys: int, backward: bool = False, compare: bool = True
-) -> Case:
-    shapes = [(1, 8, queries, 256)] * (1 + backward) + [(1, 4, keys, 256)] * 2
-    mask = "causal" if queries > 1 else None
-
-    def ours(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        return mlx_ops.attention(q, k, v, scale=1 / 16, softcap=50.0, mask=mask)
-
-    def builtin(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
-        return stock.attention(q, k, v, 1 / 16, 50.0, mask)
-
-    prepare: Function = partial(_trained, count=3) if backward else mx.compile
-    return Case(
-        "large",
-        name,
-        (queries, keys),
-        BF16,
-        partial(normals, BF16, *shapes, std=1.0),
-        prepare(ours),
-        prepare(builtin) if compare else None,
-        batch=100 if queries == 1 else 4 if compare else 1,
-        memory=True,
-    )
-
-
-def attentions() -> Iterator[Case]:
-    cut = math.isqrt(FULL_SIZE // room())
-    yield _attention("attention", 1, 8192 // cut)
-    for name, backward in (("attention", False), ("attention + backward", True)):
-        yield _attention(name, 8192 // cut, 8192 // cut, backward)
-        yield _attention(name, 3200 // cut, 3200 // cut, backward)
-        yield _attention(name, 32000 // cut, 32000 // cut, backward, compare=False)
-
-
 def _loss(name: str, cap: float | None) -> Case:
     shape = fit(2048, 262144)
     return Case(
@@ -316,4 +282,4 @@ def losses() -> Iterator[Case]:
 
 
 def op_cases() -> list[Case]:
-    return [*softmaxes(), *masked(), *maps(), *losses(), *attentions()]
+    return [*softmaxes(), *masked(), *maps(), *losses(), *attention_cases()]

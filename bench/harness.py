@@ -26,15 +26,16 @@ def check(case: Case) -> None:
     """Raise unless our results are the baseline's, to within the baseline's own rounding."""
     inputs = case.inputs()
     mx.eval(inputs)
-    ours = leaves(case.ours(*inputs))
-    mx.eval(ours)
-    if case.stock is None:  # too large for stock MLX; smaller cases compare the values
-        worst = 0.0 if all(mx.isfinite(array).all() for array in ours) else math.nan
-    else:
-        pairs = zip(ours, leaves(case.stock(*inputs)), strict=True)
-        worst = float(np.max([_distance(*pair) for pair in pairs]))
-    if not worst <= (case.tolerance or (1e-3 if case.dtype == mx.float32 else 0.05)):
-        raise ArithmeticError(f"{case.name} on {case.shape} is {worst:.2g} from stock MLX")
+    theirs = None if case.stock is None else leaves(case.stock(*inputs))
+    for function in filter(None, (case.ours, case.kernel)):
+        ours = leaves(function(*inputs))
+        mx.eval(ours)
+        if theirs is None:  # too large for stock MLX; smaller cases compare the values
+            worst = 0.0 if all(mx.isfinite(array).all() for array in ours) else math.nan
+        else:
+            worst = float(np.max([_distance(*pair) for pair in zip(ours, theirs, strict=True)]))
+        if not worst <= (case.tolerance or (1e-3 if case.dtype == mx.float32 else 0.05)):
+            raise ArithmeticError(f"{case.name} on {case.shape} is {worst:.2g} from stock MLX")
 
 
 def _peak_mib(function: Callable[..., Any], inputs: Sequence[Any]) -> float:
@@ -44,11 +45,12 @@ def _peak_mib(function: Callable[..., Any], inputs: Sequence[Any]) -> float:
 
 def measured(case: Case, rounds: int) -> Result:
     inputs = case.inputs()
-    calls: dict[str, tuple[Callable[..., Any], Sequence[Any]]] = {"ours": (case.ours, inputs)}
-    if case.stock is not None:
-        calls["stock"] = (case.stock, inputs)
+    functions = {"ours": case.ours, "stock": case.stock, "kernel": case.kernel}
+    calls = {who: (function, inputs) for who, function in functions.items() if function}
     result: Result = {"group": case.group, "name": case.name, "shape": case.shape}
     result["dtype"] = measure.type_name(case.dtype)
+    if case.flops:
+        result["flops"] = case.flops
     if case.memory:
         result |= {f"{who}_mib": _peak_mib(*call) for who, call in calls.items()}
     if case.passes:

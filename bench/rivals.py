@@ -23,7 +23,7 @@ def _rivals(columns: int) -> dict[str, Callable[[Any], Any]]:
     return found
 
 
-def _seconds(function: Callable[[Any], Any], x: Any, batch: int) -> float:
+def seconds(function: Callable[[Any], Any], x: Any, batch: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     for _ in range(batch):
@@ -55,11 +55,11 @@ def prepare(
     def shares() -> dict[str, float]:
         x = random()
         copy, *times = (
-            statistics.median(_seconds(f, x, batch) for _ in range(rounds))
+            statistics.median(seconds(f, x, batch) for _ in range(rounds))
             for f in (torch.neg, *rivals.values())
         )
         del x
         torch.cuda.empty_cache()
-        return {name: copy / seconds for name, seconds in zip(rivals, times, strict=True)}
+        return {name: copy / each for name, each in zip(rivals, times, strict=True)}
 
     return shares

@@ -5,7 +5,7 @@ import json
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -15,6 +15,7 @@ import mlx.core as mx
 
 import mlx_ops
 from bench import harness, tables
+from bench.attention import SHAPES
 from bench.case import Case
 from bench.cases import op_cases
 from mlx_ops.testing import measure, parallel
@@ -46,17 +47,23 @@ def _prepare(
     for case in [c for c in _cases(options) if _stage(c) == stage][rank::jobs]:
         harness.check(case)
         measure.release()
-        timer: harness.Timer = partial(
-            harness.measured, case, min(options.rounds, 3) if stage else options.rounds
-        )
-        if options.rivals and case.group == "forward":
-            from bench import rivals
-
-            shares = rivals.prepare(
-                case.shape, measure.type_name(case.dtype), case.batch, options.rounds
-            )
-            timer = partial(lambda ours, theirs: ours() | {"rivals": theirs()}, timer, shares)
+        rounds = min(options.rounds, 3) if stage else options.rounds
+        timer: harness.Timer = partial(harness.measured, case, rounds)
+        if options.rivals and (theirs := _rivals(case, rounds)):
+            timer = partial(lambda ours, theirs: ours() | {"rivals": theirs()}, timer, theirs)
         yield timer
+
+
+def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
+    """The function that times other frameworks on the case, if any has it."""
+    from bench import attention_rivals, rivals
+
+    if case.group == "forward":
+        return rivals.prepare(case.shape, measure.type_name(case.dtype), case.batch, rounds)
+    if case.flops:
+        shape = SHAPES[case.name]._replace(length=case.shape[1])
+        return attention_rivals.prepare(shape, "backward" in case.group, case.batch, rounds)
+    return None
 
 
 def _first_call_seconds() -> float:
@@ -102,11 +109,11 @@ def main() -> None:
         "first_call_s": _first_call_seconds(),
         "results": results,
     }
-    order = [(case.name, case.shape, measure.type_name(case.dtype)) for case in cases]
+    order = [(case.group, case.name, case.shape, measure.type_name(case.dtype)) for case in cases]
     for stage in dict.fromkeys(map(_stage, cases)):
         count, jobs = sum(_stage(case) == stage for case in cases), 1 if stage else options.jobs
         results += parallel.run(partial(_prepare, options, stage), count, jobs)
-        results.sort(key=lambda r: order.index((r["name"], r["shape"], r["dtype"])))
+        results.sort(key=lambda r: order.index((r["group"], r["name"], r["shape"], r["dtype"])))
         if options.json:
             options.json.write_text(json.dumps(record, indent=1) + "\n")
     for group in dict.fromkeys(result["group"] for result in results):

@@ -37,16 +37,31 @@ def _amount(value: float) -> str:
     return f"{value:.1f}" if value < 100 else f"{value:,.0f}"
 
 
+def _time(result: Result, microseconds: float) -> str:
+    """With the TFLOP/s in brackets, where those are the limit."""
+    rate = f" ({result['flops'] / microseconds / 1e6:.0f})" if "flops" in result else ""
+    return _amount(microseconds) + rate
+
+
+def _rival(result: Result, name: str) -> str:
+    """Its time where the case counts FLOPs, and else its share of its own copy."""
+    if (value := result["rivals"].get(name)) is None:
+        return ""
+    return _time(result, value) if "flops" in result else f"{value:.0%}"
+
+
 # A heading, the key that a result needs for it, and its cell.
 _COLUMNS: list[tuple[str, str, Callable[[Result], str]]] = [
     ("Case", "name", lambda r: r["name"]),
     ("Shape", "shape", shape),
     ("Type", "dtype", lambda r: r["dtype"]),
-    ("Ours, µs", "ours_us", lambda r: _amount(r["ours_us"])),
-    ("Stock, µs", "stock_us", lambda r: _amount(r["stock_us"])),
+    ("Ours, µs", "ours_us", lambda r: _time(r, r["ours_us"])),
+    ("Our kernel, µs", "kernel_us", lambda r: _time(r, r["kernel_us"])),
+    ("Stock, µs", "stock_us", lambda r: _time(r, r["stock_us"])),
     ("Speed-up", "stock_us", lambda r: f"{speedup(r):.2f}"),
     ("Of the limit", "copy_us", lambda r: f"{share(r):.0%}"),
     ("Ours, MiB", "ours_mib", lambda r: _amount(r["ours_mib"])),
+    ("Our kernel, MiB", "kernel_mib", lambda r: _amount(r["kernel_mib"])),
     ("Stock, MiB", "stock_mib", lambda r: _amount(r["stock_mib"])),
 ]
 
@@ -56,7 +71,7 @@ def table(results: Sequence[Result]) -> str:
     rivals = list(dict.fromkeys(name for result in results for name in result.get("rivals", ())))
     rows = [
         [cell(result) if key in result else "" for _, key, cell in columns]
-        + [f"{result['rivals'][name]:.0%}" if name in result["rivals"] else "" for name in rivals]
+        + [_rival(result, name) for name in rivals]
         for result in results
     ]
     left = sum(key in ("name", "shape", "dtype") for _, key, _ in columns)

@@ -9,6 +9,7 @@ except ImportError as error:
     ) from error
 
 from mlx_ops.ops.attention.attention import attention
+from mlx_ops.ops.attention.merge import merge_attention
 from mlx_ops.ops.elementwise.define import define_map
 from mlx_ops.ops.elementwise.gated import geglu, swiglu
 from mlx_ops.ops.elementwise.maps import (
@@ -86,6 +87,7 @@ __all__ = [
     "log1p",
     "log_softmax",
     "logsumexp",
+    "merge_attention",
     "merge_states",
     "negative",
     "reciprocal",

@@ -46,8 +46,8 @@ def awkward_calls():
 def main(tool):
     for check in checks(mlx_ops.backend()):
         repeat = check.name in MAPS and check.name not in ("tanh", "sin", "abs")  # one loop for all
-        # These put matmuls between kernels seen elsewhere, and cuBLAS crashes under racecheck.
-        matmuls = tool == "racecheck" and check.name.startswith(("attention", "linear"))
+        # This puts matmuls between kernels seen elsewhere, and cuBLAS crashes under racecheck.
+        matmuls = tool == "racecheck" and check.name.startswith("linear")
         if not repeat and not matmuls:
             mx.eval(check.ours(*check.inputs))
             print(check.name, check.inputs[-1].shape, flush=True)

@@ -13,7 +13,7 @@ from mlx_ops.lm._loss import fused_head
 _SWAPS: dict[type, tuple[type, str]] = {
     gemma2.Attention: (
         _gemma2.Attention,
-        "attention: scale, cap, mask and softmax fused, in tiles",
+        "attention: scale, cap, mask and softmax fused",
     ),
     gemma2.MLP: (_gemma2.MLP, "MLP: geglu"),
     gemma2.GemmaModel: (_gemma2.GemmaModel, "causal mask: named instead of built"),

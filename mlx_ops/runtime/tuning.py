@@ -192,10 +192,10 @@ def tuning_for(backend: str, itemsize: int = 4) -> Tuning:
 
     Hopper's needs 227 KiB of threadgroup memory, which compute capabilities 9 and 10 have.
     """
-    if backend != "cuda" or cached(_compute_capability) not in (9, 10):
+    if backend != "cuda" or cached(compute_capability) not in (9, 10):
         return METAL
     return HOPPER_HALF if itemsize == 2 else HOPPER
 
 
-def _compute_capability() -> int:
+def compute_capability() -> int:
     return int(mx.device_info(mx.gpu)["compute_capability_major"])

@@ -12,7 +12,7 @@ import mlx_ops
 from mlx_ops.ops.losses.linear_cross_entropy import TILE_ELEMENTS
 from mlx_ops.runtime.launch import Shape
 from mlx_ops.runtime.tuning import Tuning, tuning_for
-from mlx_ops.testing import oracle, stock
+from mlx_ops.testing import attention_oracle, oracle, stock
 from mlx_ops.testing.oracle import Floats, exact
 from mlx_ops.testing.stock import with_backward
 from mlx_ops.testing.tiers import split_shape, tier_shapes
@@ -112,13 +112,28 @@ def _online() -> Iterator[Check]:
         builtin,
         _listed(oracle.logsumexp),
     )
-    yield Check(
-        "attention capped, causal",
-        [_normal((1, heads, 600, 32), mx.float16, 1.0) for heads in (4, 2, 2)],
-        _listed(partial(mlx_ops.attention, scale=0.2, softcap=5.0, mask="causal")),
-        _listed(partial(stock.attention, scale=0.2, cap=5.0, mask="causal")),
-        _listed(partial(oracle.attention, scale=0.2, softcap=5.0, mask="causal")),
-        2**-9,  # the scores and the weights are rounded too
+
+
+def _attention(dtype: mx.Dtype, queries: int, size: int) -> Check:
+    """Packed documents under a window and a cap. Stock is given them as one mask."""
+    keys, scale = 600, size**-0.5
+    segments = mx.arange(keys) // 350
+    behind = mx.arange(keys - queries, keys)[:, None] - mx.arange(keys)
+    mask = (behind >= 0) & (behind < 550) & (segments[-queries:, None] == segments)
+    options: Any = {"scale": scale, "softcap": 5.0, "mask": "causal", "window_size": 550}
+
+    def true(g: Floats, *arrays: Floats) -> list[Floats]:
+        found = attention_oracle.Attention(*arrays, scale=scale, softcap=5.0, mask=exact(mask))
+        return [each.value for each in (found.output, *found.gradients(g).values())]
+
+    shapes = [(1, 2, queries, size)] * 2 + [(1, 1, keys, size)] * 2
+    return Check(
+        f"attention, {queries} queries",
+        [_normal(shape, dtype, 1.0) for shape in shapes],
+        with_backward(partial(mlx_ops.attention, segments=segments, **options), 3),
+        with_backward(partial(stock.attention, scale=scale, cap=5.0, mask=mask), 3),
+        true,
+        3 * _TOLERANCE[dtype],  # The weights and the gradients of the scores are rounded too.
     )
 
 
@@ -206,5 +221,8 @@ def checks(backend: str) -> Iterator[Check]:
     yield from _softmaxes(backend)
     yield from _capped(backend)
     yield from _online()
+    yield _attention(mx.float16, 600, 64)
+    yield _attention(mx.bfloat16, 3, 256)
+    yield _attention(mx.float32, 100, 80)
     yield from _losses(tuning_for(backend, 2))
     yield from _maps()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.ops.attention import attention as _attention
+from mlx_ops.ops.attention import reference as _attention
 from mlx_ops.ops.losses import linear_cross_entropy as _linear_cross_entropy
 from mlx_ops.runtime import cache
 from mlx_ops.testing import oracle
@@ -91,7 +91,7 @@ CASES = {
 @pytest.fixture(params=CASES)
 def case(request, monkeypatch):
     monkeypatch.setattr(_attention, "TILE_ELEMENTS", 1)
-    monkeypatch.setattr(_attention, "FEW_QUERIES", 4)
+    monkeypatch.setattr(_attention, "LEAST_QUERIES", 4)
     monkeypatch.setattr(_linear_cross_entropy, "TILE_ELEMENTS", 32)
     return CASES[request.param]
 

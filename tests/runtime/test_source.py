@@ -25,7 +25,9 @@ def test_each_file_is_expanded_once():
 
 @pytest.mark.parametrize("header", HEADERS)
 def test_each_file_includes_what_it_uses(emulator, header):
-    text = source.expanded(["metal.h", header])
+    text = source.expanded(
+        ["metal.h", *["matrix/metal.h"] * header.startswith("attention"), header]
+    )
     kernel = emulator.metal_kernel(
         name="alone", input_names=["x"], output_names=["y"], source="y[0] = x[0];", header=text
     )

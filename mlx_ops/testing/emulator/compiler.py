@@ -87,9 +87,12 @@ def _for_host(source: str) -> str:
 class Compiler:
     """Builds the runner, and kernels as shared libraries, in a folder that processes may share."""
 
-    def __init__(self, cache: str | Path) -> None:
+    def __init__(self, cache: str | Path, library: Path | None = None) -> None:
         self._clang = [str(files("ziglang") / "zig"), "clang", *_LANGUAGE]
         tools = [*sorted((HERE / "include").iterdir()), HERE / "runner.cpp", Path(__file__)]
+        if library is not None:
+            self._clang.append(f'-DEMULATOR_LIBRARY="{library}"')
+            tools.append(library)
         version = hashlib.sha256(repr((self._clang, metadata.version("mlx"))).encode())
         for path in tools:
             version.update(f"{path.stat().st_mtime_ns}".encode())

@@ -66,10 +66,16 @@ def _buffers(array: mx.array, contiguous: bool, wanted: Sequence[bool]) -> list[
 
 
 class Emulator:
-    """Holds the compiler and the process that runs kernels."""
+    """Holds the compiler and the process that runs kernels.
 
-    def __init__(self, cache: str | Path) -> None:
-        self._compiler = Compiler(cache)
+    Args:
+        cache: A folder for compiled kernels.
+        library: A header to put before every kernel. Like MLX's preamble, it may use what Metal
+            allows only in its own headers, such as derived classes.
+    """
+
+    def __init__(self, cache: str | Path, library: Path | None = None) -> None:
+        self._compiler = Compiler(cache, library)
         self._process: Any = None
         self._errors: Any = None
         self._sources: dict[Any, tuple[str, Any]] = {}

@@ -39,6 +39,7 @@ struct Fiber {
   State state;
   uint32_t offered, received;
   int source;
+  unsigned products;  // how many matrix products it has made in this threadgroup
   void* context[5];
 };
 
@@ -108,6 +109,7 @@ void run_threadgroup(Thread shared, const uint32_t* whole, bool descending) {
     Thread& t = fibers[i].thread = shared;
     t.in_group[0] = i % size[0], t.in_group[1] = i / size[0] % size[1], t.in_group[2] = i / size[0] / size[1];
     for (int d = 0; d < 3; ++d) t.in_grid[d] = t.group[d] * whole[d] + t.in_group[d];
+    fibers[i].products = 0;
     t.index = i, t.lane = i % SIMD, t.simdgroup = i / SIMD;
   }
   for (auto& [id, memory] : threadgroup_memory) std::fill(memory.begin(), memory.end(), poison);
@@ -209,6 +211,21 @@ uint32_t emulator_exchange(uint32_t value, int lane) {
   running->offered = value, running->source = lane;
   wait(AT_SHUFFLE);
   return running->received;
+}
+
+// `operands` holds a lane's two elements of C, of A and of B, and the first two become those of
+// A x B + C. One lane may start the next product before another has read this one's operands,
+// so there are two sets of them.
+void emulator_multiply_accumulate(float* operands) {
+  static float left[2][8][8], right[2][8][8];
+  const int lane = running->thread.lane, set = running->products++ % 2;
+  const int row = lane / 16 * 4 + lane / 2 % 4, column = lane / 8 % 2 * 4 + lane % 2 * 2;
+  std::copy_n(operands + 2, 2, &left[set][row][column]);
+  std::copy_n(operands + 4, 2, &right[set][row][column]);
+  emulator_exchange(0, SIMD - 1);
+  for (int k = 0; k < 8; ++k) {
+    for (int c = 0; c < 2; ++c) operands[c] += left[set][row][k] * right[set][k][column + c];
+  }
 }
 
 void* emulator_threadgroup_memory(int id, size_t bytes) {

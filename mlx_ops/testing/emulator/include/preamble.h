@@ -1,8 +1,14 @@
 // What MLX puts before every custom kernel, unmodified from its wheel.
 #include "mlx/backend/metal/kernels/utils.h"
 
+#include <metal_simdgroup_matrix>
+
 #undef thread
 #define thread __private
+
+#ifdef EMULATOR_LIBRARY
+#include EMULATOR_LIBRARY
+#endif
 
 // What runner.cpp tells a thread: each attribute that a kernel may name.
 struct EmulatorThread {

@@ -1,0 +1,76 @@
+"""The attention cases in PyTorch: FlexAttention, and its FlashAttention-2 and cuDNN back ends."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+from bench.attention import Shape
+from bench.rivals import seconds
+
+Function = Callable[..., Any]
+
+_BACK_ENDS = {"FlashAttention-2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+
+
+def _flex(shape: Shape) -> Function:
+    document = shape.length // shape.documents
+
+    def visible(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        seen = query >= key
+        if shape.window:
+            seen = seen & (query - key < shape.window)
+        if shape.documents > 1:
+            seen = seen & (query // document == key // document)
+        return seen
+
+    def capped(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+        return shape.softcap * torch.tanh(score / shape.softcap)
+
+    return partial(
+        torch.compile(flex_attention, dynamic=False),
+        score_mod=capped if shape.softcap else None,
+        block_mask=create_block_mask(visible, None, None, shape.length, shape.length, "cuda"),
+        enable_gqa=True,
+    )
+
+
+def _on(back_end: Any, *arrays: Any) -> Any:
+    with sdpa_kernel(back_end):
+        return scaled_dot_product_attention(*arrays, is_causal=True, enable_gqa=True)
+
+
+def _step(function: Function, backward: bool, arrays: list[Any]) -> Any:
+    *inputs, cotangent = arrays
+    output = function(*inputs)
+    return torch.autograd.grad(output, inputs, cotangent) if backward else output
+
+
+def prepare(
+    shape: Shape, backward: bool, batch: int, rounds: int
+) -> Callable[[], dict[str, float]]:
+    """Compile each rival that serves the case. Returns the function that times them, in µs."""
+    torch._dynamo.config.recompile_limit = 64
+    rivals = {"FlexAttention": _flex(shape)}
+    if not shape.window and not shape.softcap and shape.documents == 1:
+        rivals |= {name: partial(_on, back_end) for name, back_end in _BACK_ENDS.items()}
+    steps = {name: partial(_step, function, backward) for name, function in rivals.items()}
+    normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda", requires_grad=backward)
+    heads = (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
+    arrays = [normal(1, count, shape.length, shape.size) for count in heads]
+    for step in steps.values():
+        step(arrays)
+    torch.cuda.empty_cache()
+
+    def time(step: Function) -> float:
+        seconds(step, arrays, batch)
+        return round(
+            1e6 * statistics.median(seconds(step, arrays, batch) for _ in range(rounds)), 2
+        )
+
+    return lambda: {name: time(step) for name, step in steps.items()}

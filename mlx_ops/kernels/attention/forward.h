@@ -1,0 +1,62 @@
+// The forward pass of flash attention. A threadgroup takes a tile of query rows.
+//
+// It writes each row's output, and its max and sum. Those two are the logsumexp, kept apart because
+// their total would lose the sum under a mask of -1e9. With several splits, each takes a share of the
+// keys and writes its own output in float, for merge_splits.h.
+#pragma once
+
+#include "mask.h"
+#include "pipeline.h"
+#include "softmax.h"
+
+namespace ops {
+
+template <typename C, typename Args>
+inline void attention_forward(thread const Args& args, Place place, threadgroup uint* memory) {
+  typedef typename Tiles<C>::ResidentKeySized Queries;
+  static_assert(Queries::WORDS + Pipeline<C, Args>::WORDS == C::MEMORY_WORDS, "the layout is not the one planned");
+  const int splits = int(args.splits);
+  Problem<C> problem;
+  problem.begin(args);
+  if (!problem.locate(place.group(), splits)) return;
+
+  Queries q = {memory};
+  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), place);
+  Pipeline<C, Args> pipeline = {args, problem, place, memory + Queries::WORDS};
+  const Span all = problem.visible_blocks();
+  const int each = pieces(all.end - all.begin, splits), first = all.begin + problem.split * each;
+  pipeline.begin({first, least(first + each, all.end)});
+  Mask<C> mask = {problem, place};
+  mask.begin(args);
+  TileSoftmax<C> softmax;
+  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    const bool counts = C::SINKS && problem.split == 0;
+    softmax.begin(r, counts ? to_float(args.sinks[problem.head + mask.row(r) % C::GROUP]) : -INFINITY, place);
+  }
+  Accumulator<C::VALUE_COLUMNS> output;
+  output.clear();
+
+  for (; pipeline.wait(); pipeline.advance()) {
+    Accumulator<C::BLOCK> scores;
+    multiply_transposed(scores, q, pipeline.key_sized(pipeline.stage), place);
+    pipeline.prefetch();
+    finish_products(scores);
+    scale_and_cap<C>(scores, args);
+    mask.apply(scores, args, pipeline.block);
+    softmax.step(scores, output);
+    multiply_add(output, scores, pipeline.value_sized(pipeline.stage), place);
+    finish_products(output);
+  }
+
+  softmax.finish();
+  problem.batch += problem.split * problem.batches;  // The outputs of the splits follow each other.
+  const auto states = query_output<2>(problem, args.state);
+  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    output.scale_row(r, normalizer(softmax.sum[r], true));
+    const float state[2] = {softmax.max[r], softmax.sum[r]};
+    if (lane_column(place) == 0 && mask.row(r) < states.rows) store(states.row(mask.row(r)), state);
+  }
+  store_fragments(output, query_output<C::VALUE_SIZE>(problem, args.output), mask.row(0), lane_column(place));
+}
+
+}  // namespace ops

@@ -1,0 +1,71 @@
+// Hides scores by the causal rule, the window, the segments and the mask array.
+#pragma once
+
+#include "blocks.h"
+
+namespace ops {
+
+inline float with_mask(float z, bool visible) { return visible ? z : -INFINITY; }
+
+template <typename T>
+inline float with_mask(float z, T bias) { return z + float(bias); }
+
+template <typename C>
+struct Mask {
+  typedef typename C::Id Id;
+  enum { ROW_GROUP = C::BY_KEYS ? 1 : C::GROUP, COLUMN_GROUP = C::BY_KEYS ? C::GROUP : 1 };
+
+  Problem<C> problem;
+  Place place;
+  Span visible[LANE_ROWS];
+  Id id[LANE_ROWS];
+
+  inline int row(int r) const thread { return problem.first_row() + lane_row(place) + 8 * r; }
+
+  // The id of one of `count` rows or columns, of which each `group` in turn have the same.
+  template <typename Pointer>
+  inline Id id_of(Pointer ids, int index, int count, int group) const thread {
+    return id_at<Id>(ids, int64_t(problem.batch) * quotient(count, group) + quotient(least(index, count - 1), group));
+  }
+
+  template <typename Args>
+  inline void begin(thread const Args& args) thread {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      visible[r] = problem.visible(row(r));
+      id[r] = id_of(args.row_ids, row(r), problem.rows(), ROW_GROUP);
+      if (id[r] < 0 || row(r) >= problem.rows()) visible[r].end = visible[r].begin;
+    }
+  }
+
+  template <typename Args>
+  inline void apply(thread Accumulator<C::BLOCK>& z, thread const Args& args, Block block) const thread {
+    const int start = block.index * C::BLOCK, first = start + lane_column(place);
+    apply_array(z, args, args.mask, first);
+    if (C::SEGMENTS && block.mixed) {
+      EACH_ELEMENT(C::BLOCK, i, r, c) {
+        const Id other = id_of(args.column_ids, first + 8 * i + c, problem.columns(), COLUMN_GROUP);
+        z.at[i][r][c] = with_mask(z.at[i][r][c], other == id[r]);
+      }
+    }
+    // Most blocks lie wholly inside what the lane's rows see.
+    if (start >= visible[LANE_ROWS - 1].begin && start + C::BLOCK <= least(visible[0].end, visible[LANE_ROWS - 1].end)) return;
+    EACH_ELEMENT(C::BLOCK, i, r, c) {
+      const int column = 8 * i + c;
+      z.at[i][r][c] = with_mask(z.at[i][r][c], column >= visible[r].begin - first && column < visible[r].end - first);
+    }
+  }
+
+  template <typename Args>
+  inline void apply_array(thread Accumulator<C::BLOCK>&, thread const Args&, Absent, int) const thread {}
+
+  template <typename Args, typename Pointer>
+  inline void apply_array(thread Accumulator<C::BLOCK>& z, thread const Args& args, Pointer array, int first) const thread {
+    const DeviceMatrix<Pointer, C::GROUP, 1> mask = query_input<1>(problem, array, args.mask_strides);
+    EACH_ELEMENT(C::BLOCK, i, r, c) {
+      const int column = first + 8 * i + c, key = least(C::BY_KEYS ? row(r) : column, problem.keys - 1);
+      z.at[i][r][c] = with_mask(z.at[i][r][c], mask.row(C::BY_KEYS ? column : row(r))[key * mask.column_stride]);
+    }
+  }
+};
+
+}  // namespace ops

@@ -1,0 +1,104 @@
+// Which part of an attention call a threadgroup works on.
+//
+// The query heads that share a KV head are taken together, so that each key is read once for all
+// of them: query row r is query r / GROUP of the group's head r % GROUP.
+//
+// A threadgroup holds a tile of ROWS rows of the scores, and walks along their columns a block at a
+// time. The rows are query rows and the columns are keys, or the reverse if BY_KEYS.
+//
+// Each kernel takes a struct C of compile-time choices, which ops/attention/kernels.py writes.
+#pragma once
+
+#include "../matrix/matrix.h"
+
+namespace ops {
+
+struct Span {
+  int begin, end;
+};
+
+inline int clamped(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
+inline int pieces(int size, int piece) { return quotient(size + piece - 1, piece); }
+
+template <typename C>
+struct Problem {
+  int batches, heads, kv_heads, queries, keys;
+  int before, after;  // how many keys a query sees on each side of its own position
+  int batch, kv_head;
+  int head;  // the first query head of the group
+  int tile, split;
+
+  template <typename Args>
+  inline void begin(thread const Args& args) thread {
+    batches = args.q_shape.sizes[0], heads = args.q_shape.sizes[1], queries = args.q_shape.sizes[2];
+    kv_heads = args.k_shape.sizes[1], keys = args.k_shape.sizes[2];
+    before = int(args.before), after = int(args.after);
+  }
+
+  // Finds the part of threadgroup `index`, and says whether there is one. The tiles with most
+  // to do under a causal mask come first, so that the GPU ends on short ones.
+  inline bool locate(uint index, uint splits) thread {
+    const uint tiles = pieces(rows(), C::ROWS);
+    kv_head = index % uint(kv_heads), index /= uint(kv_heads);
+    head = kv_head * C::GROUP;
+    split = index % splits, index /= splits;
+    tile = C::BY_KEYS ? index % tiles : tiles - 1 - index % tiles;
+    batch = index / tiles;
+    return batch < batches;
+  }
+
+  inline int query_rows() const thread { return queries * C::GROUP; }
+  inline int rows() const thread { return C::BY_KEYS ? keys : query_rows(); }
+  inline int columns() const thread { return C::BY_KEYS ? query_rows() : keys; }
+  inline int first_row() const thread { return tile * C::ROWS; }
+
+  // The columns that the causal rule and the window leave to a row.
+  inline Span visible(int row) const thread {
+    const int middle = C::BY_KEYS ? row - (keys - queries) : quotient(row, int(C::GROUP)) + (keys - queries);
+    const int size = C::BY_KEYS ? queries : keys, each = C::BY_KEYS ? C::GROUP : 1;
+    const Span span = {clamped(middle - (C::BY_KEYS ? after : before), 0, size) * each,
+                       clamped(middle + (C::BY_KEYS ? before : after) + 1, 0, size) * each};
+    return span;
+  }
+
+  // The blocks in which some row of the tile has such a column.
+  inline Span visible_blocks() const thread {
+    const int last_row = least(first_row() + int(C::ROWS), rows()) - 1;
+    const Span span = {quotient(visible(first_row()).begin, int(C::BLOCK)), pieces(visible(last_row).end, C::BLOCK)};
+    return span;
+  }
+};
+
+// The inputs are (batch, heads, length, WIDTH), with any strides.
+template <int WIDTH, typename C, typename Pointer>
+inline DeviceMatrix<Pointer, C::GROUP, WIDTH> query_input(Problem<C> p, Pointer array, constant const int64_t* strides) {
+  return {array + (p.batch * strides[0] + p.head * strides[1]), p.query_rows(), strides[2], strides[1], strides[3]};
+}
+
+template <int WIDTH, typename C, typename Pointer>
+inline DeviceMatrix<Pointer, 1, WIDTH> key_input(Problem<C> p, Pointer array, constant const int64_t* strides) {
+  return {array + (p.batch * strides[0] + p.kv_head * strides[1]), p.keys, strides[2], 0, strides[3]};
+}
+
+// What the kernels write is (batch, length, heads, WIDTH), which a model joins without a copy.
+template <int WIDTH, typename C, typename Pointer>
+inline DeviceMatrix<Pointer, C::GROUP, WIDTH> query_output(Problem<C> p, Pointer array) {
+  return {array + (int64_t(p.batch) * p.queries * p.heads + p.head) * WIDTH, p.query_rows(), p.heads * WIDTH, WIDTH, 1};
+}
+
+template <int WIDTH, typename C, typename Pointer>
+inline DeviceMatrix<Pointer, 1, WIDTH> key_output(Problem<C> p, Pointer array) {
+  return {array + (int64_t(p.batch) * p.keys * p.kv_heads + p.kv_head) * WIDTH, p.keys, p.kv_heads * WIDTH, 0, 1};
+}
+
+// Tiles of queries and keys have KEY_COLUMNS, which is KEY_SIZE padded with zeros. Those of values
+// and cotangents have VALUE_COLUMNS.
+template <typename C>
+struct Tiles {
+  typedef ResidentTile<typename C::T, C::ROWS, C::KEY_COLUMNS, C::THREADS> ResidentKeySized;
+  typedef ResidentTile<typename C::T, C::ROWS, C::VALUE_COLUMNS, C::THREADS> ResidentValueSized;
+  typedef SharedTile<typename C::T, C::BLOCK, C::KEY_COLUMNS, C::THREADS> KeySized;
+  typedef SharedTile<typename C::T, C::BLOCK, C::VALUE_COLUMNS, C::THREADS> ValueSized;
+};
+
+}  // namespace ops

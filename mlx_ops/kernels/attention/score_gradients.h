@@ -1,0 +1,52 @@
+// What the backward kernels share: a block's probabilities, made again, and the scores' gradients.
+#pragma once
+
+#include "mask.h"
+#include "pipeline.h"
+#include "softmax.h"
+
+namespace ops {
+
+enum Statistic { MAX, NORMALIZER, DELTA };
+
+// The statistics of the lane's rows, where those are query rows.
+struct RowStatistics {
+  float values[LANE_ROWS][3];
+
+  template <typename C, typename Args>
+  inline void begin(thread const Args& args, thread const Mask<C>& mask) thread {
+    const auto from = query_output<STATISTICS>(mask.problem, args.statistics);
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      UNROLL for (int i = 0; i < 3; ++i) values[r][i] = from.row(mask.row(r))[i];
+    }
+  }
+
+  inline float get(Statistic which, int, int r, int) const thread { return values[r][which]; }
+};
+
+// Those of the lane's columns, where the rows are keys.
+struct ColumnStatistics {
+  threadgroup uint* first;
+
+  inline float get(Statistic which, int i, int, int c) const thread {
+    return as_type<float>(first[(8 * i + c) * STATISTICS + which]);
+  }
+};
+
+// On entry `p` holds query . key, and `gradient` cotangent . value. On return they hold the
+// probabilities and the gradients of the scaled products or, with OF_MASK, of an additive mask.
+template <bool OF_MASK, typename C, typename Args, typename Statistics>
+inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<C::BLOCK>& gradient,
+                            thread const Args& args, thread const Mask<C>& mask, Block block,
+                            thread const Statistics& statistics) {
+  EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] -= statistics.get(DELTA, i, r, c);
+  if (OF_MASK) scale_and_cap<C>(p, args);
+  else scale_and_cap<C>(p, gradient, args);
+  mask.apply(p, args, block);
+  EACH_ELEMENT(C::BLOCK, i, r, c) {
+    p.at[i][r][c] = exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
+    gradient.at[i][r][c] *= p.at[i][r][c];
+  }
+}
+
+}  // namespace ops

@@ -1,0 +1,58 @@
+// Summaries of segment ids, from which a threadgroup tells which blocks it can skip.
+#pragma once
+
+#include "../common/arguments.h"
+
+namespace ops {
+
+// These read an optional array of ids, where a call without segments has one segment.
+template <typename Id, typename Pointer>
+inline Id id_at(Pointer ids, int64_t index) { return ids[index]; }
+
+template <typename Id>
+inline Id id_at(Absent, int64_t) { return 0; }
+
+// Ids need not be sorted, so a range alone would often overlap one with which it shares no id.
+template <typename Id>
+struct Summary {
+  Id lowest, highest;
+  Id residues;  // has bit id % 32 set for each id that is not padding
+
+  template <typename Pointer>
+  inline void read(Pointer summaries, int64_t index) thread {
+    lowest = id_at<Id>(summaries, 3 * index);
+    highest = id_at<Id>(summaries, 3 * index + 1);
+    residues = id_at<Id>(summaries, 3 * index + 2);
+  }
+
+  inline bool may_share_an_id(Summary other) const thread {
+    return lowest <= other.highest && other.lowest <= highest && (residues & other.residues) != 0;
+  }
+
+  inline bool is_one_segment_with(Summary other) const thread {
+    return lowest == other.highest && highest == other.lowest;
+  }
+};
+
+// A thread summarizes `args.rows` rows, of which each `args.group` in turn have one id.
+template <typename Id, typename Args>
+inline void summarize_segments(thread const Args& args, Place place) {
+  const int length = args.ids_shape.sizes[1], rows = int(args.rows), group = int(args.group);
+  const int count = quotient(length * group + rows - 1, rows);
+  const int index = place.group() * place.width + place.index(), batch = quotient(index, count);
+  if (batch >= args.ids_shape.sizes[0]) return;
+  const int first_row = (index - batch * count) * rows;
+  const int first = quotient(first_row, group), last = least(quotient(first_row + rows - 1, group), length - 1);
+  const int64_t origin = int64_t(batch) * length;
+  Summary<Id> summary = {args.ids[origin + first], args.ids[origin + first], 0};
+  for (int i = first; i <= last; ++i) {
+    const Id id = args.ids[origin + i];
+    if (id < summary.lowest) summary.lowest = id;
+    if (id > summary.highest) summary.highest = id;
+    if (id >= 0) summary.residues |= Id(1u << uint(id & 31));
+  }
+  device Id* to = args.summaries + 3 * int64_t(index);
+  to[0] = summary.lowest, to[1] = summary.highest, to[2] = summary.residues;
+}
+
+}  // namespace ops

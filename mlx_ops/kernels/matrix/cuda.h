@@ -1,0 +1,103 @@
+// Fragments and tiles for CUDA, as matrix.h lists them. The products are in the files beside this.
+#pragma once
+
+#include "matrix.h"
+
+// wgmma's swizzle works on address bits, so tiles must start at multiples of 1024 bytes.
+#undef THREADGROUP_MEMORY
+#define THREADGROUP_MEMORY(name, words) extern __shared__ __align__(1024) uint name[];
+
+namespace ops {
+
+enum { LANE_ROWS = 2, ROW_PARTNER = 2 };
+
+template <int N>
+using Accumulator = Fragments<N, LANE_ROWS>;
+
+inline int lane_row(Place place) { return place.simdgroup * 16 + (place.lane >> 2); }
+inline int lane_column(Place place) { return (place.lane & 3) * 2; }
+
+// A tile is a series of panels, each 128 bytes wide. In a panel's row, the 16-byte chunks are
+// permuted by the row's number, so that the same chunk of 8 rows falls into 8 different banks.
+template <typename T, int ROWS, int COLUMNS, int THREADS>
+struct SharedTile {
+  enum { CHUNK = 16 / sizeof(T), PANELS = (COLUMNS / CHUNK + 7) / 8, PANEL_BYTES = ROWS * 128 };
+  enum { WORDS = PANELS * PANEL_BYTES / 4 };
+  uint* memory;
+
+  static inline uint offset(uint row, uint chunk) {
+    return chunk / 8 * PANEL_BYTES + row * 128 + (chunk % 8 ^ row % 8) * 16;
+  }
+
+  inline uint address(uint row, uint chunk) const { return __cvta_generic_to_shared(memory) + offset(row, chunk); }
+
+  inline T* pointer(uint row, uint column) const {
+    return (T*)((char*)memory + offset(row, column / CHUNK)) + column % CHUNK;
+  }
+
+  // Takes the rows from `first` on. What lies outside the matrix is zero.
+  template <int GROUP, int WIDTH>
+  inline void start_load(DeviceMatrix<const T*, GROUP, WIDTH> from, int first, Place place) const {
+    const int64_t strides = from.outer_stride | (GROUP > 1 ? from.inner_stride : 0) | WIDTH;
+    if (from.column_stride != 1 || (size_t(from.base) | strides * sizeof(T)) % 16) {
+      return gather_rows(from, first, place);
+    }
+    const uint chunk = uint(place.index()) % 8;
+    UNROLL for (int pass = 0; pass < ROWS; pass += THREADS / 8) {
+      const int row = pass + uint(place.index()) / 8;
+      if (pass + THREADS / 8 > ROWS && row >= ROWS) continue;
+      const T* line = from.row(first + row) + chunk * CHUNK;
+      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+        const int column = (8 * panel + chunk) * CHUNK;
+        const bool is_column = 8 * (panel + 1) * CHUNK <= WIDTH || column < WIDTH;
+        const T* source = is_column ? line + 8 * panel * CHUNK : from.base;
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, chunk) + panel * PANEL_BYTES),
+                     "l"(source), "r"(is_column && first + row < from.rows ? 16 : 0) : "memory");
+      }
+    }
+  }
+
+  // The same for rows that are strided or misaligned, an element at a time.
+  template <int GROUP, int WIDTH>
+  inline void gather_rows(DeviceMatrix<const T*, GROUP, WIDTH> from, int first, Place place) const {
+    NO_UNROLL for (uint index = place.index(); index < ROWS * COLUMNS / CHUNK; index += THREADS) {
+      const int row = index / (COLUMNS / CHUNK), column = index % (COLUMNS / CHUNK) * CHUNK;
+      const int count = first + row < from.rows ? WIDTH - column : 0;
+      const T* source = from.row(first + row) + column * from.column_stride;
+      T items[CHUNK];
+      UNROLL for (int i = 0; i < CHUNK; ++i, source += from.column_stride) items[i] = i < count ? *source : T(0.0f);
+      Words<4> words;
+      memcpy(&words, items, 16);
+      *(Words<4>*)pointer(row, column) = words;
+    }
+  }
+};
+
+template <typename T, int ROWS, int COLUMNS, int THREADS>
+using ResidentTile = SharedTile<T, ROWS, COLUMNS, THREADS>;
+
+inline void wait_for_tiles() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#if __CUDA_ARCH__ == 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // This shows the tiles to wgmma.
+#endif
+  __syncthreads();
+}
+
+// An accumulator rounded to a half type, as the left operand of products 16 columns deep.
+template <typename T, int K>
+struct HalfOperand {
+  uint word[K / 16][4];
+
+  inline HalfOperand(const Accumulator<K>& from) {
+    UNROLL for (int i = 0; i < K / 8; ++i) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        alignas(4) T pair[2];
+        round_pair(pair, from.at[i][r][0], from.at[i][r][1]);
+        memcpy(&word[i / 2][i % 2 * 2 + r], pair, 4);
+      }
+    }
+  }
+};
+
+}  // namespace ops

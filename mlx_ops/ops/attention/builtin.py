@@ -1,0 +1,58 @@
+"""When and how a call goes to MLX's own fused attention."""
+
+import mlx.core as mx
+
+from mlx_ops.ops.attention.call import UNLIMITED, Options
+from mlx_ops.runtime.launch import Arrays
+
+# MLX gives the backward pass to cuDNN only for lengths that are multiples of this.
+_CUDNN_MULTIPLE = 128
+LEAST_PADDED_LENGTH = 1024  # below which padding wastes more than cuDNN gains
+FEW_QUERIES = 16
+
+
+def forward(backend: str, options: Options, arrays: Arrays) -> Arrays:
+    """The output of MLX's fused forward pass, or nothing if it has none that gives our answer.
+
+    It has no softcap, segments or logsumexp, and does not give zeros for a query that sees nothing.
+    On CUDA our kernel is the faster with a window.
+    """
+    o, (q, k, v, *more) = options, arrays
+    windowed, causal = o.before < UNLIMITED, o.after == 0 and q.shape[2] > 1
+    if o.cap is not None or o.scale <= 0 or o.logsumexp or o.names[3:] not in ((), ("sinks",)):
+        return []
+    if (windowed and backend == "cuda") or ((windowed or causal) and q.shape[2] > k.shape[2]):
+        return []
+    if more and more[0].dtype != q.dtype:  # MLX would round the sinks.
+        return []
+    try:
+        output = mx.fast.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            scale=o.scale,
+            window_size=o.before + 1 if windowed else -1,
+            mask="causal" if causal else None,
+            sinks=more[0] if more else None,
+            force_fused=True,
+        )
+    except ValueError:  # This is how MLX says, before any launch, that it has no kernel.
+        return []
+    return [output]
+
+
+def with_backward(backend: str, options: Options, arrays: Arrays) -> Arrays:
+    """The same, if MLX's backward pass is fused too.
+
+    Under a causal mask no query sees what is added after the last key, so lengths can be padded.
+    """
+    queries, keys = arrays[0].shape[2], arrays[1].shape[2]
+    if backend != "cuda" or len(arrays) > 3 or (keys - queries) % _CUDNN_MULTIPLE:
+        return []
+    if (padding := -queries % _CUDNN_MULTIPLE) == 0:
+        return forward(backend, options, arrays)
+    if options.after != 0 or queries < LEAST_PADDED_LENGTH:
+        return []
+    widths = [(0, 0), (0, 0), (0, padding), (0, 0)]
+    padded = [mx.pad(array, widths) for array in arrays]
+    return [output[:, :, :queries] for output in forward(backend, options, padded)]

@@ -1,0 +1,149 @@
+"""Describes the kernels of `kernels/attention/` to the runtime."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from mlx_ops.runtime.attention_tuning import Kernel, Tiling, memory_words
+from mlx_ops.runtime.launch import SIMD, TYPE_NAMES, Program, struct
+from mlx_ops.runtime.matrix import MatrixUnits, padded_width
+
+Fields = tuple[tuple[str, bool], ...]
+
+SEGMENT_INPUTS = ("row_ids", "row_summaries", "column_ids", "column_summaries")
+
+# For each kernel, its file and its outputs.
+_KERNELS: dict[Kernel, tuple[str, tuple[str, ...]]] = {
+    "forward": ("forward", ("output", "state")),
+    "queries": ("backward_queries", ("to_q",)),
+    "keys_and_values": ("backward_keys", ("to_k", "to_v")),
+    "keys": ("backward_keys", ("to_k",)),
+    "values": ("backward_keys", ("to_v",)),
+    "mask": ("backward_mask", ("to_mask",)),
+}
+
+
+class Signature(NamedTuple):
+    """What is fixed when a call's kernels are compiled. Lengths, scale, cap and window are not.
+
+    Attributes:
+        units: How tiles are multiplied.
+        dtype: That of the queries, keys and values.
+        sizes: The features of a key and of a value.
+        group: The query heads for each KV head.
+        capped: Whether there is a softcap.
+        sinks: Whether there are sinks.
+        ids: The type of the segment ids, if there are any.
+        mask: The type of the mask array, if there is one.
+    """
+
+    units: MatrixUnits
+    dtype: mx.Dtype
+    sizes: tuple[int, int]
+    group: int
+    capped: bool
+    sinks: bool
+    ids: str | None
+    mask: str | None
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return padded_width(self.sizes[0]), padded_width(self.sizes[1])
+
+    @property
+    def additive(self) -> bool:
+        return self.mask not in (None, "bool")
+
+
+def by_keys(kernel: Kernel) -> bool:
+    """Whether the rows of its tiles are keys."""
+    return _KERNELS[kernel][0] == "backward_keys"
+
+
+def grouped_heads(signature: Signature, kernel: Kernel) -> int:
+    """How many heads share a tile."""
+    return 1 if kernel == "mask" else signature.group
+
+
+def tiled(signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields) -> Program:
+    """One of the kernels that multiply tiles."""
+    s, (file, outputs) = signature, _KERNELS[kernel]
+    words = memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
+    sinks = s.sinks and kernel == "forward"
+    choices = {
+        "KEY_SIZE": s.sizes[0],
+        "VALUE_SIZE": s.sizes[1],
+        "KEY_COLUMNS": s.widths[0],
+        "VALUE_COLUMNS": s.widths[1],
+        "GROUP": grouped_heads(s, kernel),
+        "THREADS": tiling.simdgroups * SIMD,
+        "ROWS": tiling.simdgroups * s.units.rows,
+        "BLOCK": tiling.block,
+        "STAGES": tiling.stages,
+        "MEMORY_WORDS": words,
+        "BY_KEYS": by_keys(kernel),
+        "TO_K": "to_k" in outputs,
+        "TO_V": "to_v" in outputs,
+        "CAPPED": s.capped,
+        "SINKS": sinks,
+        "SEGMENTS": s.ids is not None,
+        "ADDITIVE": s.additive,
+    }
+    strided = ("q", "k", "v") + ("cotangent",) * (kernel != "forward") + ("mask",) * bool(s.mask)
+    inputs = strided + ("statistics",) * (kernel != "forward") + ("sinks",) * sinks
+    inputs += SEGMENT_INPUTS * bool(s.ids)
+    optional = ("mask", "sinks", *SEGMENT_INPUTS, "to_k", "to_v")
+    return Program(
+        f"attention_{kernel}",
+        (s.units.header, f"attention/{file}.h"),
+        struct("Config", {"T": TYPE_NAMES[s.dtype], "Id": s.ids or "int"}, choices),
+        f"ops::attention_{file}<ops::Config>(args, place, memory);\n",
+        inputs,
+        outputs,
+        shapes=("q", "k"),
+        strides=strided,
+        absent=tuple(name for name in optional if name not in inputs + outputs),
+        settings=settings,
+        memory_words=words,
+        threads=tiling.simdgroups * SIMD,
+        resident_groups=tiling.resident,
+    )
+
+
+def merge_splits(header: str, additive: bool) -> Program:
+    return Program(
+        "merge_splits",
+        (header, "attention/merge_splits.h"),
+        struct("Config", {}, {"ADDITIVE": additive}),
+        "ops::merge_splits<ops::Config>(args, place);\n",
+        ("partials", "states"),
+        ("output", "state"),
+        shapes=("partials",),
+    )
+
+
+def statistics(dtype: mx.Dtype, value_size: int, logsumexp: bool) -> Program:
+    return Program(
+        "attention_statistics",
+        ("attention/statistics.h",),
+        struct("Config", {"T": TYPE_NAMES[dtype]}, {"VALUE_SIZE": value_size}),
+        "ops::attention_statistics<ops::Config>(args, place);\n",
+        ("output", "cotangent", "state") + ("to_logsumexp",) * logsumexp,
+        ("statistics",),
+        shapes=("output",),
+        strides=("output", "cotangent"),
+        absent=("to_logsumexp",) * (not logsumexp),
+    )
+
+
+def summarize_segments(ids: str, settings: Fields) -> Program:
+    return Program(
+        "summarize_segments",
+        ("attention/segments.h",),
+        "",
+        f"ops::summarize_segments<{ids}>(args, place);\n",
+        ("ids",),
+        ("summaries",),
+        shapes=("ids",),
+        settings=settings,
+    )

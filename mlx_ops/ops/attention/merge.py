@@ -1,0 +1,74 @@
+"""`merge_attention`: joins attention over disjoint keys."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_ops.ops import checks as check
+from mlx_ops.ops.scores import finite, widen
+from mlx_ops.runtime.backends import StreamOrDevice, context_of
+
+_OP = "merge_attention"
+
+Pair = tuple[mx.array, mx.array]
+
+
+def _mixed(a: mx.array, weight_a: mx.array, b: mx.array, weight_b: mx.array) -> mx.array:
+    return (a * weight_a + b * weight_b).astype(mx.result_type(a, b))
+
+
+# MLX makes one kernel of this, which runs at the speed of memory.
+_fused_mixed = mx.compile(_mixed, shapeless=True)
+
+
+def _pair(name: str, value: Any) -> Pair:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(
+            f"[{_OP}] {name} must be a pair (output, logsumexp), got {type(value).__name__}."
+        )
+    output, logsumexp = (check.array(_OP, name, array) for array in value)
+    if not all(mx.issubdtype(array.dtype, mx.floating) for array in (output, logsumexp)):
+        raise TypeError(
+            f"[{_OP}] {name} must hold floats, got {output.dtype} and {logsumexp.dtype}."
+        )
+    if output.ndim == 0 or logsumexp.shape != output.shape[:-1]:
+        raise ValueError(
+            f"[{_OP}] the logsumexp of {name} must have its output's shape less the last axis, "
+            f"got {logsumexp.shape} and {output.shape}."
+        )
+    return output, logsumexp
+
+
+def merge_attention(a: Pair, b: Pair, *, stream: StreamOrDevice = None) -> Pair:
+    """Attention over all keys, from that of the same queries over two disjoint sets of them.
+
+    Give any sinks to only one of the two calls, or they are counted twice.
+
+    Args:
+        a: `(output, logsumexp)`, from `attention(..., return_logsumexp=True)`.
+        b: The same for the other keys.
+        stream: The stream or device to run on.
+
+    Returns:
+        `(output, logsumexp)`. A query that saw nothing in either gives zeros and -inf.
+    """
+    context = context_of(stream)
+    (output_a, logsumexp_a), (output_b, logsumexp_b) = _pair("a", a), _pair("b", b)
+    if output_a.shape != output_b.shape:
+        raise ValueError(
+            f"[{_OP}] a and b must have one shape, got {output_a.shape} and {output_b.shape}."
+        )
+    dtype = mx.result_type(logsumexp_a, logsumexp_b, mx.float32)
+    with mx.stream(context.stream):
+        both = widen(mx.stack([logsumexp_a, logsumexp_b]))
+        larger = mx.stop_gradient(finite(mx.max(both, 0) if both.size else both[0]))
+        weights = mx.exp(both - larger)
+        total = weights.sum(0)
+        blind = total == 0
+        total = mx.where(blind, 1, total)
+        weights = (weights / total).astype(dtype)[..., None]
+        # On the CPU, fusing would start a C++ compiler.
+        mixed = _fused_mixed if context.stream.device.type == mx.gpu else _mixed
+        output = mixed(output_a, weights[0], output_b, weights[1])
+        return output, mx.where(blind, -math.inf, larger + mx.log(total)).astype(dtype)

@@ -1,0 +1,128 @@
+"""Attention in plain MLX: the definition, and the same a block of queries at a time."""
+
+import math
+from functools import partial
+
+import mlx.core as mx
+
+from mlx_ops.ops.attention.call import UNLIMITED, Named, Options
+from mlx_ops.ops.scores import max_and_sum, scores, widen
+from mlx_ops.ops.tiling import accumulate, blocks
+from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.internals import Pacer
+from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.row_program import Scoring
+
+TILE_ELEMENTS = 1 << 22
+LEAST_QUERIES = 16  # whose scores are no larger than the keys
+_BYTES_PER_SCORE = 64  # in the dozen arrays that a block makes
+_ALLOWANCE = 2 << 30  # bytes of blocks alive at once
+
+
+def _grouped_product(a: mx.array, b: mx.array) -> mx.array:
+    """`a @ b`, where each head of `b` serves several of `a` without being repeated."""
+    groups = mx.flatten(mx.unflatten(a, 1, (b.shape[1], a.shape[1] // b.shape[1])), 2, 3)
+    return (groups @ b).reshape(*a.shape[:3], b.shape[3])
+
+
+def _part_of_mask(mask: mx.array, rows: slice, columns: slice) -> mx.array:
+    mask = mask[:, :, rows] if mask.shape[2] > 1 else mask
+    return mask[..., columns] if mask.shape[3] > 1 else mask
+
+
+def _visible(options: Options, a: Named, rows: slice, columns: slice) -> mx.array | None:
+    """Which of these scores are not hidden, or None if all."""
+    offset = a["k"].shape[2] - a["q"].shape[2]
+    positions = slice(rows.start + offset, rows.stop + offset)
+    rules = []
+    if min(options.before, options.after) < UNLIMITED:
+        own = mx.arange(positions.start, positions.stop)[:, None]
+        ahead = mx.arange(columns.start, columns.stop) - own
+        rules.append((ahead <= options.after) & (-ahead <= options.before))
+    if "segments" in a:
+        ids = a["segments"][:, None, positions, None]
+        rules.append((ids == a["segments"][:, None, None, columns]) & (ids >= 0))
+    if "mask" in a and a["mask"].dtype == mx.bool_:
+        rules.append(_part_of_mask(a["mask"], rows, columns))
+    return math.prod(rules[1:], start=rules[0]) if rules else None
+
+
+def definition(options: Options, arrays: Arrays, rows: slice | None = None) -> Arrays:
+    """The results for some of the queries, or for all. It holds all their scores."""
+    a = options.named(arrays)
+    dtype, queries, keys = a["q"].dtype, a["q"].shape[2], a["k"].shape[2]
+    rows = rows or slice(0, queries)
+    first = min(max(rows.start + keys - queries - options.before, 0), keys)
+    columns = slice(first, min(max(rows.stop + keys - queries + options.after, first), keys))
+    inner = mx.result_type(dtype, mx.float32)
+    q = a["q"][:, :, rows].astype(inner)
+    k, v = (a[name][:, :, columns].astype(inner) for name in "kv")
+
+    products, visible = _grouped_product(q, k.swapaxes(2, 3)), _visible(options, a, rows, columns)
+    additive = "mask" in a and a["mask"].dtype != mx.bool_
+    bias = _part_of_mask(a["mask"], rows, columns) if additive else None
+    if visible is not None:
+        products = mx.where(visible, products, 0)  # or a hidden NaN would reach the gradient
+    z = scores(products, bias, Scoring(options.scale, options.cap))
+    if visible is not None:
+        z = mx.where(visible, z, -math.inf)
+    with_sinks = z
+    if "sinks" in a:
+        sinks = mx.broadcast_to(widen(a["sinks"])[:, None, None], (*z.shape[:3], 1))
+        with_sinks = mx.concatenate([z, sinks], -1)
+
+    row_max, total = max_and_sum(with_sinks, (3,))
+    blind = total == 0
+    total = mx.where(blind, 1, total)
+    output = _grouped_product((mx.exp(z - row_max) / total).astype(inner), v).astype(dtype)
+    logsumexp = mx.where(blind, -math.inf, row_max + mx.log(total)).squeeze(3).astype(inner)
+    return [output, logsumexp] if options.logsumexp else [output]
+
+
+def _forward(context: Context, options: Options, all_rows: list[slice], arrays: Arrays) -> Arrays:
+    pacer, parts = Pacer(context, _ALLOWANCE), []
+    for rows in all_rows:
+        parts.append(definition(options, [pacer.wait(arrays[0]), *arrays[1:]], rows))
+        pacer.finish(parts[-1], arrays[1], TILE_ELEMENTS * _BYTES_PER_SCORE)
+    return [mx.concatenate(list(each), 2) for each in zip(*parts, strict=True)]
+
+
+def _backward(
+    context: Context,
+    options: Options,
+    all_rows: list[slice],
+    of: tuple[int, ...],
+    arrays: Arrays,
+    cotangents: Arrays,
+    _: Arrays,
+) -> Arrays:
+    pacer, totals = Pacer(context, _ALLOWANCE, *cotangents), [mx.array(0.0)] * len(of)
+    wide = [
+        array.astype(mx.result_type(array.dtype, mx.float32)) if i in of else array
+        for i, array in enumerate(arrays)
+    ]
+    for rows in all_rows:
+        parts = pull_back(
+            partial(definition, options, rows=rows),
+            [pacer.wait(array) for array in wide],
+            [pacer.wait(cotangent)[:, :, rows] for cotangent in cotangents],
+            of,
+        )
+        totals = [accumulate(part, total) for part, total in zip(parts, totals, strict=True)]
+        pacer.finish(totals, arrays[1], 2 * TILE_ELEMENTS * _BYTES_PER_SCORE)
+    return [total.astype(arrays[i].dtype) for i, total in zip(of, totals, strict=True)]
+
+
+def in_blocks(context: Context, options: Options, arrays: Arrays) -> Arrays:
+    """The definition, in memory that grows only linearly with the lengths."""
+    (batch, heads, queries, _), keys = arrays[0].shape, arrays[1].shape[2]
+    all_rows = blocks(queries, max(TILE_ELEMENTS // (batch * heads * keys), LEAST_QUERIES))
+    if len(all_rows) == 1:
+        return definition(options, arrays)
+    pullbacks = [
+        Pullback(of, partial(_backward, context, options, all_rows, of))
+        for of in options.gradient_groups(tuple(array.dtype for array in arrays))
+    ]
+    forward, whole = partial(_forward, context, options, all_rows), partial(definition, options)
+    return differentiable(context.stream, forward, whole, pullbacks, batching=one_by_one)(arrays)

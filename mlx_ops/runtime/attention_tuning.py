@@ -1,0 +1,71 @@
+"""How the kernels of flash attention divide the scores into tiles and blocks."""
+
+from typing import Literal, NamedTuple
+
+from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX, WGMMA, MatrixUnits
+
+# A kernel is named for what it makes: the output, or the gradients of these inputs.
+Kernel = Literal["forward", "queries", "keys_and_values", "keys", "values", "mask"]
+
+# The gradients of keys and values share a kernel while their columns total no more than this.
+MOST_JOINT_COLUMNS = 256
+
+# A forward pass with fewer threadgroups than this also splits the keys among them.
+ENOUGH_THREADGROUPS = 132
+LEAST_SPLIT_KEYS = 256
+
+
+class Tiling(NamedTuple):
+    """The launch config of one kernel.
+
+    Attributes:
+        simdgroups: Those of a threadgroup, which decide the rows of its tile.
+        block: The columns that it takes in one step.
+        stages: The blocks that it keeps in threadgroup memory: 1 or 2.
+        resident: How many threadgroups must fit a CUDA multiprocessor, which caps their registers.
+    """
+
+    simdgroups: int
+    block: int
+    stages: int = 2
+    resident: int = 1
+
+
+# For half types on compute capability 9, by the widest head that each takes.
+HOPPER: dict[Kernel, dict[int, Tiling]] = {
+    "forward": {128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
+    "queries": {64: Tiling(8, 64, resident=2), 192: Tiling(8, 64), 256: Tiling(8, 48)},
+    "keys_and_values": {192: Tiling(8, 64)},
+    "keys": {192: Tiling(8, 64), 256: Tiling(8, 48)},
+    "values": {256: Tiling(8, 64)},
+    "mask": {256: Tiling(4, 64)},
+}
+
+
+def memory_words(
+    units: MatrixUnits, kernel: Kernel, tiling: Tiling, widths: tuple[int, int], itemsize: int
+) -> int:
+    """The threadgroup memory that a kernel takes, for tiles of keys and values of these widths."""
+    resident = widths[:1] if kernel in ("forward", "values") else widths
+    statistics = 4 * tiling.block if kernel in ("keys_and_values", "keys", "values") else 0
+    stage = statistics + sum(units.shared_words(tiling.block, w, itemsize) for w in widths)
+    rows = tiling.simdgroups * units.rows
+    return tiling.stages * stage + sum(units.resident_words(rows, w, itemsize) for w in resident)
+
+
+def tiling_for(
+    units: MatrixUnits, kernel: Kernel, widths: tuple[int, int], itemsize: int
+) -> Tiling:
+    """Hopper's tuned tiling, or else the largest of a cautious few that fits."""
+    if units == WGMMA:
+        return next(tiling for most, tiling in HOPPER[kernel].items() if max(widths) <= most)
+    if units == SIMDGROUP_MATRIX:  # Its loads are synchronous, so a second stage gains nothing.
+        candidates = [Tiling(4, block, 1) for block in (32, 16, 8) if block * max(widths) <= 4096]
+    else:
+        candidates = [Tiling(4, 64)] * (kernel == "forward" and itemsize == 2)
+        candidates += [Tiling(4, 32), Tiling(4, 16), Tiling(4, 16, 1), Tiling(2, 16, 1)]
+    return next(
+        tiling
+        for tiling in candidates
+        if memory_words(units, kernel, tiling, widths, itemsize) <= units.memory_words
+    )
