@@ -1,6 +1,5 @@
 """The attention cases. Stock is MLX called as mlx-lm calls it."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 import mlx_ops
-from bench.case import FULL_SIZE, Case, normals, room
+from bench.case import Case, length_cut, normals
 from mlx_ops.testing import stock
 from mlx_ops.testing.stock import with_backward
 
@@ -88,22 +87,24 @@ def _case(group: str, name: str, shape: Shape, backward: bool, queries: int = 0)
         batch=100 if queries == 1 else 4,
         memory=True,
     )
-    if group == "large":
+    if not group.startswith("attention"):
         return case
     return case._replace(kernel=prepared(kernel), flops=shape.flops * (3.5 if backward else 1))
 
 
 def attention_cases() -> Iterator[Case]:
-    cut = 1 << math.ceil(math.log2(FULL_SIZE // room()) / 2)
+    cut = length_cut()
     for group, backward in (("attention", False), ("attention + backward", True)):
         for name, shape in SHAPES.items():
             yield _case(group, name, shape._replace(length=shape.length // cut), backward)
 
-    def capped(name: str, length: int, queries: int = 0) -> Case:
-        shape = SHAPES["Softcap 50"]._replace(length=length // cut)
-        return _case("large", name, shape, name.endswith("backward"), queries)
-
-    yield capped("attention", 8192, queries=1)
-    for name in ("attention", "attention + backward"):
-        yield capped(name, 3200)
-        yield capped(name, 32000)._replace(stock=None, batch=1)
+    for name, shape in (
+        ("Softcap 50", SHAPES["Softcap 50"]),
+        ("Wide heads", SHAPES["Wide heads"]),
+        ("Causal", SHAPES["Causal"]._replace(length=32768)),
+    ):
+        yield _case("decode", name, shape._replace(length=shape.length // cut), False, queries=1)
+    for name, backward in (("attention", False), ("attention + backward", True)):
+        short, long = (SHAPES["Softcap 50"]._replace(length=n // cut) for n in (3200, 32000))
+        yield _case("large", name, short, backward)
+        yield _case("large", name, long, backward)._replace(stock=None, batch=1)

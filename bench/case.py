@@ -42,6 +42,11 @@ def room() -> int:
     return min(1 << (_memory() // 128).bit_length() - 1, FULL_SIZE)
 
 
+def length_cut() -> int:
+    """The power of two by which sequences are shortened here, since their scores are square."""
+    return 1 << math.ceil(math.log2(FULL_SIZE // room()) / 2)
+
+
 def batch_of(case: Case) -> int:
     """The calls in one round: no more than leave their results in a fifth of the memory."""
     if mx.default_device().type == mx.cpu:

@@ -1,6 +1,5 @@
 """A model of Gemma-2-2B's shape with random weights, patched and stock. Needs mlx-lm."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from bench.case import FULL_SIZE, Case, leaves, room
+from bench.case import Case, leaves, length_cut
 from mlx_ops import lm
 
 
@@ -108,7 +107,7 @@ def _case(
 
 
 def model_cases() -> list[Case]:
-    cut = 1 << math.ceil(math.log2(FULL_SIZE // room()) / 2)
+    cut = length_cut()
     return [
         _case("Gemma 2 prefill, without the head", cut, (1, 8192 // cut), _prefill, _prefill),
         _case("Gemma 2 decoding", cut, (1, 32), _decode, _decode),

@@ -30,8 +30,9 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     cases = op_cases()
     if options.models:
         from bench.models import model_cases
+        from bench.quantized import quantized_cases
 
-        cases += model_cases()
+        cases += [*quantized_cases(), *model_cases()]
     return [
         case
         for case in cases
@@ -80,7 +81,7 @@ def main() -> None:
         "-k", metavar="TEXT", action="append", help="only cases whose group or name has TEXT"
     )
     parser.add_argument("--json", type=Path, help="also write the results here")
-    parser.add_argument("--models", action="store_true", help="also Gemma 2 (needs mlx-lm)")
+    parser.add_argument("--models", action="store_true", help="also the cases that need mlx-lm")
     parser.add_argument(
         "--rivals", action="store_true", help="also PyTorch on CUDA, and Liger if installed"
     )

@@ -10,6 +10,7 @@ except ImportError as error:
 
 from mlx_ops.ops.attention.attention import attention
 from mlx_ops.ops.attention.merge import merge_attention
+from mlx_ops.ops.attention.quantized import quantized_attention
 from mlx_ops.ops.elementwise.define import define_map
 from mlx_ops.ops.elementwise.gated import geglu, swiglu
 from mlx_ops.ops.elementwise.maps import (
@@ -90,6 +91,7 @@ __all__ = [
     "merge_attention",
     "merge_states",
     "negative",
+    "quantized_attention",
     "reciprocal",
     "round",
     "round_half_away",

@@ -4,6 +4,7 @@ Each class adds no state to the one that it extends, so an instance can change b
 and keep its weights, their names and any LoRA or quantized layers inside it.
 """
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -26,9 +27,12 @@ class Attention(gemma2.Attention):
         v = self._heads(self.v_proj(x))
         if cache is not None:
             k, v = cache.update_and_fetch(k, v)
-        mixed = mlx_ops.attention(
-            q, k, v, scale=self.scale, mask=mask, softcap=self.attn_logit_softcapping
-        )
+        attend: Any = mlx_ops.attention
+        if hasattr(cache, "bits"):  # This is how mlx-lm tells a quantized cache.
+            attend = partial(
+                mlx_ops.quantized_attention, bits=cache.bits, group_size=cache.group_size
+            )
+        mixed = attend(q, k, v, scale=self.scale, mask=mask, softcap=self.attn_logit_softcapping)
         result: mx.array = self.o_proj(mx.flatten(mixed.swapaxes(1, 2), 2))
         return result
 

@@ -4,14 +4,29 @@ from typing import Literal, NamedTuple
 
 from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX, WGMMA, MatrixUnits
 
-# A kernel is named for what it makes: the output, or the gradients of these inputs.
-Kernel = Literal["forward", "queries", "keys_and_values", "keys", "values", "mask"]
+# A backward kernel is named for the inputs whose gradients it makes. The others are all the
+# forward kernel, tiled for plain or quantized keys, and for many query rows or few.
+Kernel = Literal[
+    "forward",
+    "decode",
+    "quantized",
+    "quantized_decode",
+    "queries",
+    "keys_and_values",
+    "keys",
+    "values",
+    "mask",
+]
+FORWARD: tuple[Kernel, ...] = ("forward", "decode", "quantized", "quantized_decode")
+BY_KEYS: tuple[Kernel, ...] = ("keys_and_values", "keys", "values")
+
+MOST_DECODE_ROWS = 64
 
 # The gradients of keys and values share a kernel while their columns total no more than this.
 MOST_JOINT_COLUMNS = 256
 
-# A forward pass with fewer threadgroups than this also splits the keys among them.
-ENOUGH_THREADGROUPS = 132
+# A forward pass whose tiles cannot fill this many multiprocessors also splits the keys.
+MULTIPROCESSORS = 132
 LEAST_SPLIT_KEYS = 256
 
 
@@ -34,6 +49,9 @@ class Tiling(NamedTuple):
 # For half types on compute capability 9, by the widest head that each takes.
 HOPPER: dict[Kernel, dict[int, Tiling]] = {
     "forward": {128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
+    "decode": {128: Tiling(4, 64, resident=2), 256: Tiling(4, 32, resident=2)},
+    "quantized": {128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
+    "quantized_decode": {128: Tiling(4, 64, 1, 3), 256: Tiling(4, 32, 1, 2)},
     "queries": {64: Tiling(8, 64, resident=2), 192: Tiling(8, 64), 256: Tiling(8, 48)},
     "keys_and_values": {192: Tiling(8, 64)},
     "keys": {192: Tiling(8, 64), 256: Tiling(8, 48)},
@@ -46,8 +64,8 @@ def memory_words(
     units: MatrixUnits, kernel: Kernel, tiling: Tiling, widths: tuple[int, int], itemsize: int
 ) -> int:
     """The threadgroup memory that a kernel takes, for tiles of keys and values of these widths."""
-    resident = widths[:1] if kernel in ("forward", "values") else widths
-    statistics = 4 * tiling.block if kernel in ("keys_and_values", "keys", "values") else 0
+    resident = widths[:1] if kernel in (*FORWARD, "values") else widths
+    statistics = 4 * tiling.block if kernel in BY_KEYS else 0
     stage = statistics + sum(units.shared_words(tiling.block, w, itemsize) for w in widths)
     rows = tiling.simdgroups * units.rows
     return tiling.stages * stage + sum(units.resident_words(rows, w, itemsize) for w in resident)
@@ -62,7 +80,7 @@ def tiling_for(
     if units == SIMDGROUP_MATRIX:  # Its loads are synchronous, so a second stage gains nothing.
         candidates = [Tiling(4, block, 1) for block in (32, 16, 8) if block * max(widths) <= 4096]
     else:
-        candidates = [Tiling(4, 64)] * (kernel == "forward" and itemsize == 2)
+        candidates = [Tiling(4, 64)] * (kernel in ("forward", "decode") and itemsize == 2)
         candidates += [Tiling(4, 32), Tiling(4, 16), Tiling(4, 16, 1), Tiling(2, 16, 1)]
     return next(
         tiling

@@ -137,6 +137,18 @@ def _attention(dtype: mx.Dtype, queries: int, size: int) -> Check:
     )
 
 
+def _quantized_attention() -> Check:
+    triples = [mx.quantize(_normal((1, 1, 600, 64), mx.float32, 1.0), 32, 4) for _ in "kv"]
+    k, v = (mx.dequantize(*triple, 32, 4) for triple in triples)
+    return Check(
+        "quantized_attention",
+        [_normal((1, 4, 1, 64), mx.float32, 1.0)],
+        lambda q: [mlx_ops.quantized_attention(q, *triples, scale=0.2, group_size=32, bits=4)],
+        lambda q: [mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2)],
+        lambda q: [oracle.attention(q, exact(k), exact(v), scale=0.2)],
+    )
+
+
 def _loss(shape: Shape) -> Check:
     targets = mx.random.randint(0, shape[1], shape[:1])
 
@@ -224,5 +236,6 @@ def checks(backend: str) -> Iterator[Check]:
     yield _attention(mx.float16, 600, 64)
     yield _attention(mx.bfloat16, 3, 256)
     yield _attention(mx.float32, 100, 80)
+    yield _quantized_attention()
     yield from _losses(tuning_for(backend, 2))
     yield from _maps()

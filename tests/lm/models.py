@@ -37,11 +37,11 @@ FAMILIES = {
 }
 
 
-def tiny(family):
+def tiny(family, **changes):
     module = importlib.import_module(f"mlx_lm.models.{family}")
     mx.random.seed(0)
     model = module.Model(
-        module.ModelArgs.from_dict(_COMMON | {"model_type": family} | FAMILIES[family])
+        module.ModelArgs.from_dict(_COMMON | {"model_type": family} | FAMILIES[family] | changes)
     )
     model.update(tree_map(lambda w: w + normal(w.shape, std=0.1), model.parameters()))
     return model

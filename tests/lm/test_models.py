@@ -67,6 +67,32 @@ def test_patched_is_as_unpatched(backend, family):
     assert [type(m) for m in model.modules()] == kinds
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantized_cache_gives_what_its_dequantized_values_do(backend, bits):
+    class Dequantizing:
+        def __init__(self):
+            self.cache, self.offset = cache.QuantizedKVCache(32, bits), 0
+
+        def update_and_fetch(self, keys, values):
+            triples = self.cache.update_and_fetch(keys, values)
+            self.offset = self.cache.offset
+            return [mx.dequantize(*triple, 32, bits) for triple in triples]
+
+        def make_mask(self, *args, **options):
+            return self.cache.make_mask(*args, **options)
+
+    def logits(caches):
+        prompt = tokens(1, 12)
+        parts = [model(prompt[:, part], caches) for part in (slice(7), slice(7, 11), slice(11, 12))]
+        return mx.concatenate(parts, 1)
+
+    # With one layer, both runs quantize the very same keys and values.
+    model = tiny("gemma2", head_dim=32, num_hidden_layers=1)
+    want = logits([Dequantizing()])
+    lm.patch(model)
+    assert_sums_close(logits([cache.QuantizedKVCache(32, bits)]), want, 1e-4)
+
+
 @pytest.mark.parametrize("part", ["layer", "attention"])
 def test_one_layer_can_be_unpatched(backend, part):
     model = tiny("gemma2")

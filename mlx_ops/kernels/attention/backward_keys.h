@@ -36,9 +36,10 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
   to_v.clear();
 
   for (; pipeline.wait(); pipeline.advance()) {
-    const typename Tiles<C>::KeySized q = pipeline.key_sized(pipeline.stage);
-    const typename Tiles<C>::ValueSized cotangent = pipeline.value_sized(pipeline.stage);
-    const ColumnStatistics statistics = {pipeline.statistics(pipeline.stage) + STATISTICS * lane_column(place)};
+    const Stage<C> stage = pipeline.stage();
+    const auto q = stage.key_sized;
+    const auto cotangent = stage.value_sized;
+    const ColumnStatistics statistics = {stage.statistics + STATISTICS * lane_column(place)};
     Accumulator<C::BLOCK> p, to_scores;
     multiply_transposed(p, k, q, place);
     if (C::TO_K) multiply_transposed(to_scores, v, cotangent, place);

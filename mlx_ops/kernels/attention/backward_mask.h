@@ -39,9 +39,10 @@ inline void add_mask_gradient(thread Accumulator<C::BLOCK>& total, thread const 
   statistics.begin(args, mask);
 
   for (; pipeline.wait(); pipeline.advance()) {
+    const Stage<C> stage = pipeline.stage();
     Accumulator<C::BLOCK> p, to_scores;
-    multiply_transposed(p, q, pipeline.key_sized(pipeline.stage), place);
-    multiply_transposed(to_scores, cotangent, pipeline.value_sized(pipeline.stage), place);
+    multiply_transposed(p, q, stage.key_sized, place);
+    multiply_transposed(to_scores, cotangent, stage.value_sized, place);
     pipeline.prefetch();
     finish_products(p);
     finish_products(to_scores);

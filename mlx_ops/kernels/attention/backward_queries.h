@@ -32,14 +32,15 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
   to_q.clear();
 
   for (; pipeline.wait(); pipeline.advance()) {
+    const Stage<C> stage = pipeline.stage();
     Accumulator<C::BLOCK> p, to_scores;
-    multiply_transposed(p, q, pipeline.key_sized(pipeline.stage), place);
-    multiply_transposed(to_scores, cotangent, pipeline.value_sized(pipeline.stage), place);
+    multiply_transposed(p, q, stage.key_sized, place);
+    multiply_transposed(to_scores, cotangent, stage.value_sized, place);
     pipeline.prefetch();
     finish_products(p);
     finish_products(to_scores);
     score_gradients<false>(p, to_scores, args, mask, pipeline.block, statistics);
-    multiply_add(to_q, to_scores, pipeline.key_sized(pipeline.stage), place);
+    multiply_add(to_q, to_scores, stage.key_sized, place);
     finish_products(to_q);
   }
 

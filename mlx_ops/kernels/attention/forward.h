@@ -36,15 +36,22 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
   Accumulator<C::VALUE_COLUMNS> output;
   output.clear();
 
+  // In decoding, most simdgroups have no rows and only help to load.
+  const bool idle = INDEPENDENT_SIMDGROUPS && problem.first_row() + place.simdgroup * 8 * LANE_ROWS >= problem.rows();
   for (; pipeline.wait(); pipeline.advance()) {
+    if (idle) {
+      pipeline.prefetch();
+      continue;
+    }
+    const Stage<C> stage = pipeline.stage();
     Accumulator<C::BLOCK> scores;
-    multiply_transposed(scores, q, pipeline.key_sized(pipeline.stage), place);
+    multiply_transposed(scores, q, stage.key_sized, place);
     pipeline.prefetch();
     finish_products(scores);
     scale_and_cap<C>(scores, args);
     mask.apply(scores, args, pipeline.block);
     softmax.step(scores, output);
-    multiply_add(output, scores, pipeline.value_sized(pipeline.stage), place);
+    multiply_add(output, scores, stage.value_sized, place);
     finish_products(output);
   }
 

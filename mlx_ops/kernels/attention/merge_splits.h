@@ -12,13 +12,24 @@ inline void merge_splits(thread const Args& args, Place place) {
   const int rows = quotient(args.partials_shape.template leading<int>(1), splits);
   const int index = place.group() * place.width + place.index(), row = quotient(index, width);
   if (row >= rows) return;
+
+  // Taking several splits in a step lets their loads overlap.
+  enum { STEP = 8 };
   float max = -LARGEST_FLOAT, sum = 0.0f, total = 0.0f;
-  for (int split = 0; split < splits; ++split) max = fmax(max, args.states[2 * (split * rows + row)]);
-  for (int split = 0; split < splits; ++split) {
-    const int at = 2 * (split * rows + row);
-    const float weight = args.states[at + 1] * exponential<C>(args.states[at] - max);
-    sum += weight;
-    total += weight * args.partials[split * rows * width + index];
+  for (int first = 0; first < splits; first += STEP) {
+    float maxes[STEP], sums[STEP], partials[STEP], raised = max;
+    UNROLL for (int i = 0; i < STEP; ++i) {
+      const int split = least(first + i, splits - 1), at = 2 * (split * rows + row);
+      maxes[i] = args.states[at], sums[i] = args.states[at + 1], partials[i] = args.partials[split * rows * width + index];
+      raised = fmax(raised, maxes[i]);
+    }
+    const float correction = exponential<C>(max - raised);
+    max = raised, sum *= correction, total *= correction;
+    UNROLL for (int i = 0; i < STEP; ++i) {
+      const float weight = first + i < splits ? sums[i] * exponential<C>(maxes[i] - max) : 0.0f;
+      sum += weight;
+      total += weight * partials[i];
+    }
   }
   store_one(args.output + index, total * normalizer(sum, true));
   if (index == row * width) args.state[2 * row] = max, args.state[2 * row + 1] = sum;

@@ -2,43 +2,44 @@
 //
 //   for (pipeline.begin(...); pipeline.wait(); pipeline.advance()) { ... pipeline.prefetch(); ... }
 //
-// A block is a tile of keys and one of values or, if BY_KEYS, of queries, cotangents and their
-// statistics. With two STAGES the next block loads while this one is in use.
+// With two STAGES the next block loads while this one is in use. C::Loader is one of loaders.h,
+// or that of quantized.h.
 #pragma once
 
 #include "blocks.h"
+#include "loaders.h"
 
 namespace ops {
 
-// The backward pass has four floats for each query row. See statistics.h.
-enum { STATISTICS = 4 };
-
 template <typename C, typename Args>
 struct Pipeline {
-  typedef typename Tiles<C>::KeySized KeySized;
-  typedef typename Tiles<C>::ValueSized ValueSized;
-  enum { STAGE_WORDS = KeySized::WORDS + ValueSized::WORDS };
-  enum { WORDS = C::STAGES * (STAGE_WORDS + (C::BY_KEYS ? STATISTICS * C::BLOCK : 0)) };
+  typedef typename C::Loader Loader;
+  enum { TILE_WORDS = Tiles<C>::KeySized::WORDS + Tiles<C>::ValueSized::WORDS };
+  enum { WORDS = C::STAGES * (TILE_WORDS + (C::BY_KEYS ? STATISTICS * C::BLOCK : 0)) };
+  enum { WRITES_AHEAD = C::STAGES == 2 && !Loader::THROUGH_REGISTERS };
 
   thread const Args& args;
   Problem<C> problem;
   Place place;
   threadgroup uint* memory;
+  Loader loader;
   Blocks<C> blocks;
   Block block, next;
-  int stage;
+  int current;  // the stage that holds `block`
 
-  inline KeySized key_sized(int of) const thread { return {memory + of * STAGE_WORDS}; }
-  inline ValueSized value_sized(int of) const thread { return {memory + of * STAGE_WORDS + KeySized::WORDS}; }
-  inline threadgroup uint* statistics(int of) const thread {
-    return memory + C::STAGES * STAGE_WORDS + of * STATISTICS * C::BLOCK;
+  inline Stage<C> stage(int which) const thread {
+    threadgroup uint* tiles = memory + which * TILE_WORDS;
+    return {{tiles}, {tiles + Tiles<C>::KeySized::WORDS}, memory + C::STAGES * TILE_WORDS + which * STATISTICS * C::BLOCK};
   }
+
+  inline Stage<C> stage() const thread { return stage(current); }
 
   inline void begin(Span candidates) thread {
     blocks.begin(candidates);
-    block = blocks.from(blocks.span.begin, args, problem, place);
-    stage = 0;
-    start_load(block, stage);
+    block = blocks.from(candidates.begin, args, problem, place);
+    current = 0;
+    fetch(block);
+    write(block, current);
   }
 
   // Waits for the block, and says whether there is one.
@@ -49,45 +50,24 @@ struct Pipeline {
   }
 
   // Every thread is past the barrier in wait(), so none still reads the other stage.
-  inline void prefetch() const thread {
-    if (C::STAGES == 2) start_load(next, stage ^ 1);
+  inline void prefetch() thread {
+    fetch(next);
+    if (WRITES_AHEAD) write(next, current ^ 1);
   }
 
   inline void advance() thread {
     block = next;
-    if (C::STAGES == 2) {
-      stage ^= 1;
-    } else {
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-      start_load(block, stage);
-    }
+    if (C::STAGES == 2) current ^= 1;
+    else threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (!WRITES_AHEAD) write(block, current);
   }
 
-  template <bool BY_KEYS>
-  struct Side {};
-
-  inline void start_load(Block which, int into) const thread {
-    if (which.index < blocks.span.end) start_load(Side<bool(C::BY_KEYS)>(), which.index * C::BLOCK, into);
+  inline void fetch(Block which) thread {
+    if (which.index < blocks.span.end) loader.fetch(args, problem, which.index * C::BLOCK, place);
   }
 
-  inline void start_load(Side<false>, int first, int into) const thread {
-    const KeySized k = key_sized(into);
-    const ValueSized v = value_sized(into);
-    k.start_load(key_input<C::KEY_SIZE>(problem, args.k, args.k_strides), first, place);
-    v.start_load(key_input<C::VALUE_SIZE>(problem, args.v, args.v_strides), first, place);
-  }
-
-  inline void start_load(Side<true>, int first, int into) const thread {
-    const KeySized q = key_sized(into);
-    const ValueSized cotangent = value_sized(into);
-    q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), first, place);
-    cotangent.start_load(query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), first, place);
-    static_assert(int(C::BLOCK) <= int(C::THREADS) || !C::BY_KEYS, "a thread copies the statistics of one row");
-    if (place.index() < C::BLOCK) {
-      Pack<float, STATISTICS> scratch[1];
-      const auto from = query_output<STATISTICS>(problem, args.statistics);
-      start_copies(scratch, statistics(into) + STATISTICS * place.index(), 0, from.row(first + place.index()), 0, 1);
-    }
+  inline void write(Block which, int into) const thread {
+    if (which.index < blocks.span.end) loader.write(stage(into), args, problem, which.index * C::BLOCK, place);
   }
 };
 

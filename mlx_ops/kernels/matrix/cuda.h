@@ -35,6 +35,8 @@ struct SharedTile {
     return (T*)((char*)memory + offset(row, column / CHUNK)) + column % CHUNK;
   }
 
+  inline void store_chunk(int row, int column, const float (&values)[CHUNK]) const { store(pointer(row, column), values); }
+
   // Takes the rows from `first` on. What lies outside the matrix is zero.
   template <int GROUP, int WIDTH>
   inline void start_load(DeviceMatrix<const T*, GROUP, WIDTH> from, int first, Place place) const {

@@ -5,6 +5,8 @@
 
 namespace ops {
 
+enum { INDEPENDENT_SIMDGROUPS = true };
+
 #define DEFINE_MMA(T, type)                                                                          \
   inline void mma(T, float (&d)[2][2], const uint (&a)[4], uint b0, uint b1) {                       \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                               \

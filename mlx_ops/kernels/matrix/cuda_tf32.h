@@ -9,6 +9,8 @@
 
 namespace ops {
 
+enum { INDEPENDENT_SIMDGROUPS = true };
+
 template <int N>
 struct SplitOperand {
   uint high[N], low[N];

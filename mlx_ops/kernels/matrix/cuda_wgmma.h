@@ -8,6 +8,8 @@
 
 namespace ops {
 
+enum { INDEPENDENT_SIMDGROUPS = false };
+
 // An instruction of N columns names each of its N / 2 accumulator registers.
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"

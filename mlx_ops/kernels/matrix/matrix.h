@@ -11,6 +11,7 @@
 //   multiply_add()            total += accumulator x shared tile
 //   finish_products()         waits for the products, and must come before their results are used
 //   lane_row(), lane_column() where the lane's first element is
+//   INDEPENDENT_SIMDGROUPS    whether one may skip a product that the others make
 #pragma once
 
 #include "../common/arguments.h"

@@ -13,6 +13,8 @@ namespace ops {
 // The four lanes that share a row differ in bit 0 of their number, and in the bit ROW_PARTNER.
 enum { LANE_ROWS = 1, ROW_PARTNER = 8 };
 
+enum { INDEPENDENT_SIMDGROUPS = true };
+
 template <int N>
 using Accumulator = Fragments<N, LANE_ROWS>;
 
@@ -42,11 +44,16 @@ struct ResidentTile {
 // Rows are padded by 16 bytes, so that the lanes of a simdgroup read different banks.
 template <typename T, int ROWS, int COLUMNS, int THREADS>
 struct SharedTile {
-  enum { PITCH = COLUMNS + 16 / sizeof(T), WORDS = ROWS * PITCH * sizeof(T) / 4 };
+  enum { CHUNK = 8, PITCH = COLUMNS + 16 / sizeof(T), WORDS = ROWS * PITCH * sizeof(T) / 4 };
   threadgroup uint* memory;
 
   inline threadgroup T* row(int index) const thread {
     return reinterpret_cast<threadgroup T*>(memory) + index * PITCH;
+  }
+
+  // Rounds CHUNK values into the tile, at a column that is a multiple of CHUNK.
+  inline void store_chunk(int r, int column, thread const float (&values)[CHUNK]) const thread {
+    UNROLL for (int i = 0; i < CHUNK; ++i) row(r)[column + i] = T(values[i]);
   }
 
   template <typename Pointer, int GROUP, int WIDTH>

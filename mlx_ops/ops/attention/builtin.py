@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention.call import UNLIMITED, Options
+from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.runtime.launch import Arrays
 
 # MLX gives the backward pass to cuDNN only for lengths that are multiples of this.

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_ops.ops.attention import kernels
-from mlx_ops.ops.attention.call import Named, Options
+from mlx_ops.ops.attention.arguments import Named, Options
 from mlx_ops.ops.attention.reference import definition
 from mlx_ops.ops.scores import sum_to
 from mlx_ops.runtime import attention_tuning as tuning
-from mlx_ops.runtime import launch
+from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.attention_tuning import Kernel
 from mlx_ops.runtime.autodiff import Function, Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
@@ -34,13 +34,20 @@ def _settings(*values: tuple[str, float]) -> Settings:
     return Settings(**dict(values))
 
 
+def units_for(
+    context: Context, dtypes: tuple[mx.Dtype, ...], sizes: tuple[int, int]
+) -> MatrixUnits | None:
+    """The matrix units for a call on arrays of these types and head sizes, if kernels serve it."""
+    if not context.has_kernels() or mx.float64 in dtypes or max(sizes) > matrix.WIDTHS[-1]:
+        return None
+    return matrix.units_for(context.backend, dtypes[0])
+
+
 class Flash:
     """The kernels for one kind of call, at any batch size and lengths.
 
     They write `(B, length, heads, features)`, and the results are transposed views of that.
-
-    Attributes:
-        run: The op, with its derivative rules.
+    With `quantization`, the bits and group size, there is only the forward pass.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class Flash:
         dtypes: tuple[mx.Dtype, ...],
         sizes: tuple[int, int],
         group: int,
+        quantization: tuple[int, int] | None = None,
     ) -> None:
         self._context, self._options, self._dtypes = context, options, dtypes
         types = {name: TYPE_NAMES[t] for name, t in zip(options.names, dtypes, strict=True)}
@@ -63,10 +71,19 @@ class Flash:
             "sinks" in types,
             types.get("segments"),
             types.get("mask"),
+            quantization,
         )
         # The kernels' scores are in base 2, unless a mask is added to them.
         self._to_natural = 1.0 if signature.additive else math.log(2)
-        self.run = self._with_rules(self._forward, saved=2)
+
+    @cached_property
+    def run(self) -> Function:
+        """The op, with its derivative rules."""
+        return self._with_rules(self._forward, saved=2)
+
+    def output(self, arrays: Arrays) -> Arrays:
+        """The output alone, with no rules."""
+        return self._output_and_state(self._options.named(arrays))[:1]
 
     def _with_rules(self, forward: Function, saved: int) -> Function:
         groups = self._options.gradient_groups(self._dtypes)
@@ -120,7 +137,8 @@ class Flash:
         """Launch one of the kernels that multiply tiles. `more` are its own settings."""
         o, (tiling, rows) = self._options, self._tiling(kernel)
         q, k = a["q"], a["k"]
-        inputs = [a[name] for name in ("q", "k", "v", "cotangent") if name in a]
+        strided = ("q", "k", "v", *kernels.SCALES_AND_BIASES, "cotangent")
+        inputs = [a[name] for name in strided if name in a]
         if "mask" in a:
             inputs.append(mx.broadcast_to(a["mask"], (*q.shape[:3], k.shape[2])))
         if "statistics" in a:
@@ -130,7 +148,7 @@ class Flash:
         if "segments" in a:
             group = kernels.grouped_heads(self._signature, kernel)
             sides = [(a["segments"][:, -q.shape[2] :], group), (a["segments"], 1)]
-            of_rows, of_columns = reversed(sides) if kernels.by_keys(kernel) else sides
+            of_rows, of_columns = reversed(sides) if kernel in tuning.BY_KEYS else sides
             inputs += self._with_summaries(*of_rows, rows)
             inputs += self._with_summaries(*of_columns, tiling.block)
         cap = o.cap or 1.0
@@ -144,24 +162,28 @@ class Flash:
     def _groups(self, kernel: Kernel, a: Named) -> int:
         """The number of tiles of rows, over all batches and KV heads."""
         batch, kv_heads, keys, _ = a["k"].shape
-        rows = keys if kernels.by_keys(kernel) else a["q"].shape[2] * self._signature.group
+        rows = keys if kernel in tuning.BY_KEYS else a["q"].shape[2] * self._signature.group
         return batch * kv_heads * _pieces(rows, self._tiling(kernel)[1])
 
     def _output_and_state(self, a: Named) -> Arrays:
         """The output, and each query's max and sum as `(B, L, heads, 2)`."""
-        s, o, groups = self._signature, self._options, self._groups("forward", a)
-        batch, heads, queries, _ = a["q"].shape
+        s, o, (batch, heads, queries, _) = self._signature, self._options, a["q"].shape
+        kernel: Kernel = "quantized" if s.quantization else "forward"
+        if queries * s.group <= tuning.MOST_DECODE_ROWS:
+            kernel = "quantized_decode" if s.quantization else "decode"
+        groups = self._groups(kernel, a)
         rows = (batch, queries, heads)
         outputs = [((*rows, s.sizes[1]), s.dtype), ((*rows, 2), mx.float32)]
         seen = min(a["k"].shape[2], o.before + o.after + 1)
-        splits = min(tuning.ENOUGH_THREADGROUPS // groups, seen // tuning.LEAST_SPLIT_KEYS)
+        room = tuning.MULTIPROCESSORS * self._tiling(kernel)[0].resident
+        splits = min(room // groups, seen // tuning.LEAST_SPLIT_KEYS)
         if splits <= 1:
-            output, state = self._tiled("forward", a, outputs, groups, splits=1)
+            output, state = self._tiled(kernel, a, outputs, groups, splits=1)
         else:
             partials = [((splits, *shape), mx.float32) for shape, _ in outputs]
             output, state = self._launch(
                 (kernels.merge_splits, (s.units.header, s.additive)),
-                self._tiled("forward", a, partials, groups * splits, splits=splits),
+                self._tiled(kernel, a, partials, groups * splits, splits=splits),
                 outputs,
                 _pieces(math.prod(outputs[0][0]), _THREADS),
             )

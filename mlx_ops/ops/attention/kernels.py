@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime.attention_tuning import Kernel, Tiling, memory_words
+from mlx_ops.runtime.attention_tuning import BY_KEYS, FORWARD, Kernel, Tiling, memory_words
 from mlx_ops.runtime.launch import SIMD, TYPE_NAMES, Program, struct
 from mlx_ops.runtime.matrix import MatrixUnits, padded_width
 
 Fields = tuple[tuple[str, bool], ...]
 
+SCALES_AND_BIASES = ("k_scales", "k_biases", "v_scales", "v_biases")
 SEGMENT_INPUTS = ("row_ids", "row_summaries", "column_ids", "column_summaries")
 
 # For each kernel, its file and its outputs.
 _KERNELS: dict[Kernel, tuple[str, tuple[str, ...]]] = {
-    "forward": ("forward", ("output", "state")),
+    **dict.fromkeys(FORWARD, ("forward", ("output", "state"))),
     "queries": ("backward_queries", ("to_q",)),
     "keys_and_values": ("backward_keys", ("to_k", "to_v")),
     "keys": ("backward_keys", ("to_k",)),
@@ -35,6 +36,7 @@ class Signature(NamedTuple):
         sinks: Whether there are sinks.
         ids: The type of the segment ids, if there are any.
         mask: The type of the mask array, if there is one.
+        quantization: The bits and the group size of the keys and values, if they are quantized.
     """
 
     units: MatrixUnits
@@ -45,6 +47,7 @@ class Signature(NamedTuple):
     sinks: bool
     ids: str | None
     mask: str | None
+    quantization: tuple[int, int] | None
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -53,11 +56,6 @@ class Signature(NamedTuple):
     @property
     def additive(self) -> bool:
         return self.mask not in (None, "bool")
-
-
-def by_keys(kernel: Kernel) -> bool:
-    """Whether the rows of its tiles are keys."""
-    return _KERNELS[kernel][0] == "backward_keys"
 
 
 def grouped_heads(signature: Signature, kernel: Kernel) -> int:
@@ -69,7 +67,10 @@ def tiled(signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields
     """One of the kernels that multiply tiles."""
     s, (file, outputs) = signature, _KERNELS[kernel]
     words = memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
-    sinks = s.sinks and kernel == "forward"
+    backward, (bits, group_size) = kernel not in FORWARD, s.quantization or (0, 0)
+    sinks = s.sinks and not backward
+    loader = "QuantizedLoader" if bits else "QueryLoader" if kernel in BY_KEYS else "KeyLoader"
+    types = {"T": TYPE_NAMES[s.dtype], "Id": s.ids or "int", "Loader": f"{loader}<Config>"}
     choices = {
         "KEY_SIZE": s.sizes[0],
         "VALUE_SIZE": s.sizes[1],
@@ -81,22 +82,25 @@ def tiled(signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields
         "BLOCK": tiling.block,
         "STAGES": tiling.stages,
         "MEMORY_WORDS": words,
-        "BY_KEYS": by_keys(kernel),
+        "BY_KEYS": kernel in BY_KEYS,
         "TO_K": "to_k" in outputs,
         "TO_V": "to_v" in outputs,
         "CAPPED": s.capped,
         "SINKS": sinks,
         "SEGMENTS": s.ids is not None,
         "ADDITIVE": s.additive,
+        "BITS": bits,
+        "GROUP_SIZE": group_size,
     }
-    strided = ("q", "k", "v") + ("cotangent",) * (kernel != "forward") + ("mask",) * bool(s.mask)
-    inputs = strided + ("statistics",) * (kernel != "forward") + ("sinks",) * sinks
+    strided = ("q", "k", "v") + SCALES_AND_BIASES * bool(bits) + ("cotangent",) * backward
+    strided += ("mask",) * bool(s.mask)
+    inputs = strided + ("statistics",) * backward + ("sinks",) * sinks
     inputs += SEGMENT_INPUTS * bool(s.ids)
     optional = ("mask", "sinks", *SEGMENT_INPUTS, "to_k", "to_v")
     return Program(
         f"attention_{kernel}",
-        (s.units.header, f"attention/{file}.h"),
-        struct("Config", {"T": TYPE_NAMES[s.dtype], "Id": s.ids or "int"}, choices),
+        (s.units.header, f"attention/{file}.h") + ("attention/quantized.h",) * bool(bits),
+        struct("Config", types, choices),
         f"ops::attention_{file}<ops::Config>(args, place, memory);\n",
         inputs,
         outputs,

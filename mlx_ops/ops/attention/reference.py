@@ -5,7 +5,7 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention.call import UNLIMITED, Named, Options
+from mlx_ops.ops.attention.arguments import UNLIMITED, Named, Options
 from mlx_ops.ops.scores import max_and_sum, scores, widen
 from mlx_ops.ops.tiling import accumulate, blocks
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back

@@ -56,9 +56,9 @@ def test_new_lengths_scales_caps_and_windows_compile_nothing(backend, programs):
         pull(lambda *a: mlx_ops.attention(*a, **options), arrays, arrays[0])
         return set(programs)
 
-    first = call(20, scale=0.5, softcap=5.0)
+    first = call(40, scale=0.5, softcap=5.0)
     assert len(first) == 4
-    assert call(45, scale=0.1, softcap=500.0, window_size=9, mask="causal") == first
+    assert call(75, scale=0.1, softcap=500.0, window_size=9, mask="causal") == first
 
 
 @pytest.mark.gpu

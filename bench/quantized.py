@@ -1,0 +1,55 @@
+"""Attention over a 4-bit KV cache, against mlx-lm's. Needs mlx-lm."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.base import quantized_scaled_dot_product_attention
+
+import mlx_ops
+from bench.case import Case, length_cut, normals
+
+_SCALE = 128**-0.5
+_QUANTIZATION: Any = {"group_size": 64, "bits": 4}
+
+
+def _inputs(queries: int, keys: int) -> list[Any]:
+    """The queries, two triples that are views into a longer cache, and the same dequantized."""
+    q, *cache = normals(mx.bfloat16, (1, 32, queries, 128), *[(1, 8, keys + 256, 128)] * 2, std=1.0)
+    triples: Any = [[part[:, :, :keys] for part in mx.quantize(a, **_QUANTIZATION)] for a in cache]
+    return [q, *triples, *(mx.dequantize(*triple, **_QUANTIZATION) for triple in triples)]
+
+
+def _mask(q: mx.array) -> str | None:
+    return "causal" if q.shape[2] > 1 else None
+
+
+def _ours(q: mx.array, k: Any, v: Any, *_: mx.array) -> mx.array:
+    return mlx_ops.quantized_attention(q, k, v, scale=_SCALE, mask=_mask(q), **_QUANTIZATION)
+
+
+def _mlx_lm(q: mx.array, k: Any, v: Any, *_: mx.array) -> Any:
+    own = mx.array(q)  # mlx-lm scales its argument in place.
+    return quantized_scaled_dot_product_attention(own, k, v, _SCALE, _mask(q), **_QUANTIZATION)
+
+
+def _unquantized(q: mx.array, _: Any, __: Any, k: mx.array, v: mx.array) -> mx.array:
+    return mx.fast.scaled_dot_product_attention(q, k, v, scale=_SCALE, mask=_mask(q))
+
+
+def quantized_cases() -> Iterator[Case]:
+    keys = 32768 // length_cut()
+    for queries in (1, keys // 16):
+        for name, stock in (("mlx-lm's", _mlx_lm), ("a bfloat16 cache", _unquantized)):
+            yield Case(
+                "decode",
+                f"4 bits, against {name}",
+                (queries, keys),
+                mx.bfloat16,
+                partial(_inputs, queries, keys),
+                mx.compile(_ours),
+                mx.compile(stock),
+                batch=100 if queries == 1 else 2,
+                memory=True,
+            )

@@ -1,0 +1,90 @@
+// The loader for keys and values from mx.quantize, which dequantizes them into the shared tiles.
+//
+// An element is scale * code + bias. Codes of BITS bits lie end to end in 32-bit words, lowest
+// bits first, and each GROUP_SIZE of them have one scale and one bias.
+#pragma once
+
+#include "loaders.h"
+
+namespace ops {
+
+// A thread's share of a block with COLUMNS columns, of which the first SIZE exist. It is made of
+// runs of 32 codes, since a run fills whole words and lies in one group.
+template <typename C, int SIZE, int COLUMNS>
+struct QuantizedRuns {
+  enum { RUNS = C::BLOCK * COLUMNS / 32, PASSES = (RUNS + C::THREADS - 1) / C::THREADS };
+  enum { PACK = C::BITS % 4 == 0 ? 4 : C::BITS % 2 == 0 ? 2 : 1, PACKS = C::BITS / PACK };
+
+  Pack<uint, PACK> words[PASSES][PACKS];
+  typename C::T scale[PASSES], bias[PASSES];
+
+  // Neighbouring lanes take neighbouring rows, and so write to different banks.
+  static inline int row(int run) { return uint(run) % C::BLOCK; }
+  static inline int column(int run) { return uint(run) / C::BLOCK * 32; }
+
+  // Rows past the end repeat the last, and the mask hides them.
+  template <typename Codes, typename Scales, typename Biases>
+  inline void fetch(Codes codes, Scales scales, Biases biases, int first, Place place) thread {
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const int run = pass * C::THREADS + place.index(), key = first + row(run);
+      const int start = least(column(run), SIZE - 32), group = quotient(start, int(C::GROUP_SIZE));
+      const auto from = codes.row(key) + start / 32 * C::BITS * codes.column_stride;
+      if (codes.column_stride == 1) {
+        load_packs(words[pass], from, int(PACK), int(C::BITS));
+      } else {
+        UNROLL for (int p = 0; p < PACKS; ++p) gather(words[pass][p], from + p * PACK * codes.column_stride, codes.column_stride);
+      }
+      scale[pass] = scales.row(key)[group * scales.column_stride];
+      bias[pass] = biases.row(key)[group * biases.column_stride];
+    }
+  }
+
+  inline uint word(int pass, int index) const thread { return element(words[pass][index / PACK], index % PACK); }
+
+  // 1 + code / 2^BITS. Putting the code at the top of a mantissa is cheaper than converting it.
+  inline float fraction(int pass, int index) const thread {
+    const int at = index * C::BITS / 32, shift = index * C::BITS % 32, top = 23 - C::BITS;
+    uint bits = shift > top ? word(pass, at) >> (shift - top) : word(pass, at) << (top - shift);
+    if (shift + C::BITS > 32) bits |= word(pass, at + 1) << (32 - shift + top);
+    return as_type<float>((bits & ((1u << C::BITS) - 1) << top) | 0x3f800000u);
+  }
+
+  template <typename Tile>
+  inline void write(Tile to, Place place) const thread {
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const int run = pass * C::THREADS + place.index();
+      if (RUNS % C::THREADS != 0 && run >= RUNS) continue;
+      const bool exists = SIZE == COLUMNS || column(run) < SIZE;
+      const float slope = exists ? float(scale[pass]) * (1 << C::BITS) : 0.0f;
+      const float offset = exists ? float(bias[pass]) - slope : 0.0f;
+      UNROLL for (int start = 0; start < 32; start += Tile::CHUNK) {
+        float values[Tile::CHUNK];
+        UNROLL for (int i = 0; i < Tile::CHUNK; ++i) values[i] = fma(fraction(pass, start + i), slope, offset);
+        to.store_chunk(row(run), column(run) + start, values);
+      }
+    }
+  }
+};
+
+template <typename C>
+struct QuantizedLoader {
+  enum { THROUGH_REGISTERS = true };
+  QuantizedRuns<C, C::KEY_SIZE, C::KEY_COLUMNS> keys;
+  QuantizedRuns<C, C::VALUE_SIZE, C::VALUE_COLUMNS> values;
+
+  template <typename Args>
+  inline void fetch(thread const Args& args, Problem<C> p, int first, Place place) thread {
+    keys.fetch(key_input<1>(p, args.k, args.k_strides), key_input<1>(p, args.k_scales, args.k_scales_strides),
+               key_input<1>(p, args.k_biases, args.k_biases_strides), first, place);
+    values.fetch(key_input<1>(p, args.v, args.v_strides), key_input<1>(p, args.v_scales, args.v_scales_strides),
+                 key_input<1>(p, args.v_biases, args.v_biases_strides), first, place);
+  }
+
+  template <typename Args>
+  inline void write(Stage<C> to, thread const Args&, Problem<C>, int, Place place) const thread {
+    keys.write(to.key_sized, place);
+    values.write(to.value_sized, place);
+  }
+};
+
+}  // namespace ops
