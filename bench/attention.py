@@ -25,6 +25,14 @@ class Shape(NamedTuple):
     documents: int = 1
     softcap: float | None = None
 
+    def fitted(self) -> "Shape":
+        """The same, cut to what this device has room for. A CPU also takes fewer heads."""
+        cut = length_cut()
+        fewer = min(max(cut // 8, 1), self.kv_heads)
+        return self._replace(
+            heads=self.heads // fewer, kv_heads=self.kv_heads // fewer, length=self.length // cut
+        )
+
     @property
     def flops(self) -> float:
         """Those of the two products of a forward pass, over the visible scores alone."""
@@ -93,18 +101,17 @@ def _case(group: str, name: str, shape: Shape, backward: bool, queries: int = 0)
 
 
 def attention_cases() -> Iterator[Case]:
-    cut = length_cut()
     for group, backward in (("attention", False), ("attention + backward", True)):
         for name, shape in SHAPES.items():
-            yield _case(group, name, shape._replace(length=shape.length // cut), backward)
+            yield _case(group, name, shape.fitted(), backward)
 
     for name, shape in (
         ("Softcap 50", SHAPES["Softcap 50"]),
         ("Wide heads", SHAPES["Wide heads"]),
         ("Causal", SHAPES["Causal"]._replace(length=32768)),
     ):
-        yield _case("decode", name, shape._replace(length=shape.length // cut), False, queries=1)
+        yield _case("decode", name, shape.fitted(), False, queries=1)
     for name, backward in (("attention", False), ("attention + backward", True)):
-        short, long = (SHAPES["Softcap 50"]._replace(length=n // cut) for n in (3200, 32000))
+        short, long = (SHAPES["Softcap 50"]._replace(length=n).fitted() for n in (3200, 32000))
         yield _case("large", name, short, backward)
         yield _case("large", name, long, backward)._replace(stock=None, batch=1)

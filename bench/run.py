@@ -62,7 +62,7 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
     if case.group == "forward":
         return rivals.prepare(case.shape, measure.type_name(case.dtype), case.batch, rounds)
     if case.flops:
-        shape = SHAPES[case.name]._replace(length=case.shape[1])
+        shape = SHAPES[case.name].fitted()
         return attention_rivals.prepare(shape, "backward" in case.group, case.batch, rounds)
     return None
 
