@@ -105,12 +105,8 @@ def attention_cases() -> Iterator[Case]:
         for name, shape in SHAPES.items():
             yield _case(group, name, shape.fitted(), backward)
 
-    for name, shape in (
-        ("Softcap 50", SHAPES["Softcap 50"]),
-        ("Wide heads", SHAPES["Wide heads"]),
-        ("Causal", SHAPES["Causal"]._replace(length=32768)),
-    ):
-        yield _case("decode", name, shape.fitted(), False, queries=1)
+    for name in ("Softcap 50", "Wide heads"):
+        yield _case("decode", name, SHAPES[name].fitted(), False, queries=1)
     for name, backward in (("attention", False), ("attention + backward", True)):
         short, long = (SHAPES["Softcap 50"]._replace(length=n).fitted() for n in (3200, 32000))
         yield _case("large", name, short, backward)

@@ -63,8 +63,12 @@ def prepare(
     normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda", requires_grad=backward)
     heads = (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
     arrays = [normal(1, count, shape.length, shape.size) for count in heads]
-    for step in steps.values():
-        step(arrays)
+    for name, step in list(steps.items()):
+        try:
+            step(arrays)
+        except RuntimeError as error:  # Not every back end has a kernel for every card and shape.
+            print(f"{name} is left out on {shape}: {error}")
+            del steps[name]
     torch.cuda.empty_cache()
 
     def time(step: Function) -> float:

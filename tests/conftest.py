@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from functools import partial
 
 # Read once by MLX's CUDA backend, whose float32 matmuls otherwise keep only 10 bits.
 os.environ["MLX_ENABLE_TF32"] = "0"
@@ -69,14 +70,25 @@ def emulator(request):
     device.close()
 
 
+def _with_one_signature(create, **definition):
+    """On CUDA, a kernel that is asked for other output types silently writes the first ones."""
+    kernel, signatures = create(**definition), set()
+
+    def call(*, inputs, output_dtypes, **launch):
+        signatures.add((*(array.dtype for array in inputs), *output_dtypes))
+        assert len(signatures) == 1, f"{definition['name']} is called on {signatures}"
+        return kernel(inputs=inputs, output_dtypes=output_dtypes, **launch)
+
+    return call
+
+
 @pytest.fixture
 def backend(request, monkeypatch):
     """Puts the named backend in force."""
     name = request.param
     if name == "emulator":
-        monkeypatch.setattr(
-            mx.fast, "metal_kernel", request.getfixturevalue("emulator").metal_kernel
-        )
+        create = partial(_with_one_signature, request.getfixturevalue("emulator").metal_kernel)
+        monkeypatch.setattr(mx.fast, "metal_kernel", create)
         monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
         monkeypatch.setattr(backends, "state", request.getfixturevalue("_emulated_contexts"))
         mx.disable_compile()

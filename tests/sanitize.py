@@ -1,9 +1,10 @@
-"""Launches every tier of every row op, and the map loop, for `make sanitize` to watch.
+"""Launches every tier of every row op, the map loop and attention, for `make sanitize` to watch.
 
 It only launches: the suite judges the values, and would take far too long under a sanitizer.
 """
 
 import sys
+from functools import partial
 
 import mlx.core as mx
 
@@ -43,6 +44,22 @@ def awkward_calls():
         yield (lambda x, m: mlx_ops.softmax(x, -1, mask=m)), (view(normal), view(coins))
 
 
+def attention_calls():
+    """Ragged tiles under every option, for each kind of product and loader."""
+    segments = mx.arange(150) // 70
+
+    def attention(q, k, v, bias):
+        return mlx_ops.attention(q, k, v, scale=0.1, mask=bias, segments=segments, window_size=99)
+
+    for dtype, size in [(mx.bfloat16, 80), (mx.bfloat16, 256), (mx.float32, 20)]:
+        q, k = normal((1, 2, 141, size), dtype), normal((1, 1, 150, size + 1), dtype)
+        yield with_backward(attention, 4), (q, q, k[..., 1:], k[..., 1:] + 0, normal((150,)))
+    for queries, bits in [(1, 3), (70, 4)]:
+        q, cache = (normal((1, 1, n, 128), mx.bfloat16) for n in (queries, 601))
+        triple = mx.quantize(cache, 64, bits)
+        yield partial(mlx_ops.quantized_attention, scale=0.1, bits=bits), (q, triple, triple)
+
+
 def main(tool):
     for check in checks(mlx_ops.backend()):
         repeat = check.name in MAPS and check.name not in ("tanh", "sin", "abs")  # one loop for all
@@ -51,7 +68,7 @@ def main(tool):
         if not repeat and not matmuls:
             mx.eval(check.ours(*check.inputs))
             print(check.name, check.inputs[-1].shape, flush=True)
-    for function, inputs in awkward_calls():
+    for function, inputs in (*awkward_calls(), *attention_calls()):
         mx.eval(function(*inputs))
     print("launched everything")
 

@@ -23,7 +23,7 @@ def _compile_again():
     mx.enable_compile()
 
 
-@pytest.mark.parametrize("text", ["softmax", "entropy", "glu"])
+@pytest.mark.parametrize("text", ["softmax", "attention", "entropy", "glu"])
 def test_the_self_check_passes(backend, monkeypatch, capsys, text):
     for module in ("ops.losses.linear_cross_entropy", "testing.cases"):
         monkeypatch.setattr(f"mlx_ops.{module}.TILE_ELEMENTS", 1 << 18)

@@ -25,9 +25,8 @@ MOST_DECODE_ROWS = 64
 # The gradients of keys and values share a kernel while their columns total no more than this.
 MOST_JOINT_COLUMNS = 256
 
-# A forward pass whose tiles cannot fill this many multiprocessors also splits the keys.
-MULTIPROCESSORS = 132
-LEAST_SPLIT_KEYS = 256
+_MULTIPROCESSORS = 132
+_LEAST_SPLIT_KEYS = 256
 
 
 class Tiling(NamedTuple):
@@ -50,10 +49,15 @@ class Tiling(NamedTuple):
 HOPPER: dict[Kernel, dict[int, Tiling]] = {
     "forward": {128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
     "decode": {128: Tiling(4, 64, resident=2), 256: Tiling(4, 32, resident=2)},
-    "quantized": {128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
-    "quantized_decode": {128: Tiling(4, 64, 1, 3), 256: Tiling(4, 32, 1, 2)},
-    "queries": {64: Tiling(8, 64, resident=2), 192: Tiling(8, 64), 256: Tiling(8, 48)},
-    "keys_and_values": {192: Tiling(8, 64)},
+    "quantized": {128: Tiling(16, 64), 256: Tiling(8, 64)},
+    "quantized_decode": {128: Tiling(4, 64, 1, 3), 256: Tiling(4, 64, 1, 2)},
+    "queries": {
+        64: Tiling(8, 64, resident=2),
+        128: Tiling(4, 64, resident=2),
+        192: Tiling(8, 64),
+        256: Tiling(8, 48),
+    },
+    "keys_and_values": {192: Tiling(4, 64, resident=2)},
     "keys": {192: Tiling(8, 64), 256: Tiling(8, 48)},
     "values": {256: Tiling(8, 64)},
     "mask": {256: Tiling(4, 64)},
@@ -87,3 +91,12 @@ def tiling_for(
         for tiling in candidates
         if memory_words(units, kernel, tiling, widths, itemsize) <= units.memory_words
     )
+
+
+def splits_for(tiling: Tiling, tiles: int, rows: int, keys: int) -> int:
+    """How many threadgroups share the keys of each tile, so that few tiles still fill the GPU.
+
+    Each writes a partial output for its `rows`, which must stay small beside the keys it reads.
+    """
+    room = _MULTIPROCESSORS * tiling.resident
+    return max(min(room // tiles, keys // max(_LEAST_SPLIT_KEYS, 4 * rows)), 1)

@@ -72,6 +72,8 @@ class Settings:
 class Program(NamedTuple):
     """All that decides a kernel's source. `kernels/common/arguments.h` says what the body gets.
 
+    A kernel serves one set of array types. On CUDA, MLX keeps the output types of its first call.
+
     Attributes:
         name: The start of the kernel's name.
         includes: Files of `kernels/`.

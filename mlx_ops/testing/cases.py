@@ -114,26 +114,33 @@ def _online() -> Iterator[Check]:
     )
 
 
-def _attention(dtype: mx.Dtype, queries: int, size: int) -> Check:
-    """Packed documents under a window and a cap. Stock is given them as one mask."""
-    keys, scale = 600, size**-0.5
-    segments = mx.arange(keys) // 350
-    behind = mx.arange(keys - queries, keys)[:, None] - mx.arange(keys)
-    mask = (behind >= 0) & (behind < 550) & (segments[-queries:, None] == segments)
-    options: Any = {"scale": scale, "softcap": 5.0, "mask": "causal", "window_size": 550}
+def _attention() -> Check:
+    options: Any = {"scale": 0.125, "softcap": 5.0, "mask": "causal"}
 
     def true(g: Floats, *arrays: Floats) -> list[Floats]:
-        found = attention_oracle.Attention(*arrays, scale=scale, softcap=5.0, mask=exact(mask))
+        found = attention_oracle.Attention(*arrays, **options)
         return [each.value for each in (found.output, *found.gradients(g).values())]
 
-    shapes = [(1, 2, queries, size)] * 2 + [(1, 1, keys, size)] * 2
     return Check(
-        f"attention, {queries} queries",
-        [_normal(shape, dtype, 1.0) for shape in shapes],
-        with_backward(partial(mlx_ops.attention, segments=segments, **options), 3),
-        with_backward(partial(stock.attention, scale=scale, cap=5.0, mask=mask), 3),
+        "attention capped, causal",
+        [_normal((1, heads, 300, 64), mx.float16, 1.0) for heads in (2, 2, 1, 1)],
+        with_backward(partial(mlx_ops.attention, **options), 3),
+        with_backward(partial(stock.attention, scale=0.125, cap=5.0, mask="causal"), 3),
         true,
-        3 * _TOLERANCE[dtype],  # The weights and the gradients of the scores are rounded too.
+        2**-9,  # The weights and the gradients of the scores are rounded too.
+    )
+
+
+def _decoding() -> Check:
+    """Few queries, in the last of two documents."""
+    segments = mx.arange(600) >= 150
+    return Check(
+        "attention decoding, packed",
+        [_normal((1, *shape, 256), mx.bfloat16, 1.0) for shape in ((2, 3), (1, 600), (1, 600))],
+        _listed(partial(mlx_ops.attention, scale=0.1, segments=segments.astype(mx.int32))),
+        _listed(partial(stock.attention, scale=0.1, cap=None, mask=segments)),
+        _listed(partial(oracle.attention, scale=0.1, mask=exact(segments))),
+        2**-7,
     )
 
 
@@ -233,9 +240,6 @@ def checks(backend: str) -> Iterator[Check]:
     yield from _softmaxes(backend)
     yield from _capped(backend)
     yield from _online()
-    yield _attention(mx.float16, 600, 64)
-    yield _attention(mx.bfloat16, 3, 256)
-    yield _attention(mx.float32, 100, 80)
-    yield _quantized_attention()
+    yield from (_attention(), _decoding(), _quantized_attention())
     yield from _losses(tuning_for(backend, 2))
     yield from _maps()

@@ -50,7 +50,7 @@ def softmax(
 
 
 def attention(
-    q: mx.array, k: mx.array, v: mx.array, scale: float, cap: float, mask: Any
+    q: mx.array, k: mx.array, v: mx.array, scale: float, cap: float | None, mask: Any
 ) -> mx.array:
     grouped = mx.unflatten(q * scale, 1, (k.shape[1], -1))
     weights = softmax(grouped @ k[:, :, None].swapaxes(-1, -2), 1.0, cap, mask)

@@ -83,7 +83,7 @@ def test_a_failing_kernel_is_not_hidden(programs, monkeypatch):
 
 
 def test_every_op_takes_a_stream(backend):
-    x, t = normal((1, 2, 20, 8)), mx.zeros((1, 2, 20), mx.int32)
+    x, t = normal((1, 2, 20, 8), std=1.0), mx.zeros((1, 2, 20), mx.int32)
     state = mlx_ops.softmax_step(x)[2]
     calls = [
         lambda x, **s: mlx_ops.softmax(x, 1, **s),

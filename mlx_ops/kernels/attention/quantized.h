@@ -24,15 +24,15 @@ struct QuantizedRuns {
 
   // Rows past the end repeat the last, and the mask hides them.
   template <typename Codes, typename Scales, typename Biases>
-  inline void fetch(Codes codes, Scales scales, Biases biases, int first, Place place) thread {
+  inline void fetch(bool wide, Codes codes, Scales scales, Biases biases, int first, int index) thread {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const int run = pass * C::THREADS + place.index(), key = first + row(run);
+      const int run = pass * C::THREADS + index, key = first + row(run);
+      if (RUNS % C::THREADS != 0 && run >= RUNS) continue;
       const int start = least(column(run), SIZE - 32), group = quotient(start, int(C::GROUP_SIZE));
-      const auto from = codes.row(key) + start / 32 * C::BITS * codes.column_stride;
-      if (codes.column_stride == 1) {
-        load_packs(words[pass], from, int(PACK), int(C::BITS));
-      } else {
-        UNROLL for (int p = 0; p < PACKS; ++p) gather(words[pass][p], from + p * PACK * codes.column_stride, codes.column_stride);
+      UNROLL for (int p = 0; p < PACKS; ++p) {
+        const int word = start / 32 * C::BITS + p * PACK;
+        if (wide) load_wide(words[pass][p], codes.row(key) + word);
+        else gather(words[pass][p], codes.row(key) + word * codes.column_stride, codes.column_stride);
       }
       scale[pass] = scales.row(key)[group * scales.column_stride];
       bias[pass] = biases.row(key)[group * biases.column_stride];
@@ -46,13 +46,13 @@ struct QuantizedRuns {
     const int at = index * C::BITS / 32, shift = index * C::BITS % 32, top = 23 - C::BITS;
     uint bits = shift > top ? word(pass, at) >> (shift - top) : word(pass, at) << (top - shift);
     if (shift + C::BITS > 32) bits |= word(pass, at + 1) << (32 - shift + top);
-    return as_type<float>((bits & ((1u << C::BITS) - 1) << top) | 0x3f800000u);
+    return as_type<float>(and_or(bits, ((1u << C::BITS) - 1) << top, 0x3f800000u));
   }
 
   template <typename Tile>
-  inline void write(Tile to, Place place) const thread {
+  inline void write(Tile to, int index) const thread {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const int run = pass * C::THREADS + place.index();
+      const int run = pass * C::THREADS + index;
       if (RUNS % C::THREADS != 0 && run >= RUNS) continue;
       const bool exists = SIZE == COLUMNS || column(run) < SIZE;
       const float slope = exists ? float(scale[pass]) * (1 << C::BITS) : 0.0f;
@@ -69,21 +69,34 @@ struct QuantizedRuns {
 template <typename C>
 struct QuantizedLoader {
   enum { THROUGH_REGISTERS = true };
-  QuantizedRuns<C, C::KEY_SIZE, C::KEY_COLUMNS> keys;
+  typedef QuantizedRuns<C, C::KEY_SIZE, C::KEY_COLUMNS> Keys;
+  Keys keys;
   QuantizedRuns<C, C::VALUE_SIZE, C::VALUE_COLUMNS> values;
 
+  // Where there are fewer runs than threads, this gives the values to those without keys.
+  static inline int value_index(Place place) { return uint(place.index() + C::THREADS / 2) % C::THREADS; }
+
+  // One test serves all loads. A test before each would make it wait for the one before.
   template <typename Args>
   inline void fetch(thread const Args& args, Problem<C> p, int first, Place place) thread {
-    keys.fetch(key_input<1>(p, args.k, args.k_strides), key_input<1>(p, args.k_scales, args.k_scales_strides),
-               key_input<1>(p, args.k_biases, args.k_biases_strides), first, place);
-    values.fetch(key_input<1>(p, args.v, args.v_strides), key_input<1>(p, args.v_scales, args.v_scales_strides),
-                 key_input<1>(p, args.v_biases, args.v_biases_strides), first, place);
+    const bool wide = allows_wide_loads<4 * Keys::PACK>(key_input<1>(p, args.k, args.k_strides)) &&
+                      allows_wide_loads<4 * Keys::PACK>(key_input<1>(p, args.v, args.v_strides));
+    if (wide) fetch_both(true, args, p, first, place);
+    else fetch_both(false, args, p, first, place);
+  }
+
+  template <typename Args>
+  inline void fetch_both(bool wide, thread const Args& args, Problem<C> p, int first, Place place) thread {
+    keys.fetch(wide, key_input<1>(p, args.k, args.k_strides), key_input<1>(p, args.k_scales, args.k_scales_strides),
+               key_input<1>(p, args.k_biases, args.k_biases_strides), first, place.index());
+    values.fetch(wide, key_input<1>(p, args.v, args.v_strides), key_input<1>(p, args.v_scales, args.v_scales_strides),
+                 key_input<1>(p, args.v_biases, args.v_biases_strides), first, value_index(place));
   }
 
   template <typename Args>
   inline void write(Stage<C> to, thread const Args&, Problem<C>, int, Place place) const thread {
-    keys.write(to.key_sized, place);
-    values.write(to.value_sized, place);
+    keys.write(to.key_sized, place.index());
+    values.write(to.value_sized, value_index(place));
   }
 };
 

@@ -17,6 +17,23 @@ using Accumulator = Fragments<N, LANE_ROWS>;
 inline int lane_row(Place place) { return place.simdgroup * 16 + (place.lane >> 2); }
 inline int lane_column(Place place) { return (place.lane & 3) * 2; }
 
+template <int BYTES, typename T, int GROUP, int WIDTH>
+inline bool allows_wide_loads(DeviceMatrix<const T*, GROUP, WIDTH> matrix) {
+  const size_t strides = matrix.outer_stride | (GROUP > 1 ? matrix.inner_stride : 0);
+  return matrix.column_stride == 1 && (size_t(matrix.base) | strides * sizeof(T)) % BYTES == 0;
+}
+
+template <typename T, int N>
+inline void load_wide(Pack<T, N>& pack, const T* from) {
+  pack = as_type<Pack<T, N>>(*(const Words<sizeof(T) * N / 4>*)from);
+}
+
+// Given two constants, the compiler would take two instructions for this.
+inline uint and_or(uint bits, uint kept, uint set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(kept), "r"(set));
+  return bits;
+}
+
 // A tile is a series of panels, each 128 bytes wide. In a panel's row, the 16-byte chunks are
 // permuted by the row's number, so that the same chunk of 8 rows falls into 8 different banks.
 template <typename T, int ROWS, int COLUMNS, int THREADS>
@@ -40,10 +57,7 @@ struct SharedTile {
   // Takes the rows from `first` on. What lies outside the matrix is zero.
   template <int GROUP, int WIDTH>
   inline void start_load(DeviceMatrix<const T*, GROUP, WIDTH> from, int first, Place place) const {
-    const int64_t strides = from.outer_stride | (GROUP > 1 ? from.inner_stride : 0) | WIDTH;
-    if (from.column_stride != 1 || (size_t(from.base) | strides * sizeof(T)) % 16) {
-      return gather_rows(from, first, place);
-    }
+    if (WIDTH % CHUNK != 0 || !allows_wide_loads<16>(from)) return gather_rows(from, first, place);
     const uint chunk = uint(place.index()) % 8;
     UNROLL for (int pass = 0; pass < ROWS; pass += THREADS / 8) {
       const int row = pass + uint(place.index()) / 8;

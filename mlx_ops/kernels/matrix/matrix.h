@@ -12,6 +12,8 @@
 //   finish_products()         waits for the products, and must come before their results are used
 //   lane_row(), lane_column() where the lane's first element is
 //   INDEPENDENT_SIMDGROUPS    whether one may skip a product that the others make
+//
+// For loaders of their own, kernels also get allows_wide_loads(), load_wide() and and_or().
 #pragma once
 
 #include "../common/arguments.h"

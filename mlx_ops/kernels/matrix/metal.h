@@ -22,6 +22,15 @@ inline int row_in_fragment(Place place) { return (place.lane >> 2 & 4) + (place.
 inline int lane_row(Place place) { return place.simdgroup * 8 + row_in_fragment(place); }
 inline int lane_column(Place place) { return (place.lane >> 1 & 4) + (place.lane & 1) * 2; }
 
+// Whether load_wide() can read packs of BYTES, at multiples of BYTES into each row.
+template <int BYTES, typename Matrix>
+inline bool allows_wide_loads(Matrix matrix) { return matrix.column_stride == 1; }
+
+template <typename T, int N, typename Pointer>
+inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from); }
+
+inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
+
 // It lives in registers, which leaves Metal's 32 KB to the shared tiles.
 template <typename T, int ROWS, int COLUMNS, int THREADS>
 struct ResidentTile {

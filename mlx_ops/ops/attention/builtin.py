@@ -15,13 +15,15 @@ def forward(backend: str, options: Options, arrays: Arrays) -> Arrays:
     """The output of MLX's fused forward pass, or nothing if it has none that gives our answer.
 
     It has no softcap, segments or logsumexp, and does not give zeros for a query that sees nothing.
-    On CUDA our kernel is the faster with a window.
     """
     o, (q, k, v, *more) = options, arrays
     windowed, causal = o.before < UNLIMITED, o.after == 0 and q.shape[2] > 1
     if o.cap is not None or o.scale <= 0 or o.logsumexp or o.names[3:] not in ((), ("sinks",)):
         return []
-    if (windowed and backend == "cuda") or ((windowed or causal) and q.shape[2] > k.shape[2]):
+    if (windowed or causal) and q.shape[2] > k.shape[2]:
+        return []
+    # This is the only kind of window for which cuDNN has been measured.
+    if windowed and backend == "cuda" and not (causal and q.shape[2] == k.shape[2]):
         return []
     if more and more[0].dtype != q.dtype:  # MLX would round the sinks.
         return []

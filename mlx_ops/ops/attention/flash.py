@@ -107,10 +107,12 @@ class Flash:
         groups: int,
         threads: int = _THREADS,
     ) -> Arrays:
-        return launch.kernel(self._context.backend, program[0], *program[1])(
+        dtypes = [dtype for _, dtype in outputs]
+        types = (*[array.dtype for array in inputs], *dtypes)
+        return launch.kernel(self._context.backend, kernels.typed, *program, types)(
             inputs=inputs,
             output_shapes=[shape for shape, _ in outputs],
-            output_dtypes=[dtype for _, dtype in outputs],
+            output_dtypes=dtypes,
             grid=launch.linear_grid(groups, threads),
             threadgroup=(threads, 1, 1),
             stream=self._context.stream,
@@ -175,9 +177,8 @@ class Flash:
         rows = (batch, queries, heads)
         outputs = [((*rows, s.sizes[1]), s.dtype), ((*rows, 2), mx.float32)]
         seen = min(a["k"].shape[2], o.before + o.after + 1)
-        room = tuning.MULTIPROCESSORS * self._tiling(kernel)[0].resident
-        splits = min(room // groups, seen // tuning.LEAST_SPLIT_KEYS)
-        if splits <= 1:
+        splits = tuning.splits_for(self._tiling(kernel)[0], groups, queries * s.group, seen)
+        if splits == 1:
             output, state = self._tiled(kernel, a, outputs, groups, splits=1)
         else:
             partials = [((splits, *shape), mx.float32) for shape, _ in outputs]

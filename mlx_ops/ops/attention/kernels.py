@@ -1,6 +1,7 @@
 """Describes the kernels of `kernels/attention/` to the runtime."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -56,6 +57,14 @@ class Signature(NamedTuple):
     @property
     def additive(self) -> bool:
         return self.mask not in (None, "bool")
+
+
+def typed(
+    describe: Callable[..., Program], key: tuple[Any, ...], dtypes: tuple[mx.Dtype, ...]
+) -> Program:
+    """`describe(*key)`, as a kernel of its own for each set of array types."""
+    program, names = describe(*key), ", ".join(TYPE_NAMES[dtype] for dtype in dtypes)
+    return program._replace(definitions=f"// The arrays hold {names}.\n{program.definitions}")
 
 
 def grouped_heads(signature: Signature, kernel: Kernel) -> int:
