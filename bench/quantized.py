@@ -15,9 +15,12 @@ _QUANTIZATION: Any = {"group_size": 64, "bits": 4}
 
 
 def _inputs(queries: int, keys: int) -> list[Any]:
-    """The queries, two triples that are views into a longer cache, and the same dequantized."""
-    q, *cache = normals(mx.bfloat16, (1, 32, queries, 128), *[(1, 8, keys + 256, 128)] * 2, std=1.0)
-    triples: Any = [[part[:, :, :keys] for part in mx.quantize(a, **_QUANTIZATION)] for a in cache]
+    """The queries, two triples, and the same dequantized.
+
+    On CUDA, mlx-lm's path raises for triples that are views into a longer cache, so these are not.
+    """
+    q, *cache = normals(mx.bfloat16, (1, 32, queries, 128), *[(1, 8, keys, 128)] * 2, std=1.0)
+    triples: Any = [mx.quantize(array, **_QUANTIZATION) for array in cache]
     return [q, *triples, *(mx.dequantize(*triple, **_QUANTIZATION) for triple in triples)]
 
 

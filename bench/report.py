@@ -28,9 +28,8 @@ def _setting(record: Result) -> str:
 
 
 def _headline(results: list[Result]) -> str:
-    def named(name: str) -> Result:
-        found = [r for r in results if r["name"] == name and "stock_us" in r]
-        return max(found, key=lambda r: r["shape"])
+    def named(name: str, group: str | None = None) -> Result:
+        return next(r for r in results if r["name"] == name and group in (None, r["group"]))
 
     def mean(group: str) -> str:
         return (
@@ -40,21 +39,27 @@ def _headline(results: list[Result]) -> str:
     def times(name: str) -> str:
         return f"{speedup(named(name)):.2f}x"
 
-    def lean(name: str) -> str:
-        case = named(name)
-        return f"{times(name)}, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
+    def lean(name: str, group: str | None = None) -> str:
+        case = named(name, group)
+        return f"{speedup(case):.2f}x, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
 
+    trained = "attention + backward"
     rows = [
+        ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
+        ("Training attention: a window of 1,024", lean("Window of 1,024", trained)),
+        ("Training attention: a softcap", lean("Softcap 50", trained)),
+        ("Training attention: 8,160 tokens", lean("Ragged", trained)),
+        (
+            "Decoding from a 4-bit cache, against bfloat16",
+            times("4 bits, against a bfloat16 cache"),
+        ),
         ("Softmax, geometric mean of 18 shapes and types", mean("forward")),
         ("The same with the backward pass", mean("backward")),
         ("Scale, cap, causal mask and softmax", times("scale, cap, causal")),
         ("Capped cross entropy with backward", times("capped cross_entropy + backward")),
-        ("Capped attention, 8,192 tokens", times("attention")),
         ("Projection and loss, frozen head", lean("linear_cross_entropy, frozen head")),
-        ("Gemma-2-2B shape: prefill", times("Gemma 2 prefill, without the head")),
-        ("Gemma-2-2B shape: LoRA step", lean("Gemma 2 LoRA step")),
     ]
-    return tables.markdown(["Case", "Speed over the fastest stock MLX"], rows, left=2)
+    return tables.markdown(["Case", "Speed over stock MLX"], rows, left=2)
 
 
 def _blocks() -> dict[str, str]:
@@ -65,6 +70,15 @@ def _blocks() -> dict[str, str]:
         members = [r for r in results if r["group"] == name]
         return tables.table([{k: v for k, v in r.items() if k not in without} for r in members])
 
+    def title(r: Result) -> str:
+        return f"{r['group']}, {r['name']}" if "flops" in r or r["group"] == "decode" else r["name"]
+
+    memory, times = ("ours_mib", "kernel_mib", "stock_mib"), ("ours_us", "kernel_us", "stock_us")
+    over_flex = statistics.geometric_mean(
+        r["rivals"]["FlexAttention"] / r["ours_us"]
+        for r in results
+        if r["group"] == "attention + backward"
+    )
     behind = [
         r
         for r in results
@@ -76,11 +90,15 @@ def _blocks() -> dict[str, str]:
         "first call": f"A first softmax call took {speed['first_call_s']:.1f} s.",
         "headline": _headline(results),
         "behind": "\n".join(
-            f"- {r['name']}, {tables.shape(r)}, {r['dtype']}: {speedup(r):.2f}x" for r in behind
+            f"- {title(r)}, {tables.shape(r)}, {r['dtype']}: {speedup(r):.2f}x" for r in behind
         ),
         **{name: group(name, "name") for name in ("forward", "backward")},
         "small": group("small"),
-        **{name: group(name, "dtype") for name in ("rows", "large", "models")},
+        **{name: group(name, "dtype") for name in ("rows", "decode", "large")},
+        "attention": group("attention", "shape", "dtype", *memory),
+        "attention backward": group("attention + backward", "shape", "dtype", *memory),
+        "attention memory": group("attention + backward", "shape", "dtype", "rivals", *times),
+        "over flex": f"The geometric mean of our speed over FlexAttention's is {over_flex:.2f}x.",
         "maps": group("maps", "shape"),
         "accuracy": f"{_setting(errors)}\n\n{accuracy.table(errors['results'])}",
     }

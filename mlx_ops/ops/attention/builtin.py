@@ -15,6 +15,7 @@ def forward(backend: str, options: Options, arrays: Arrays) -> Arrays:
     """The output of MLX's fused forward pass, or nothing if it has none that gives our answer.
 
     It has no softcap, segments or logsumexp, and does not give zeros for a query that sees nothing.
+    It may take the max before it scales, which is right only for a positive scale.
     """
     o, (q, k, v, *more) = options, arrays
     windowed, causal = o.before < UNLIMITED, o.after == 0 and q.shape[2] > 1

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -97,7 +98,8 @@ def _backward(
     cotangents: Arrays,
     _: Arrays,
 ) -> Arrays:
-    pacer, totals = Pacer(context, _ALLOWANCE, *cotangents), [mx.array(0.0)] * len(of)
+    pacer = Pacer(context, _ALLOWANCE, *cotangents)
+    totals: list[Any] = [None] * len(of)
     wide = [
         array.astype(mx.result_type(array.dtype, mx.float32)) if i in of else array
         for i, array in enumerate(arrays)
@@ -109,7 +111,7 @@ def _backward(
             [pacer.wait(cotangent)[:, :, rows] for cotangent in cotangents],
             of,
         )
-        totals = [accumulate(part, total) for part, total in zip(parts, totals, strict=True)]
+        totals = [accumulate(total, part) for total, part in zip(totals, parts, strict=True)]
         pacer.finish(totals, arrays[1], 2 * TILE_ELEMENTS * _BYTES_PER_SCORE)
     return [total.astype(arrays[i].dtype) for i, total in zip(of, totals, strict=True)]
 
