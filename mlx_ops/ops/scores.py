@@ -69,6 +69,15 @@ def max_and_sum(z: mx.array, axes: Axes) -> tuple[mx.array, mx.array]:
     return row_max, mx.sum(mx.exp(z - row_max), axes, keepdims=True)
 
 
+def weights_and_logsumexp(z: mx.array, axis: int) -> tuple[mx.array, mx.array]:
+    """The softmax over `axis`, and its logsumexp. A row of only -inf gives zeros and -inf."""
+    row_max, total = max_and_sum(z, (axis,))
+    empty = total == 0
+    total = mx.where(empty, 1, total)
+    logsumexp = mx.where(empty, -math.inf, row_max + mx.log(total))
+    return mx.exp(z - row_max) / total, logsumexp.squeeze(axis)
+
+
 def sum_to(gradient: mx.array, like: mx.array) -> mx.array:
     """Reduce the gradient of a broadcast array to that array's own shape and type."""
     sizes = zip(like.shape, gradient.shape, strict=True)

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.backends import Context, fused_on_gpu
 
 
 def tile_elements(context: Context, on_gpu: int) -> int:
@@ -17,17 +17,13 @@ def blocks(size: int, most: int, multiple: int = 1) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
+@fused_on_gpu
 def _add(total: mx.array, part: mx.array) -> mx.array:
     return total + part.astype(total.dtype)
-
-
-_fused_add = mx.compile(_add, shapeless=True)
 
 
 def accumulate(total: mx.array | None, part: mx.array, *, only: bool = False) -> mx.array:
     """Add `part` to a running total of at least float32. The `only` part needs no widening."""
     if total is None:
         return part if only else part.astype(mx.result_type(part.dtype, mx.float32))
-    # On the CPU, fusing would start a C++ compiler.
-    fused: mx.array = (_fused_add if mx.default_device().type == mx.gpu else _add)(total, part)
-    return fused
+    return _add(total, part)

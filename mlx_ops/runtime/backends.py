@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -114,12 +114,7 @@ def use_backend(name: str) -> Iterator[None]:
         state.choice = previous
 
 
-@contextmanager
-def running_in(context: Context) -> Iterator[None]:
-    """Make `context` the default again, as a derivative rule must before it calls another op."""
-    previous, state.choice = state.choice, context.backend if context.chosen else None
-    try:
-        with mx.stream(context.stream):
-            yield
-    finally:
-        state.choice = previous
+def fused_on_gpu(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    """An elementwise `function` as one kernel. On the CPU, fusing would start a C++ compiler."""
+    fused = mx.compile(function, shapeless=True)
+    return lambda *arrays: (fused if mx.default_device().type == mx.gpu else function)(*arrays)

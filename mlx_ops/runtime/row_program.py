@@ -21,6 +21,11 @@ class Scoring(NamedTuple):
     cap: float | None = None
     causal: bool = False
 
+    def settings(self) -> dict[str, float]:
+        """What `kernels/common/scores.h` reads at run time."""
+        cap = self.cap or 1.0
+        return {"scale": self.scale, "cap": cap, "inverse_cap": 1 / cap}
+
 
 class RowOp(NamedTuple):
     """An op for the row engine. `kernels/rows/row.h` says what its struct provides.

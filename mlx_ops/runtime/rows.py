@@ -69,8 +69,7 @@ class RowKernel:
     ) -> None:
         dtypes = {**inputs, **{output.name: output.dtype for output in outputs}}
         itemsize = max(dtype.size for name, dtype in dtypes.items() if name in _FULL_SIZE)
-        cap = scoring.cap or 1.0
-        self._settings = Settings(scale=scoring.scale, cap=cap, inverse_cap=1 / cap, **settings)
+        self._settings = Settings(**scoring.settings(), **settings)
         self._signature = Signature(
             op,
             tuple((name, TYPE_NAMES[dtype]) for name, dtype in inputs.items()),

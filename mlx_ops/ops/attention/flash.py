@@ -19,6 +19,7 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import SIMD, TYPE_NAMES, Arrays, Program, Settings, Shape
 from mlx_ops.runtime.matrix import MatrixUnits
+from mlx_ops.runtime.row_program import Scoring
 
 Outputs = Sequence[tuple[Shape, mx.Dtype]]
 
@@ -153,8 +154,7 @@ class Flash:
             of_rows, of_columns = reversed(sides) if kernel in tuning.BY_KEYS else sides
             inputs += self._with_summaries(*of_rows, rows)
             inputs += self._with_summaries(*of_columns, tiling.block)
-        cap = o.cap or 1.0
-        scoring = {"scale": o.scale, "cap": cap, "inverse_cap": 1 / cap}
+        scoring = Scoring(o.scale, o.cap).settings()
         values = scoring | {"before": o.before, "after": o.after} | more
         settings = cached(_settings, *values.items())
         program = kernels.tiled, (self._signature, kernel, tiling, settings.fields)

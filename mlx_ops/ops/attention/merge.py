@@ -1,25 +1,21 @@
 """`merge_attention`: joins attention over disjoint keys."""
 
-import math
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.scores import finite, widen
-from mlx_ops.runtime.backends import StreamOrDevice, context_of
+from mlx_ops.ops.scores import weights_and_logsumexp, widen
+from mlx_ops.runtime.backends import StreamOrDevice, context_of, fused_on_gpu
 
 _OP = "merge_attention"
 
 Pair = tuple[mx.array, mx.array]
 
 
+@fused_on_gpu
 def _mixed(a: mx.array, weight_a: mx.array, b: mx.array, weight_b: mx.array) -> mx.array:
     return (a * weight_a + b * weight_b).astype(mx.result_type(a, b))
-
-
-# MLX makes one kernel of this, which runs at the speed of memory.
-_fused_mixed = mx.compile(_mixed, shapeless=True)
 
 
 def _pair(name: str, value: Any) -> Pair:
@@ -61,14 +57,6 @@ def merge_attention(a: Pair, b: Pair, *, stream: StreamOrDevice = None) -> Pair:
         )
     dtype = mx.result_type(logsumexp_a, logsumexp_b, mx.float32)
     with mx.stream(context.stream):
-        both = widen(mx.stack([logsumexp_a, logsumexp_b]))
-        larger = mx.stop_gradient(finite(mx.max(both, 0) if both.size else both[0]))
-        weights = mx.exp(both - larger)
-        total = weights.sum(0)
-        blind = total == 0
-        total = mx.where(blind, 1, total)
-        weights = (weights / total).astype(dtype)[..., None]
-        # On the CPU, fusing would start a C++ compiler.
-        mixed = _fused_mixed if context.stream.device.type == mx.gpu else _mixed
-        output = mixed(output_a, weights[0], output_b, weights[1])
-        return output, mx.where(blind, -math.inf, larger + mx.log(total)).astype(dtype)
+        weights, logsumexp = weights_and_logsumexp(widen(mx.stack([logsumexp_a, logsumexp_b])), 0)
+        weights = weights.astype(dtype)[..., None]
+        return _mixed(output_a, weights[0], output_b, weights[1]), logsumexp.astype(dtype)

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_ops.ops.attention.arguments import UNLIMITED, Named, Options
-from mlx_ops.ops.scores import max_and_sum, scores, widen
+from mlx_ops.ops.scores import scores, weights_and_logsumexp, widen
 from mlx_ops.ops.tiling import accumulate, blocks
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
@@ -68,17 +68,13 @@ def definition(options: Options, arrays: Arrays, rows: slice | None = None) -> A
     z = scores(products, bias, Scoring(options.scale, options.cap))
     if visible is not None:
         z = mx.where(visible, z, -math.inf)
-    with_sinks = z
     if "sinks" in a:
         sinks = mx.broadcast_to(widen(a["sinks"])[:, None, None], (*z.shape[:3], 1))
-        with_sinks = mx.concatenate([z, sinks], -1)
+        z = mx.concatenate([z, sinks], -1)
 
-    row_max, total = max_and_sum(with_sinks, (3,))
-    blind = total == 0
-    total = mx.where(blind, 1, total)
-    output = _grouped_product((mx.exp(z - row_max) / total).astype(inner), v).astype(dtype)
-    logsumexp = mx.where(blind, -math.inf, row_max + mx.log(total)).squeeze(3).astype(inner)
-    return [output, logsumexp] if options.logsumexp else [output]
+    weights, logsumexp = weights_and_logsumexp(z, 3)
+    output = _grouped_product(weights[..., : v.shape[2]].astype(inner), v).astype(dtype)
+    return [output, logsumexp.astype(inner)] if options.logsumexp else [output]
 
 
 def _forward(context: Context, options: Options, all_rows: list[slice], arrays: Arrays) -> Arrays:
