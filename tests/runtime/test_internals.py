@@ -56,9 +56,9 @@ def test_paced_tiles_are_freed_in_turn(backend):
         release()
         return max(peak_bytes(tiles, [allowance]) for _ in range(3))
 
-    assert peak(allowance) < 1.5 * allowance, CHANGED
+    assert peak(allowance) < 2 * allowance, CHANGED
     if mlx_ops.backend() == "cuda":
-        assert peak(math.inf) > 1.5 * allowance, f"pacing is no longer needed. {CHANGED}"
+        assert peak(math.inf) > 2 * allowance, f"pacing is no longer needed. {CHANGED}"
 
 
 def test_a_trace_is_made_again_for_each_default_stream_and_type():

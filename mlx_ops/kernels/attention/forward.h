@@ -2,7 +2,8 @@
 //
 // It writes each row's output, and its max and sum. Those two are the logsumexp, kept apart because
 // their total would lose the sum under a mask of -1e9. With several splits, each takes a share of the
-// keys and writes its own output in float, for merge_splits.h.
+// keys and writes its own results in float, for merge_splits.h. `output` is then a workspace that
+// holds all their states and then all their outputs, since each array costs the host time.
 #pragma once
 
 #include "mask.h"
@@ -10,6 +11,11 @@
 #include "softmax.h"
 
 namespace ops {
+
+inline device float* states_in(device float* workspace, Absent) { return workspace; }
+
+template <typename T>
+inline device float* states_in(device T*, device float* state) { return state; }
 
 template <typename C, typename Args>
 inline void attention_forward(thread const Args& args, Place place, threadgroup uint* memory) {
@@ -57,13 +63,14 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
 
   softmax.finish();
   problem.batch += problem.split * problem.batches;  // The outputs of the splits follow each other.
-  const auto states = query_output<2>(problem, args.state);
+  const auto states = query_output<2>(problem, states_in(args.output, args.state));
+  const int state_floats = C::SPLIT ? 2 * splits * problem.batches * problem.queries * problem.heads : 0;
   UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
     output.scale_row(r, normalizer(softmax.sum[r], true));
     const float state[2] = {softmax.max[r], softmax.sum[r]};
     if (lane_column(place) == 0 && mask.row(r) < states.rows) store(states.row(mask.row(r)), state);
   }
-  store_fragments(output, query_output<C::VALUE_SIZE>(problem, args.output), mask.row(0), lane_column(place));
+  store_fragments(output, query_output<C::VALUE_SIZE>(problem, args.output + state_floats), mask.row(0), lane_column(place));
 }
 
 }  // namespace ops

@@ -8,8 +8,9 @@ namespace ops {
 
 template <typename C, typename Args>
 inline void merge_splits(thread const Args& args, Place place) {
-  const int splits = args.partials_shape.from_end(4), width = args.partials_shape.from_end(0);
-  const int rows = quotient(args.partials_shape.template leading<int>(1), splits);
+  const int splits = args.workspace_shape.from_end(2), rows = args.workspace_shape.from_end(1);
+  const int width = args.workspace_shape.from_end(0) - 2;
+  const auto states = args.workspace, outputs = args.workspace + 2 * splits * rows;
   const int index = place.group() * place.width + place.index(), row = quotient(index, width);
   if (row >= rows) return;
 
@@ -20,7 +21,7 @@ inline void merge_splits(thread const Args& args, Place place) {
     float maxes[STEP], sums[STEP], partials[STEP], raised = max;
     UNROLL for (int i = 0; i < STEP; ++i) {
       const int split = least(first + i, splits - 1), at = 2 * (split * rows + row);
-      maxes[i] = args.states[at], sums[i] = args.states[at + 1], partials[i] = args.partials[split * rows * width + index];
+      maxes[i] = states[at], sums[i] = states[at + 1], partials[i] = outputs[split * rows * width + index];
       raised = fmax(raised, maxes[i]);
     }
     const float correction = exponential<C>(max - raised);
@@ -32,7 +33,7 @@ inline void merge_splits(thread const Args& args, Place place) {
     }
   }
   store_one(args.output + index, total * normalizer(sum, true));
-  if (index == row * width) args.state[2 * row] = max, args.state[2 * row + 1] = sum;
+  if (index == row * width) store_one(args.state + 2 * row, max), store_one(args.state + (2 * row + 1), sum);
 }
 
 }  // namespace ops

@@ -137,4 +137,6 @@ def run(context: Context, options: Options, arrays: Arrays) -> Arrays:
             return flash.with_forward(partial(builtin.forward, context.backend, options))(arrays)
         if fused:
             return fused
+    if q.shape[2] == 1 and not options.logsumexp:
+        return flash.decode(arrays)
     return flash.run(arrays)[: 1 + options.logsumexp]

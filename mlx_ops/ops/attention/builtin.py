@@ -8,6 +8,7 @@ from mlx_ops.runtime.launch import Arrays
 # MLX gives the backward pass to cuDNN only for lengths that are multiples of this.
 _CUDNN_MULTIPLE = 128
 LEAST_PADDED_LENGTH = 1024  # below which padding wastes more than cuDNN gains
+LONGEST_OWN_WINDOW = 512  # up to which our kernels train faster than cuDNN
 FEW_QUERIES = 16
 
 
@@ -51,6 +52,8 @@ def with_backward(backend: str, options: Options, arrays: Arrays) -> Arrays:
     """
     queries, keys = arrays[0].shape[2], arrays[1].shape[2]
     if backend != "cuda" or len(arrays) > 3 or (keys - queries) % _CUDNN_MULTIPLE:
+        return []
+    if options.before < LONGEST_OWN_WINDOW:
         return []
     if (padding := -queries % _CUDNN_MULTIPLE) == 0:
         return forward(backend, options, arrays)

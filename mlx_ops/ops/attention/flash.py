@@ -82,9 +82,14 @@ class Flash:
         """The op, with its derivative rules."""
         return self._with_rules(self._forward, saved=2)
 
+    @cached_property
+    def decode(self) -> Function:
+        """The same for few queries. A gradient is unlikely there, so nothing is saved for one."""
+        return self.with_forward(self.output)
+
     def output(self, arrays: Arrays) -> Arrays:
         """The output alone, with no rules."""
-        return self._output_and_state(self._options.named(arrays))[:1]
+        return self._output_and_state(self._options.named(arrays), needs_state=False)[:1]
 
     def _with_rules(self, forward: Function, saved: int) -> Function:
         groups = self._options.gradient_groups(self._dtypes)
@@ -157,7 +162,8 @@ class Flash:
         scoring = Scoring(o.scale, o.cap).settings()
         values = scoring | {"before": o.before, "after": o.after} | more
         settings = cached(_settings, *values.items())
-        program = kernels.tiled, (self._signature, kernel, tiling, settings.fields)
+        split = more.get("splits", 1) > 1
+        program = kernels.tiled, (self._signature, kernel, tiling, settings.fields, split)
         inputs.append(settings.array)
         return self._launch(program, inputs, outputs, groups, tiling.simdgroups * SIMD)
 
@@ -167,7 +173,7 @@ class Flash:
         rows = keys if kernel in tuning.BY_KEYS else a["q"].shape[2] * self._signature.group
         return batch * kv_heads * _pieces(rows, self._tiling(kernel)[1])
 
-    def _output_and_state(self, a: Named) -> Arrays:
+    def _output_and_state(self, a: Named, needs_state: bool = True) -> Arrays:
         """The output, and each query's max and sum as `(B, L, heads, 2)`."""
         s, o, (batch, heads, queries, _) = self._signature, self._options, a["q"].shape
         kernel: Kernel = "quantized" if s.quantization else "forward"
@@ -178,17 +184,19 @@ class Flash:
         outputs = [((*rows, s.sizes[1]), s.dtype), ((*rows, 2), mx.float32)]
         seen = min(a["k"].shape[2], o.before + o.after + 1)
         splits = tuning.splits_for(self._tiling(kernel)[0], groups, queries * s.group, seen)
+        if queries == 1:  # The two layouts are then one, which saves the host a transpose.
+            outputs[0] = ((batch, heads, 1, s.sizes[1]), s.dtype)
         if splits == 1:
-            output, state = self._tiled(kernel, a, outputs, groups, splits=1)
+            output, *state = self._tiled(kernel, a, outputs, groups, splits=1)
         else:
-            partials = [((splits, *shape), mx.float32) for shape, _ in outputs]
-            output, state = self._launch(
-                (kernels.merge_splits, (s.units.header, s.additive)),
-                self._tiled(kernel, a, partials, groups * splits, splits=splits),
-                outputs,
+            workspace = [((splits, math.prod(rows), 2 + s.sizes[1]), mx.float32)]
+            output, *state = self._launch(
+                (kernels.merge_splits, (s.units.header, s.additive, needs_state)),
+                self._tiled(kernel, a, workspace, groups * splits, splits=splits),
+                outputs[: 1 + needs_state],
                 _pieces(math.prod(outputs[0][0]), _THREADS),
             )
-        return [output.swapaxes(1, 2), state]
+        return [output if queries == 1 else output.swapaxes(1, 2), *state]
 
     def _forward(self, arrays: Arrays) -> Arrays:
         output, state = self._output_and_state(self._options.named(arrays))

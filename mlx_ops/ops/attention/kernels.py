@@ -72,9 +72,12 @@ def grouped_heads(signature: Signature, kernel: Kernel) -> int:
     return 1 if kernel == "mask" else signature.group
 
 
-def tiled(signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields) -> Program:
-    """One of the kernels that multiply tiles."""
+def tiled(
+    signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields, split: bool
+) -> Program:
+    """One of the kernels that multiply tiles. A forward one may be `split` over the keys."""
     s, (file, outputs) = signature, _KERNELS[kernel]
+    outputs = ("output",) if split else outputs
     words = memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
     backward, (bits, group_size) = kernel not in FORWARD, s.quantization or (0, 0)
     sinks = s.sinks and not backward
@@ -91,6 +94,7 @@ def tiled(signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields
         "BLOCK": tiling.block,
         "STAGES": tiling.stages,
         "MEMORY_WORDS": words,
+        "SPLIT": split,
         "BY_KEYS": kernel in BY_KEYS,
         "TO_K": "to_k" in outputs,
         "TO_V": "to_v" in outputs,
@@ -105,7 +109,7 @@ def tiled(signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields
     strided += ("mask",) * bool(s.mask)
     inputs = strided + ("statistics",) * backward + ("sinks",) * sinks
     inputs += SEGMENT_INPUTS * bool(s.ids)
-    optional = ("mask", "sinks", *SEGMENT_INPUTS, "to_k", "to_v")
+    optional = ("mask", "sinks", *SEGMENT_INPUTS, "state", "to_k", "to_v")
     return Program(
         f"attention_{kernel}",
         (s.units.header, f"attention/{file}.h") + ("attention/quantized.h",) * bool(bits),
@@ -123,15 +127,16 @@ def tiled(signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields
     )
 
 
-def merge_splits(header: str, additive: bool) -> Program:
+def merge_splits(header: str, additive: bool, with_state: bool) -> Program:
     return Program(
         "merge_splits",
         (header, "attention/merge_splits.h"),
         struct("Config", {}, {"ADDITIVE": additive}),
         "ops::merge_splits<ops::Config>(args, place);\n",
-        ("partials", "states"),
-        ("output", "state"),
-        shapes=("partials",),
+        ("workspace",),
+        ("output",) + ("state",) * with_state,
+        shapes=("workspace",),
+        absent=("state",) * (not with_state),
     )
 
 

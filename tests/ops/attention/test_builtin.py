@@ -85,6 +85,15 @@ def test_ragged_lengths_are_padded_for_cudnn(handed_over, monkeypatch, queries, 
     assert handed_over == padded
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("window", "lengths"), [(512, []), (513, [640])])
+def test_short_windows_train_on_our_kernels(handed_over, window, lengths):
+    if mlx_ops.backend() != "cuda":
+        pytest.skip("needs an NVIDIA GPU")
+    check(qkv(640, 640, 2, 1, 64, mx.float16, 1), mask="causal", window_size=window)
+    assert handed_over == lengths
+
+
 def test_the_window_is_that_of_mlx(backend):
     arrays = qkv(9, 20)
     for mask in (None, "causal"):

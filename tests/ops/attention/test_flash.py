@@ -116,7 +116,7 @@ def test_the_kernels_keep_little_besides_their_results(backend, length):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [4096, 40960, 4000, 40000])
-@pytest.mark.parametrize(("mask", "window"), [(None, -1), ("causal", -1), ("causal", 500)])
+@pytest.mark.parametrize(("mask", "window"), [(None, -1), ("causal", -1), ("causal", 600)])
 def test_memory_grows_linearly_where_mlx_may_take_the_call(backend, length, mask, window):
     assert peak_over_results(length, 128, mx.bfloat16, mask=mask, window_size=window) <= 6
 
