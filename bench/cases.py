@@ -10,7 +10,8 @@ import mlx.core as mx
 
 import mlx_ops
 from bench.attention import attention_cases
-from bench.case import FULL_SIZE, Case, fit, normals, room
+from bench.case import Case, fit, normals, room
+from bench.losses import loss_cases
 from mlx_ops.testing import stock
 from mlx_ops.testing.oracle import ABOVE_ONE, MAPS, WITHIN_ONE
 from mlx_ops.testing.stock import with_backward
@@ -225,61 +226,5 @@ def maps() -> Iterator[Case]:
         )
 
 
-def _loss(name: str, cap: float | None) -> Case:
-    shape = fit(2048, 262144)
-    return Case(
-        "rows",
-        name,
-        shape,
-        BF16,
-        lambda: [
-            *normals(mx.float32, shape[:1]),
-            *normals(BF16, shape),
-            mx.random.randint(0, shape[1], shape[:1]),
-        ],
-        _trained(partial(mlx_ops.cross_entropy, softcap=cap)),
-        _trained(partial(stock.cross_entropy, cap=cap)),
-        passes=3,
-        batch=10,
-    )
-
-
-def _linear_loss(name: str, trained: tuple[int, ...], compiled: bool) -> Case:
-    cut = math.isqrt(FULL_SIZE // room())
-    rows, features, classes = shape = 8192 // cut, 2304 // cut, 256000 // cut
-
-    def ours(hidden: mx.array, head: mx.array, targets: mx.array) -> mx.array:
-        return mlx_ops.linear_cross_entropy(hidden, head, targets, reduction="mean", softcap=30.0)
-
-    def builtin(hidden: mx.array, head: mx.array, targets: mx.array) -> mx.array:
-        return stock.cross_entropy(hidden @ head.T, targets, 30.0).mean()
-
-    def inputs() -> list[mx.array]:
-        head = normals(BF16, (classes, features), std=features**-0.5)
-        return [*normals(BF16, (rows, features)), *head, mx.random.randint(0, classes, (rows,))]
-
-    step = mx.value_and_grad(ours, trained)
-    return Case(
-        "large",
-        name,
-        shape,
-        BF16,
-        inputs,
-        mx.compile(step) if compiled else step,
-        mx.compile(mx.value_and_grad(builtin, trained)),
-        batch=1,
-        memory=True,
-        tolerance=0.05,
-    )
-
-
-def losses() -> Iterator[Case]:
-    yield _loss("cross_entropy + backward", None)
-    yield _loss("capped cross_entropy + backward", 30.0)
-    for compiled, note in ((True, ""), (False, ", not compiled")):
-        yield _linear_loss(f"linear_cross_entropy, frozen head{note}", (0,), compiled)
-        yield _linear_loss(f"linear_cross_entropy, trained head{note}", (0, 1), compiled)
-
-
 def op_cases() -> list[Case]:
-    return [*softmaxes(), *masked(), *maps(), *losses(), *attention_cases()]
+    return [*softmaxes(), *masked(), *maps(), *loss_cases(), *attention_cases()]

@@ -23,16 +23,17 @@ from mlx_ops.testing import measure, parallel
 
 def _stage(case: Case) -> str:
     """The case's group, if that takes too much memory for several processes to share."""
-    return case.group if case.group in ("large", "models") else ""
+    return case.group if case.group in ("large", "linear", "models") else ""
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
     cases = op_cases()
     if options.models:
+        from bench.distillation import divergence_cases
         from bench.models import model_cases
         from bench.quantized import quantized_cases
 
-        cases += [*quantized_cases(), *model_cases()]
+        cases += [*divergence_cases(), *quantized_cases(), *model_cases()]
     return [
         case
         for case in cases

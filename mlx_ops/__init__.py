@@ -1,4 +1,4 @@
-"""Fused GPU kernels for MLX: softmax, softcap, maps, attention and cross entropy."""
+"""Fused GPU kernels for MLX: softmax, softcap, maps, attention and losses."""
 
 try:
     import mlx.core as _mx  # noqa: F401
@@ -51,7 +51,11 @@ from mlx_ops.ops.elementwise.maps import (
 )
 from mlx_ops.ops.elementwise.round import round
 from mlx_ops.ops.losses.cross_entropy import cross_entropy
+from mlx_ops.ops.losses.divergence import divergence
+from mlx_ops.ops.losses.entropy import entropy
 from mlx_ops.ops.losses.linear_cross_entropy import linear_cross_entropy
+from mlx_ops.ops.losses.linear_divergence import linear_divergence
+from mlx_ops.ops.losses.linear_logprobs import linear_logprobs
 from mlx_ops.ops.softmax.online import SoftmaxState, merge_states, softmax_step
 from mlx_ops.ops.softmax.softmax import log_softmax, logsumexp, softmax
 from mlx_ops.runtime.backends import backend, use_backend
@@ -75,6 +79,8 @@ __all__ = [
     "cosh",
     "cross_entropy",
     "define_map",
+    "divergence",
+    "entropy",
     "erf",
     "exp",
     "expm1",
@@ -84,6 +90,8 @@ __all__ = [
     "gelu_approx",
     "hardswish",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_logprobs",
     "log",
     "log1p",
     "log_softmax",

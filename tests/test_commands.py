@@ -1,6 +1,7 @@
 """`python -m mlx_ops`, the benchmarks and the example that needs no download."""
 
 import json
+import math
 import runpy
 import subprocess
 import sys
@@ -23,10 +24,8 @@ def _compile_again():
     mx.enable_compile()
 
 
-@pytest.mark.parametrize("text", ["softmax", "attention", "entropy", "glu"])
-def test_the_self_check_passes(backend, monkeypatch, capsys, text):
-    for module in ("ops.losses.linear_cross_entropy", "testing.cases"):
-        monkeypatch.setattr(f"mlx_ops.{module}.TILE_ELEMENTS", 1 << 18)
+@pytest.mark.parametrize("text", ["softmax", "attention", "entropy", "divergence", "glu"])
+def test_the_self_check_passes(backend, capsys, text):
     assert main(["-k", text, "--jobs", "1"]) == 0
     printed = capsys.readouterr()
     assert f"backend: {mlx_ops.backend()}" in printed.out
@@ -71,3 +70,10 @@ def test_the_mish_example_learns(backend):
     example["check"]()
     losses = example["train"](60)
     assert losses[-1] < losses[0] / 4
+
+
+def test_the_post_training_example_learns(backend):
+    losses = runpy.run_path(str(ROOT / "examples/post_training.py"))["main"](10)
+    assert losses["DPO"][0] == pytest.approx(math.log(2), abs=1e-5)  # The two models start equal.
+    assert losses["DPO"][-1] < losses["DPO"][0] / 2
+    assert losses["Distillation"][-1] < 0.95 * losses["Distillation"][0]

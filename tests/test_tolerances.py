@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.ops.losses import linear_cross_entropy
+from mlx_ops.ops.losses import gradients
 from tests.helpers import normal
 from tests.ops.losses import test_cross_entropy, test_linear_cross_entropy
 from tests.rows import OPS, check_row_op
@@ -45,7 +45,7 @@ def test_tiles_that_add_up_in_a_half_type(monkeypatch, along):
     def accumulate(total, part, only=False):
         return part if total is None else total + part
 
-    monkeypatch.setattr(linear_cross_entropy, "accumulate", accumulate)
+    monkeypatch.setattr(gradients, "accumulate", accumulate)
     with pytest.raises(AssertionError, match="are wrong"):
         test_linear_cross_entropy.check_many_tiles(
             monkeypatch, *test_linear_cross_entropy.MANY_TILES[along]

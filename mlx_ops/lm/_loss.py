@@ -10,7 +10,7 @@ from mlx_lm.models import gemma2, gemma3, gemma3_text, llama, qwen2, qwen3
 import mlx_ops
 from mlx_ops.lm import _gemma2
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.losses.heads import DENSE, QUANTIZED
+from mlx_ops.ops.losses.heads import is_head
 from mlx_ops.ops.losses.rows import signed_indices
 
 _PADDING = -100
@@ -43,7 +43,7 @@ def _parts(model: Any) -> Parts | None:
 def fused_head(model: nn.Module) -> Parts | None:
     """The model in parts, if its head can be tiled. One wrapped in LoRA cannot."""
     parts = _parts(model)
-    return parts if parts is not None and type(parts.head) in DENSE + QUANTIZED else None
+    return parts if parts is not None and is_head(parts.head) else None
 
 
 def _as_array(name: str, value: Any) -> mx.array:

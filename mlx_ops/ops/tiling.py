@@ -2,12 +2,7 @@
 
 import mlx.core as mx
 
-from mlx_ops.runtime.backends import Context, fused_on_gpu
-
-
-def tile_elements(context: Context, on_gpu: int) -> int:
-    """How large a tile may be. The reference makes a dozen float64 arrays of each."""
-    return on_gpu if context.has_kernels() else min(on_gpu, 1 << 22)
+from mlx_ops.runtime.backends import fused_on_gpu
 
 
 def blocks(size: int, most: int, multiple: int = 1) -> list[slice]:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime.internals import may_be_transformed
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, Function, after
 
-Function = Callable[[Arrays], Arrays]
 Batching = Callable[[Function, Arrays], Arrays]
 
 
@@ -32,10 +31,40 @@ def all_at_once(function: Function, batches: Arrays) -> Arrays:
     return function(batches)
 
 
+def _items(batches: Arrays) -> list[Arrays]:
+    """The VJP of a split is one concatenation, where that of indexing would fill many batches."""
+    pieces = [mx.split(batch, len(batch)) for batch in batches]
+    return [[piece.squeeze(0) for piece in item] for item in zip(*pieces, strict=True)]
+
+
+def _stacked(results: list[Arrays]) -> Arrays:
+    return [mx.stack(list(each)) for each in zip(*results, strict=True)]
+
+
 def one_by_one(function: Function, batches: Arrays) -> Arrays:
     """Batching for a function of fixed rank."""
-    results = [function([batch[i] for batch in batches]) for i in range(batches[0].shape[0])]
-    return [mx.stack(list(each)) for each in zip(*results, strict=True)]
+    return _stacked([function(item) for item in _items(batches)])
+
+
+def in_turn(function: Function, batches: Arrays) -> Arrays:
+    """The same, but each item waits for its neighbour, in the backward pass too.
+
+    Their scratch memory then does not add up. All of an item's work must follow its first input.
+    """
+
+    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+        return [cotangents[0], after(mx.zeros_like(arrays[1]), cotangents)]
+
+    wait = differentiable(
+        mx.default_stream(mx.default_device()),
+        lambda arrays: [after(arrays[0], arrays[1:])],
+        lambda arrays: arrays[:1],
+        [Pullback((0, 1), backward)],
+    )
+    results: list[Arrays] = []
+    for first, *rest in _items(batches):
+        results.append(function((wait([first, results[-1][0]]) if results else [first]) + rest))
+    return _stacked(results)
 
 
 def _partial(function: Function, inputs: Arrays, of: Sequence[int]) -> Callable[..., Arrays]:

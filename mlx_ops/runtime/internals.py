@@ -4,16 +4,18 @@
 releases for which they were checked.
 """
 
+import io
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import Arrays, Program, after
+from mlx_ops.runtime.launch import Arrays, Function, Program, after
 
 _BUFFERS_IN_FLIGHT = 11
 _MENTIONS = 32
@@ -63,27 +65,58 @@ class Pacer:
             )
 
 
+def _identity(backward: Callable[[Arrays], Arrays], *extra: mx.array) -> Function:
+    """Arrays unchanged and then `extra`, with a VJP that `mx.vmap` does not drop."""
+    function: Any = mx.custom_function(lambda arrays: [*arrays, *extra])
+    function.vjp(lambda _, cotangents, __: backward(cotangents))
+    function.vmap(lambda arrays, axes: (function(arrays), [*axes, *[None] * len(extra)]))
+    return cast(Function, function)
+
+
+def watch_cotangent(array: mx.array, on_used: Callable[[], None]) -> mx.array:
+    """`array`. If a gradient flows back through it, `on_used` runs then."""
+
+    def backward(cotangents: Arrays) -> Arrays:
+        on_used()
+        return cotangents
+
+    return _identity(backward)([array])[0]
+
+
 def watch_gradients(
-    arrays: Arrays, function: Callable[[Arrays], mx.array], on_wanted: Callable[[], None]
-) -> mx.array:
-    """`function(arrays)`. If their gradients are wanted, `on_wanted` runs before its VJP does.
+    function: Function, arrays: Arrays, watched: Sequence[int], on_wanted: Callable[[int], None]
+) -> Arrays:
+    """`function(arrays)`. Before its VJP, `on_wanted(k)` runs for each watched input that needs it.
 
     MLX does not tell a custom VJP which gradients are wanted. But it runs only the VJPs that lead
     to one, and it runs them in the reverse of the order in which it found the ops. So a zero that
-    depends on `arrays` is added to the result last, and its VJP gives the signal.
+    depends on the input is added to the results last, and its VJP gives the signal.
     """
+    arrays, zeros = list(arrays), []
+    for k in watched:
+        arrays[k], zero = _identity(lambda cotangents: cotangents[:1], mx.array(0.0))([arrays[k]])
+        zeros.append(watch_cotangent(zero, partial(on_wanted, k)))
+    return [sum(zeros, result) for result in function(arrays)]
 
-    def signal(_: Any, cotangent: mx.array, __: Any) -> mx.array:
-        on_wanted()
-        return cotangent
 
-    with_zero: Any = mx.custom_function(lambda arrays: [*arrays, mx.array(0.0)])
-    with_zero.vjp(lambda _, cotangents, __: cotangents[:-1])
-    probe: Any = mx.custom_function(lambda zero: zero)
-    probe.vjp(signal)
-    *watched, zero = with_zero(arrays)
-    result: mx.array = function(watched) + probe(zero)
-    return result
+def may_be_differentiated(array: mx.array) -> bool:
+    """Whether `array` comes from an argument of a function whose gradient is being taken.
+
+    MLX makes tracers of all those arguments, whether or not their own gradients are wanted, and
+    `mx.compile` calls a function afresh on a tracer. The answer errs towards True.
+    """
+    calls: list[int] = []
+    graph = io.StringIO()
+    counted = mx.compile(lambda _: calls.append(1))
+    counted(array), counted(array)
+    mx.export_to_dot(graph, array)
+    ops = re.findall(r'label ="(\w+)"', graph.getvalue())
+    if not ops:
+        try:
+            mx.async_eval(array)  # It has no op to run, so this only asks whether it has data.
+        except (ValueError, RuntimeError):
+            return False  # It is an input of mx.compile, and no gradient has copied it.
+    return len(calls) == 2 and ops[-1:] != ["StopGradient"]
 
 
 class Trace:

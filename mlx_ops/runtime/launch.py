@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlx_ops.runtime import source
 
 Arrays = list[mx.array]
+Function = Callable[[Arrays], Arrays]
 Shape = tuple[int, ...]
 Grid = tuple[int, int, int]
 

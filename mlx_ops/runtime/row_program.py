@@ -38,6 +38,7 @@ class RowOp(NamedTuple):
         optional: The arrays that it names but may go without.
         skips_rows: Whether it leaves some rows unread, which must then not be prefetched.
         of_mask: Whether derivatives are with respect to an added mask instead of `x`.
+        first_step: The struct that scores an element, around `{}` for the usual one.
     """
 
     name: str
@@ -47,6 +48,7 @@ class RowOp(NamedTuple):
     optional: tuple[str, ...] = ()
     skips_rows: bool = False
     of_mask: bool = False
+    first_step: str = "{}"
 
 
 class Signature(NamedTuple):
@@ -98,11 +100,12 @@ def row_program(
     cached_tiles, register_tiles = (tier.cached_tiles, tier.register_tiles) if caches else (0, 0)
     packs, partial_words = tier.values // pack, _partial_words(op, tier, pack)
     prefetch = 0 if signature.causal or op.skips_rows else tier.prefetch
+    scoring = f"ops::Scoring<X, {int(signature.capped)}, {int(op.of_mask)}>"
     config = struct(
         "Config",
         {
             **{name.title(): types.get(name, "Absent") for name in ("x", "y", "mask")},
-            "Scoring": f"ops::Scoring<X, {int(signature.capped)}, {int(op.of_mask)}>",
+            "Scoring": op.first_step.format(scoring),
             "Offset": "int64_t" if large_array else "int",
             "Column": "int64_t" if large_row else "int",
         },

@@ -95,7 +95,7 @@ class RowKernel:
         if not signature.op.floats:
             return table.map
         if "out" not in arrays:
-            return table.reduce
+            return table.reduce_pair if "y" in arrays else table.reduce
         if "y" not in arrays:
             return table.forward
         masked = signature.capped or signature.causal or self._masked

@@ -77,6 +77,11 @@ class Tuning(NamedTuple):
     map_packs: int
 
     @property
+    def reduce_pair(self) -> Tiers:
+        """`reduce`, for an op that holds two arrays in the same registers."""
+        return tuple(tier._replace(values=min(tier.values, 16)) for tier in self.reduce)
+
+    @property
     def strided_backward(self) -> Tiers:
         """`strided`, for an op that keeps two arrays in the same room."""
         return tuple(

@@ -9,9 +9,8 @@ import mlx.nn as nn
 import numpy as np
 
 import mlx_ops
-from mlx_ops.ops.losses.linear_cross_entropy import TILE_ELEMENTS
 from mlx_ops.runtime.launch import Shape
-from mlx_ops.runtime.tuning import Tuning, tuning_for
+from mlx_ops.runtime.tuning import tuning_for
 from mlx_ops.testing import attention_oracle, oracle, stock
 from mlx_ops.testing.oracle import Floats, exact
 from mlx_ops.testing.stock import with_backward
@@ -172,19 +171,40 @@ def _loss(shape: Shape) -> Check:
     )
 
 
-def _losses(table: Tuning) -> Iterator[Check]:
+def _distributions() -> Iterator[Check]:
+    inputs = [_normal((8,), mx.float32), *(_normal((8, 5001), mx.bfloat16) for _ in "st")]
+
+    def true(function: Callable[..., Sequence[Floats]], g: Floats, *x: Floats) -> list[Floats]:
+        value, derivative, *_ = function(*x)
+        return [value, derivative * g[:, None]]
+
+    sides = with_backward(mlx_ops.entropy), with_backward(stock.entropy)
+    yield Check("entropy", inputs[:2], *sides, partial(true, oracle.entropy))
+    for kind in ("forward_kl", "js"):
+        ours, builtin = (with_backward(partial(m.divergence, kind=kind)) for m in (mlx_ops, stock))
+        exactly = partial(true, partial(oracle.divergence, kind=kind))
+        yield Check(f"divergence {kind}", inputs, ours, builtin, exactly)
+
+
+def _losses(backend: str) -> Iterator[Check]:
+    table = tuning_for(backend, 2)
     for shape in sorted({*tier_shapes(table, table.reduce), *tier_shapes(table, table.map)}):
         yield _loss(shape)
-    rows, sample = 1024, slice(None, None, 64)
-    classes = TILE_ELEMENTS // rows + 128
+    yield from _distributions()
+    rows, classes = 256, 5000 if backend == "reference" else 70000  # more than one tile
     targets = mx.random.randint(0, classes, (rows,))
+
+    def true(g: Floats, hidden: Floats, head: Floats) -> list[Floats]:
+        loss, derivative = oracle.cross_entropy(hidden @ head.T, exact(targets))
+        return [loss, (derivative @ head) * g[:, None]]
+
     yield Check(
         "linear_cross_entropy",
-        [_normal((rows, 8), mx.float32, 1.0), _normal((classes, 8), mx.float32, 1.0)],
-        lambda h, w: [mlx_ops.linear_cross_entropy(h, w, targets)[sample]],
-        lambda h, w: [stock.cross_entropy(h @ w.T, targets)[sample]],
-        lambda h, w: oracle.cross_entropy(h[sample] @ w.T, exact(targets)[sample])[:1],
-        1e-3,  # a CUDA matmul keeps 10 bits by default
+        [_normal(shape, mx.float32, 1.0) for shape in ((rows,), (rows, 8), (classes, 8))],
+        with_backward(lambda h, w: mlx_ops.linear_cross_entropy(h, w, targets, training=True)),
+        with_backward(lambda h, w: stock.cross_entropy(h @ w.T, targets)),
+        true,
+        5e-3,  # a CUDA matmul keeps 10 bits by default
     )
 
 
@@ -241,5 +261,5 @@ def checks(backend: str) -> Iterator[Check]:
     yield from _capped(backend)
     yield from _online()
     yield from (_attention(), _decoding(), _quantized_attention())
-    yield from _losses(tuning_for(backend, 2))
+    yield from _losses(backend)
     yield from _maps()

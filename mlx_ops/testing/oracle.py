@@ -130,9 +130,10 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     ignore_index: int | None = None,
+    scale: float = 1.0,
 ) -> tuple[Floats, Floats]:
     """Each row's loss, and its gradient with respect to that row."""
-    z, derivative = scores(logits, softcap=softcap)
+    z, derivative = scores(logits, scale, softcap)
     classes, kept = z.shape[-1], np.full(z.shape[:-1], True)
     if targets.shape != z.shape:
         kept, targets = kept & (targets != ignore_index), targets[..., None] == np.arange(classes)
@@ -140,6 +141,39 @@ def cross_entropy(
     loss = lse - (wanted * np.where(wanted == 0, 0, z)).sum(-1) + z_loss * lse**2
     gradient = (softmax(z) * (1 + 2 * z_loss * lse[..., None]) - wanted) * derivative
     return np.where(kept, loss, 0), np.where(kept[..., None], gradient, 0)
+
+
+def _expectation(log_p: Floats, values: Floats) -> tuple[Floats, Floats]:
+    """The mean of `values` under p, and its gradient for the scores of p if they stay fixed."""
+    p = np.exp(log_p)
+    values = np.where(p == 0, 0, values)
+    mean = (p * values).sum(-1)
+    return mean, p * (values - mean[..., None])
+
+
+def entropy(logits: Floats, **scoring: Any) -> tuple[Floats, Floats]:
+    """Each row's entropy, and its gradient with respect to that row."""
+    z, derivative = scores(logits, **scoring)
+    value, gradient = _expectation(log_softmax(z), -log_softmax(z))
+    return value, gradient * derivative
+
+
+@np.errstate(invalid="ignore")
+def divergence(
+    student: Floats, teacher: Floats, kind: str = "forward_kl", **scoring: Any
+) -> tuple[Floats, Floats, Floats]:
+    """Each row's divergence, and its gradients with respect to the two rows."""
+    (s, of_s), (t, of_t) = scores(student, **scoring), scores(teacher, **scoring)
+    s, t = log_softmax(s), log_softmax(t)
+    if kind == "forward_kl":
+        (value, to_t), to_s = _expectation(t, t - s), np.exp(s) - np.exp(t)
+    elif kind == "reverse_kl":
+        (value, to_s), to_t = _expectation(s, s - t), np.exp(t) - np.exp(s)
+    else:
+        mixture = np.logaddexp(s, t) - math.log(2)
+        (a, to_s), (b, to_t) = (_expectation(side, (side - mixture) / 2) for side in (s, t))
+        value = a + b
+    return value, to_s * of_s, to_t * of_t
 
 
 _erf, _erfc = np.vectorize(math.erf, [float]), np.vectorize(math.erfc, [float])

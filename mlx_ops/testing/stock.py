@@ -1,5 +1,6 @@
 """The same computations in stock MLX, to compare with."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,19 @@ def softmax_step(x: mx.array, row_max: mx.array, total: mx.array) -> list[mx.arr
 
 def cross_entropy(logits: mx.array, targets: mx.array, cap: float | None = None) -> mx.array:
     return mx.fast.cross_entropy(softcap(logits, cap), targets)
+
+
+def entropy(logits: mx.array) -> mx.array:
+    log_p = nn.log_softmax(logits.astype(mx.float32))
+    return -mx.sum(mx.exp(log_p) * log_p, -1)
+
+
+def divergence(student: mx.array, teacher: mx.array, kind: str) -> mx.array:
+    s, t = (nn.log_softmax(side.astype(mx.float32)) for side in (student, teacher))
+    if kind != "js":
+        return nn.losses.kl_div_loss(*((s, t) if kind == "forward_kl" else (t, s)))
+    mixture = mx.logaddexp(s, t) - math.log(2)
+    return (nn.losses.kl_div_loss(mixture, s) + nn.losses.kl_div_loss(mixture, t)) / 2
 
 
 def with_backward(

@@ -13,7 +13,7 @@ from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
-from mlx_ops.ops.losses import linear_cross_entropy as _linear_cross_entropy
+from mlx_ops.ops.losses import tiled
 from tests.helpers import assert_sums_close, normal
 from tests.lm.models import FAMILIES, tiny, tokens
 
@@ -22,7 +22,7 @@ LENGTHS = mx.array([[0, 20], [5, 13], [1, 1]])
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(_linear_cross_entropy, "TILE_ELEMENTS", 60 * 32)
+    monkeypatch.setattr(tiled, "TILE_ELEMENTS", 60 * 32)
 
 
 def greedy(model):

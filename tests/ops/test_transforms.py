@@ -8,7 +8,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.ops.attention import reference as _attention
-from mlx_ops.ops.losses import linear_cross_entropy as _linear_cross_entropy
+from mlx_ops.ops.losses import tiled
 from mlx_ops.runtime import cache
 from mlx_ops.testing import oracle
 from mlx_ops.testing.oracle import MAPS, exact
@@ -85,6 +85,27 @@ CASES = {
         lambda x, y: mlx_ops.linear_cross_entropy(x, y, mx.array(TARGETS), **LOSS),
         lambda x, y: oracle.cross_entropy(x @ y.T, TARGETS, **LOSS)[0],
     ),
+    "linear_cross_entropy, training": Case(
+        lambda x, y: mlx_ops.linear_cross_entropy(
+            x, y, mx.array(TARGETS), reduction="sum", training=True, **LOSS
+        ),
+        lambda x, y: oracle.cross_entropy(x @ y.T, TARGETS, **LOSS)[0].sum(),
+    ),
+    "linear_logprobs": Case(
+        lambda x, y: sum(
+            mlx_ops.linear_logprobs(x, y, mx.array(TARGETS), return_entropy=True, training=True)
+        ),
+        lambda x, y: oracle.entropy(x @ y.T)[0] - oracle.cross_entropy(x @ y.T, TARGETS)[0],
+    ),
+    "entropy": Case(
+        lambda x, y: mlx_ops.entropy(x * y, **SCORING),
+        lambda x, y: oracle.entropy(x * y, **SCORING)[0],
+    ),
+    "divergence": Case(mlx_ops.divergence, lambda x, y: oracle.divergence(x, y)[0]),
+    "linear_divergence": Case(
+        lambda x, y: mlx_ops.linear_divergence(x, y, y, x, kind="js", training=True),
+        lambda x, y: oracle.divergence(x @ y.T, y @ x.T, "js")[0],
+    ),
 }
 
 
@@ -92,7 +113,7 @@ CASES = {
 def case(request, monkeypatch):
     monkeypatch.setattr(_attention, "TILE_ELEMENTS", 1)
     monkeypatch.setattr(_attention, "LEAST_QUERIES", 4)
-    monkeypatch.setattr(_linear_cross_entropy, "TILE_ELEMENTS", 32)
+    monkeypatch.setattr(tiled, "TILE_ELEMENTS", 32)
     return CASES[request.param]
 
 

@@ -9,7 +9,13 @@ import pytest
 
 import mlx_ops
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.runtime.internals import Pacer, Trace, may_be_transformed, watch_gradients
+from mlx_ops.runtime.internals import (
+    Pacer,
+    Trace,
+    may_be_differentiated,
+    may_be_transformed,
+    watch_gradients,
+)
 from mlx_ops.testing.measure import peak_bytes, release
 
 CHANGED = "MLX has changed: revise mlx_ops/runtime/internals.py, then the bound in pyproject.toml"
@@ -31,12 +37,29 @@ def test_a_wanted_gradient_is_signalled_before_the_vjp(argnums, events, transfor
     product.vjp(lambda inputs, g, _: seen.append("vjp") or (g * inputs[1], g * inputs[0]))
 
     def loss(a, b):
-        return watch_gradients([b], lambda b: product(a, b[0]), lambda: seen.append("wanted"))
+        return watch_gradients(
+            lambda both: [product(*both)], [a, b], [1], lambda _: seen.append("wanted")
+        )[0]
 
     mx.eval(mx.grad(transform(loss), argnums)(mx.array(2.0), mx.array(3.0)))
     if transform is mx.checkpoint:  # It asks for the gradients of all its inputs.
         events = ["wanted", "vjp"]
     assert seen == events, CHANGED
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, mx.compile], ids=["plain", "compiled"])
+def test_the_arguments_of_a_gradient_can_be_told_from_other_arrays(transform):
+    seen = []
+
+    def step(x, other):
+        def loss(x):
+            seen.extend(map(may_be_differentiated, (x, x.T * 2, mx.stop_gradient(x), other)))
+            return x.sum()
+
+        return mx.grad(loss)(x)
+
+    transform(step)(mx.array([1.0]), mx.array([2.0]))
+    assert seen == [True, True, False, False], CHANGED
 
 
 @pytest.mark.gpu

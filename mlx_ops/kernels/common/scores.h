@@ -40,6 +40,12 @@ struct Scoring {
     scale = args.scale, cap = args.cap, inverse_cap = args.inverse_cap;
   }
 
+  template <typename Args, typename I>
+  inline void begin(thread const Args& args, I row) thread { begin(args); }
+
+  // Stands for an element beyond the row.
+  static inline Score hidden() { return hidden_score(); }
+
   // The fast cap may be off by 2e-5, which is far below the last bit of a half-type score.
   // It multiplies x by scale / cap, so that ratio must be well inside float's range.
   inline bool may_be_fast() const thread {

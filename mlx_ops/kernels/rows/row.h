@@ -83,7 +83,7 @@ struct Row {
 
   inline Row(thread const Args& given, Offset row, Column length, Column sharing) thread
       : args(given), start(row * length), columns(length), visible(length), threads(sharing), cached_tiles(0) {
-    scoring.begin(args);
+    scoring.begin(args, row);
     mask = mask_row<Config>(args.mask_shape, args.mask_strides, args.x_shape, row);
     begin = least(Column(-start & (WIDTH - 1)), columns);
     end = begin + ((columns - begin) & -WIDTH);
@@ -111,7 +111,7 @@ struct Row {
   inline Column edge_column(Column i) const thread { return i < begin ? i : i - begin + end; }
 
   inline Score score_at(Column column) const thread {
-    if (column >= visible) return hidden_score();
+    if (column >= visible) return Config::Scoring::hidden();
     const Score score = scoring.score(float(args.x[start + column]), to_float(args.y[start + column]));
     return masked(score, args.mask[mask.start + column * mask.stride]);
   }
@@ -139,7 +139,7 @@ struct Row {
     UNROLL for (int p = 0; p < PACKS; ++p) {
       const Column at = column + p * step();
       if (readable(at) <= 0) {
-        UNROLL for (int i = 0; i < WIDTH; ++i) scores[p * WIDTH + i] = hidden_score();
+        UNROLL for (int i = 0; i < WIDTH; ++i) scores[p * WIDTH + i] = Config::Scoring::hidden();
         continue;
       }
       UNROLL for (int i = 0; i < WIDTH; ++i) {

@@ -14,10 +14,10 @@ from mlx_ops.ops.scores import sum_to
 from mlx_ops.runtime import attention_tuning as tuning
 from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.attention_tuning import Kernel
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable, one_by_one
+from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, TYPE_NAMES, Arrays, Program, Settings, Shape
+from mlx_ops.runtime.launch import SIMD, TYPE_NAMES, Arrays, Function, Program, Settings, Shape
 from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.row_program import Scoring
 

@@ -12,10 +12,10 @@ from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.flash import Flash, units_for
 from mlx_ops.ops.attention.kernels import SCALES_AND_BIASES
 from mlx_ops.ops.checks import Mask
-from mlx_ops.runtime.autodiff import Function, differentiable, one_by_one
+from mlx_ops.runtime.autodiff import differentiable, one_by_one
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, Function
 
 _OP = "quantized_attention"
 _BITS = (2, 3, 4, 5, 6, 8)

@@ -8,11 +8,11 @@ from typing import Protocol
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.elementwise import Formula, MapKernel
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, Function
 
 Unary = Callable[[mx.array], mx.array]
 

@@ -5,11 +5,11 @@ import mlx.core as mx
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.elementwise import activations
 from mlx_ops.ops.scores import widen
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.elementwise import Formula, MapKernel
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, Function
 
 # Each op's activation, in plain MLX and in MSL.
 _ACTIVATIONS = {

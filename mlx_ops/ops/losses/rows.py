@@ -1,4 +1,4 @@
-"""What every loss does with its rows: checks their targets and weights, and reduces them."""
+"""What the losses do with their rows: check their targets and weights, and reduce them."""
 
 from typing import Any
 
@@ -9,6 +9,39 @@ from mlx_ops.ops.scores import widen
 from mlx_ops.runtime.launch import Shape
 
 _REDUCTIONS = ("none", "mean", "sum")
+
+
+def check_classes(op: str, classes: int) -> int:
+    if classes == 0:
+        raise ValueError(f"[{op}] there must be at least one class, got 0.")
+    return classes
+
+
+def classes_last(logits: mx.array, axis: int) -> mx.array:
+    """`logits` as floats, with the classes along the last axis."""
+    return mx.moveaxis(logits.astype(check.promoted(logits.dtype)), axis, -1)
+
+
+def checked_group(op: str, group: Any) -> tuple[mx.distributed.Group | None, int]:
+    """The group, or None if it is only this process, and its number of ranks."""
+    if group is not None and not isinstance(group, mx.distributed.Group):
+        raise TypeError(
+            f"[{op}] group must be an mx.distributed.Group, got {type(group).__name__}."
+        )
+    return (None, 1) if group is None or group.size() == 1 else (group, group.size())
+
+
+def checked_ignore_index(op: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if not -(2**63) <= (index := check.integer(op, "ignore_index", value)) < 2**63:
+        raise ValueError(f"[{op}] ignore_index must fit in int64, got {index}.")
+    return index
+
+
+def without_ignored(hidden: mx.array, kept: mx.array | None) -> mx.array:
+    """Zeros for the rows that do not count, whose NaNs would reach the gradient of the head."""
+    return hidden if kept is None else mx.where(kept[..., None], hidden, 0)
 
 
 def check_indices(op: str, targets: mx.array, rows: Shape) -> None:

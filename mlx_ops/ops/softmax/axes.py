@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
-from mlx_ops.runtime.autodiff import Function
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.rows import Axes
 
 

@@ -13,11 +13,11 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
 from mlx_ops.ops.scores import finite, largest, sum_to, widen
 from mlx_ops.ops.scores import scores as scored
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.elementwise import Formula, MapKernel
-from mlx_ops.runtime.launch import Arrays, Shape
+from mlx_ops.runtime.launch import Arrays, Function, Shape
 from mlx_ops.runtime.row_program import RowOp, Scoring
 from mlx_ops.runtime.rows import Output, RowKernel
 

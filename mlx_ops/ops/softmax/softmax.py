@@ -10,10 +10,10 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
 from mlx_ops.ops.scores import finite, largest, max_and_sum, scores, sum_to, visible, widen
 from mlx_ops.ops.softmax.axes import as_strided_rows, moved_to_the_end
-from mlx_ops.runtime.autodiff import Function, Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import Plan, run
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.row_program import RowOp, Scoring
 from mlx_ops.runtime.rows import LAST, STRIDED, Axes, Output, RowKernel
 

@@ -14,7 +14,15 @@ import pytest
 import mlx_ops
 from mlx_ops.testing import oracle
 from mlx_ops.testing.oracle import exact
-from tests.helpers import FLOATS, LAYOUTS, assert_close, differences, normal, pull
+from tests.helpers import (
+    FLOATS,
+    LAYOUTS,
+    assert_close,
+    assert_sums_close,
+    differences,
+    normal,
+    pull,
+)
 from tests.rows import score_error
 
 CHOICES = {"softcap": 4.0, "label_smoothing": 0.1, "z_loss": 0.01, "ignore_index": 2}
@@ -205,6 +213,28 @@ def test_a_vocabulary_split_over_two_ranks(backend, request, tmp_path):
         assert_close(second[f"{kind} loss"], loss)
         gradient = mx.concatenate([found[f"{kind} gradient"] for found in (first, second)], -1)
         assert_gradient(gradient, first["logits"], first[kind], mx.arange(8.0), **options)
+
+    hidden, head, targets = (exact(first[name]) for name in ("hidden", "head", "indices"))
+    loss, slope = oracle.cross_entropy(hidden @ head.T, targets)
+    pairs = np.stack([targets, 69 - targets], -1).astype(int)
+    for rank, mine in ((first, slice(35)), (second, slice(35, None))):
+        for training, (i, want) in itertools.product(
+            (False, True), enumerate((loss.sum(), slope @ head, slope.T[mine] @ hidden))
+        ):
+            assert_sums_close(rank[f"{training} {i}"], want)
+        logprobs = np.take_along_axis(oracle.log_softmax(hidden @ head.T), pairs, -1)
+        assert_close(rank["logprobs"], logprobs)
+        assert_close(rank["entropy"], oracle.entropy(hidden @ head.T)[0])
+
+
+@pytest.mark.parametrize("scale", [0.25, -3.0, 0.0])
+@pytest.mark.parametrize("options", [{}, CHOICES], ids=["plain", "all options"])
+def test_a_scale_comes_before_the_cap(backend, scale, options):
+    x, targets, g = normal((6, 300), std=1.0), labels((6,), 300), normal((6,))
+    got = pull(lambda x: mlx_ops.cross_entropy(x, targets, scale=scale, **options), [x], g)
+    loss, slope = oracle.cross_entropy(exact(x), exact(targets), scale=scale, **options)
+    assert_close(got[0], loss)
+    assert_close(got[1], slope * exact(g)[:, None], atol=1e-7)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """One rank of test_cross_entropy's split vocabulary. Saves its results for the test."""
 
 import sys
+from functools import partial
 
 import mlx.core as mx
 
@@ -34,6 +35,18 @@ def main(backend, cache, folder):
             mx.arange(8.0),
         )
         mx.eval(saved)
+    saved |= {"hidden": normal((8, 4), std=1.0), "head": normal((70, 4), std=1.0)}
+    for training in (False, True):
+        op = partial(mlx_ops.linear_cross_entropy, reduction="sum", training=training, group=group)
+        loss, gradients = mx.value_and_grad(op, (0, 1))(
+            saved["hidden"], saved["head"][mine], saved["indices"]
+        )
+        saved |= {f"{training} {i}": array for i, array in enumerate((loss, *gradients))}
+        mx.eval(saved)
+    pairs = mx.stack([saved["indices"], 69 - saved["indices"]], -1)
+    saved["logprobs"], saved["entropy"] = mlx_ops.linear_logprobs(
+        saved["hidden"], saved["head"][mine], pairs, return_entropy=True, group=group
+    )
     mx.savez(f"{folder}/{group.rank()}.npz", **saved)
 
 

@@ -1,0 +1,23 @@
+"""The divergences, against mlx-lm's. Needs mlx-lm."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from mlx_lm.tuner.losses import js_div_loss, kl_div_loss
+
+import mlx_ops
+from bench.case import Case
+from bench.losses import linear, of_logits
+
+
+def divergence_cases() -> Iterator[Case]:
+    for name, kind, builtin, passes in (
+        ("KL", "forward_kl", kl_div_loss, 5),
+        ("Jensen-Shannon", "js", js_div_loss, 7),
+    ):
+        yield of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2, passes)
+        yield linear(
+            name,
+            lambda h, w, t, _, k=kind: mlx_ops.linear_divergence(h, w, t, w, kind=k, training=True),
+            lambda h, w, t, _, loss=builtin: loss(h @ w.T, t @ w.T),
+        )

@@ -1,0 +1,48 @@
+// One step of cross entropy over slices of the vocabulary, as a row op (rows/row.h).
+//
+// It merges the slice's sums into the `earlier` ones, and writes the slice's probabilities as they
+// stand so far. Their product with the head is then kept up to date as attention's output is, by
+// the row's `correction`. So the gradient of the hidden state needs no second look at the logits.
+#pragma once
+
+#include "cross_entropy.h"
+
+namespace ops {
+
+template <typename Online, typename Config, bool CAPPED>
+struct CrossEntropyStep {
+  typedef Online Accumulator;
+  Target target;
+  float max, factor, inverse_cap;
+
+  // Ignored rows are read too, so that no load waits for the target.
+  template <typename Args, typename I>
+  inline bool begin(thread const Args& args, I row) thread {
+    target = target_of(args, args.targets[row]);
+    return true;
+  }
+
+  template <typename Args, typename I>
+  inline void finish(thread const Args& args, I row, Accumulator accumulator, bool writes) thread {
+    const Sums earlier = load_sums(args.earlier, row), own = sums_of(accumulator);
+    max = fmax(earlier.max, own.max);
+    const float of_earlier = fast_exp(earlier.max - max), of_own = fast_exp(own.max - max);
+    const float sum = earlier.sum * of_earlier + own.sum * of_own, inverse_sum = normalizer(sum, true);
+    factor = args.gain * inverse_sum, inverse_cap = args.inverse_cap;
+    if (!writes) return;
+    const float moment = shifted_moment(earlier.moment, earlier.sum, earlier.max - max, of_earlier) +
+                         shifted_moment(own.moment, own.sum, own.max - max, of_own);
+    store_sums(args.sums, row, Sums{max, sum, earlier.target_score + score_of<Config>(target, args, row), 0.0f, moment});
+    args.correction[row] = earlier.sum * of_earlier * inverse_sum;
+  }
+
+  // The target's class is left out, since 1 would be subtracted from it after it was rounded.
+  // The cap's derivative is found from the score, which saves a register for each element.
+  template <typename I>
+  inline float result(Score score, I at) const thread {
+    const float ratio = score.z * inverse_cap, derivative = CAPPED ? fma(-ratio, ratio, 1.0f) : 1.0f;
+    return at == target.column ? 0.0f : fast_exp(score.z - max) * factor * derivative;
+  }
+};
+
+}  // namespace ops

@@ -1,0 +1,169 @@
+"""`divergence`. Its kernels are in `kernels/losses/divergence.h`."""
+
+import math
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_ops.ops import checks as check
+from mlx_ops.ops.losses.objective import Tile, on_whole_rows, shifted_moment, to_logits, weighted
+from mlx_ops.ops.losses.rows import check_classes, classes_last
+from mlx_ops.ops.scores import max_and_sum, scores, widen
+from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
+from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.row_program import RowOp, Scoring
+from mlx_ops.runtime.rows import Output, RowKernel
+
+# The side whose probabilities weigh the log-ratios: the student is 0 and the teacher 1.
+_KINDS = {"forward_kl": 1, "reverse_kl": 0, "js": None}
+
+
+def divergence(
+    student: mx.array,
+    teacher: mx.array,
+    axis: int = -1,
+    *,
+    kind: str = "forward_kl",
+    scale: float = 1.0,
+    softcap: float | None = None,
+    stream: StreamOrDevice = None,
+) -> mx.array:
+    """How far the softmax of `student` is from that of `teacher`. Both may be differentiated.
+
+    Args:
+        student: Logits. One of -inf has probability 0.
+        teacher: Logits of the same shape.
+        axis: The axis of the classes.
+        kind: `"forward_kl"` is KL(teacher || student), and `"reverse_kl"` the other way round.
+            `"js"` is Jensen-Shannon: the mean of the two KL divergences from their even mixture.
+        scale: Multiplies both logits; the inverse of a temperature.
+        softcap: Bounds both scaled logits by `softcap * tanh(z / softcap)`.
+        stream: The stream or device to run on.
+
+    Returns:
+        The divergence of each row in nats, in float32.
+    """
+    op, context = "divergence", context_of(stream)
+    student, teacher = check.real(op, "student", student), check.real(op, "teacher", teacher)
+    if student.shape != teacher.shape:
+        raise ValueError(
+            f"[{op}] student and teacher must have one shape, "
+            f"got {student.shape} and {teacher.shape}."
+        )
+    axis, objective = check.axis(op, axis, student.ndim), checked(op, kind, scale, softcap)
+    check_classes(op, student.shape[axis])
+    with mx.stream(context.stream):
+        logits = [classes_last(side, axis) for side in (student, teacher)]
+        return on_whole_rows(context, objective, logits)[0]
+
+
+def checked(op: str, kind: Any, scale: Any, softcap: Any) -> "Divergence":
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ValueError(f"[{op}] kind must be one of {tuple(_KINDS)}, got {kind!r}.")
+    return Divergence(_KINDS[kind], check.scoring(op, scale, softcap))
+
+
+class Divergence(NamedTuple):
+    """A KL divergence measured from the side `source`, or Jensen-Shannon. See `Objective`.
+
+    A row's sums have shape (2, 3): for each side its max, its sum of `exp(z - max)`, and a term.
+    For KL, the source's term is the sum of `exp(z - max)` times its `z - max` less the other's.
+    For Jensen-Shannon, a second pass makes each term that side's KL divergence from the mixture.
+    """
+
+    source: int | None
+    scoring: Scoring
+
+    @property
+    def passes(self) -> int:
+        return 2 if self.source is None else 1
+
+    def _run(self, context: Context, role: str, logits: Arrays, **rows: mx.array) -> mx.array:
+        arrays = {"x": logits[0], "y": logits[1], **rows}
+        inputs = tuple([(name, array.dtype) for name, array in arrays.items()])
+        kernel: RowKernel = cached(_kernel, context, self, role, inputs)
+        return kernel(list(arrays.values()))[0]
+
+    def _log_probabilities(self, logits: Arrays, sums: mx.array) -> Arrays:
+        return [
+            (scores(x, None, self.scoring) - sums[..., i, :1]) - mx.log(sums[..., i, 1:2])
+            for i, x in enumerate(logits)
+        ]
+
+    def sums(self, context: Context | None, tile: Tile, earlier: mx.array | None) -> mx.array:
+        if context is not None and context.has_kernels(*(x.dtype for x in tile.logits)):
+            if earlier is None:
+                return self._run(context, "sums", tile.logits)
+            return self._run(context, "terms", tile.logits, sums=earlier)
+        if earlier is not None:
+            logs = self._log_probabilities(tile.logits, earlier)
+            pairs = logs, logs[::-1]
+            return mx.stack([mx.sum(_from_mixture(*pair), -1, True) for pair in pairs], -2)
+        z = [scores(x, None, self.scoring) for x in tile.logits]
+        fields = [[*max_and_sum(side, (-1,))] for side in z]
+        shifted = [side - row_max for side, (row_max, _) in zip(z, fields, strict=True)]
+        for i, found in enumerate(fields):
+            terms = weighted(mx.exp(shifted[i]), shifted[i] - shifted[1 - i])
+            found.append(mx.sum(terms, -1, True) if i == self.source else mx.zeros_like(found[1]))
+        return mx.stack([mx.concatenate(found, -1) for found in fields], -2)
+
+    def merged(self, stacked: mx.array, earlier: mx.array | None) -> mx.array:
+        if earlier is not None:
+            return mx.concatenate([earlier[..., :2], mx.sum(stacked, 0)], -1)
+        maxes, totals, terms = mx.split(stacked, 3, -1)
+        row_max = mx.stop_gradient(mx.max(maxes, 0))
+        shift = mx.stop_gradient(maxes - row_max)
+        correction = mx.exp(shift)
+        terms = shifted_moment(terms, totals, shift - shift[..., ::-1, :], correction)
+        return mx.concatenate([row_max, mx.sum(totals * correction, 0), mx.sum(terms, 0)], -1)
+
+    def _value(self, sums: mx.array, side: int) -> mx.array:
+        """The KL divergence of one side from the other, or from the mixture."""
+        total, term = sums[..., side, 1], sums[..., side, 2]
+        return (
+            term if self.source is None else term / total - mx.log(total / sums[..., 1 - side, 1])
+        )
+
+    def results(self, sums: mx.array, targets: Arrays) -> Arrays:
+        if self.source is None:
+            return [mx.mean(sums[..., 2], -1).astype(mx.float32)]
+        return [self._value(sums, self.source).astype(mx.float32)]
+
+    def gradient(
+        self, context: Context, tile: Tile, side: int, cotangents: Arrays, sums: mx.array
+    ) -> mx.array:
+        if side == 1:
+            swapped = self if self.source is None else self._replace(source=1 - self.source)
+            tile, sums = tile._replace(logits=tile.logits[::-1]), sums[..., ::-1, :]
+            return swapped.gradient(context, tile, 0, cotangents, sums)
+        if context.has_kernels(*(x.dtype for x in tile.logits)):
+            return self._run(context, "backward", tile.logits, sums=sums, cotangent=cotangents[0])
+        own, other = self._log_probabilities(tile.logits, sums)
+        p, mean = mx.exp(own), self._value(sums, 0)[..., None]
+        if self.source is None:
+            slope = (_from_mixture(own, other) - p * mean) / 2
+        else:
+            slope = p - mx.exp(other) if self.source else weighted(p, own - other - mean)
+        return to_logits(tile.logits[0], self.scoring, slope * widen(cotangents[0])[..., None])
+
+
+def _from_mixture(own: mx.array, other: mx.array) -> mx.array:
+    """`p * log(p / m)` from log-probabilities, where `m` is the mean of the two."""
+    # The bound keeps the derivatives finite, and is far beyond where exp() underflows.
+    gap = mx.maximum(other, -1e30) - mx.maximum(own, -1e30)
+    return weighted(mx.exp(own), math.log(2) - mx.logaddexp(gap, 0))
+
+
+def _kernel(
+    context: Context, objective: Divergence, role: str, inputs: tuple[tuple[str, mx.Dtype], ...]
+) -> RowKernel:
+    kind = {0: "KL_FROM_X", 1: "KL_FROM_Y", None: "JENSEN_SHANNON"}[objective.source]
+    struct, floats, output = {
+        "sums": (f"DivergenceSums<{kind}>", 5, Output("sums", mx.float32, (2, 3))),
+        "terms": ("JensenShannon", 2, Output("terms", mx.float32, (2, 1))),
+        "backward": (f"DivergenceBackward<{kind}>", 0, Output("out", inputs[0][1])),
+    }[role]
+    first_step = "PairScoring<{}>" if role == "sums" else "LogProbabilities<{}>"
+    op = RowOp(f"divergence_{role}", "losses/divergence.h", struct, floats, first_step=first_step)
+    return RowKernel(context, op, dict(inputs), [output], objective.scoring)

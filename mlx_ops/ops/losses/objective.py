@@ -1,0 +1,136 @@
+"""What a loss over a softmax provides, so that it can run on whole rows or on tiles of them.
+
+Every such loss follows from a few sums for each row. Those of slices of the vocabulary merge into
+those of the whole, whether the slices are tiles on one machine or shards on several.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+
+from mlx_ops.ops.scores import widen
+from mlx_ops.runtime.autodiff import Pullback, differentiable
+from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.row_program import Scoring
+
+
+class Tile(NamedTuple):
+    """Some rows over some classes, which are the last axis.
+
+    Attributes:
+        logits: Those of the model, and then of any teacher. Each is a side of the loss.
+        targets: Those of the rows, if the loss has any.
+        first: The number of the first class.
+    """
+
+    logits: Arrays
+    targets: Arrays
+    first: int = 0
+
+
+class Objective(Hashable, Protocol):
+    """A loss with its options fixed. Without a context, or its kernels, it runs in plain MLX."""
+
+    @property
+    def scoring(self) -> Scoring:
+        """The scale and cap."""
+
+    @property
+    def passes(self) -> int:
+        """How many times it reads the logits. A pass gets the merged sums of the `earlier` one."""
+
+    def sums(self, context: Context | None, tile: Tile, earlier: mx.array | None) -> mx.array:
+        """The sums of one tile."""
+
+    def merged(self, stacked: mx.array, earlier: mx.array | None) -> mx.array:
+        """The sums of the whole, from those of its slices along the first axis."""
+
+    def results(self, sums: mx.array, targets: Arrays) -> Arrays:
+        """The losses, from the sums of the whole vocabulary."""
+
+    def gradient(
+        self, context: Context, tile: Tile, side: int, cotangents: Arrays, sums: mx.array
+    ) -> mx.array:
+        """That of one side of a tile, from the sums of the whole vocabulary."""
+
+
+def weighted(weights: mx.array, values: mx.array) -> mx.array:
+    """Their product, in which a weight of 0 gives 0 even for an infinite value."""
+    return weights * mx.where(weights == 0, 0, values)
+
+
+def shifted_moment(
+    moment: mx.array, total: mx.array, shift: mx.array, correction: mx.array
+) -> mx.array:
+    """A sum of `exp(z - max) * value`, once its values have moved and its exponentials shrunk."""
+    return weighted(correction, moment + weighted(total, shift))
+
+
+def to_logits(logits: mx.array, scoring: Scoring, to_scores: mx.array) -> mx.array:
+    """The gradient of logits from that of their scores, in plain MLX."""
+    if scoring.cap is not None:
+        to_scores = to_scores / mx.square(mx.cosh(widen(logits) * (scoring.scale / scoring.cap)))
+    return (to_scores * scoring.scale).astype(logits.dtype)
+
+
+def whole_sums(
+    objective: Objective,
+    of_slices: Callable[[mx.array | None], Arrays],
+    group: mx.distributed.Group | None = None,
+) -> mx.array:
+    """The sums of the whole vocabulary, where `of_slices(earlier)` makes a pass over its slices."""
+
+    def after_pass(earlier: mx.array | None) -> mx.array:
+        found = of_slices(earlier)
+        if len(found) == 1 and group is None and earlier is None:
+            return found[0]
+        stacked = mx.stack(found)
+        if group is not None:
+            stacked = mx.distributed.all_gather(stacked, group=group)
+        return objective.merged(stacked, earlier)
+
+    sums = after_pass(None)
+    for _ in range(objective.passes - 1):
+        sums = after_pass(sums)
+    return sums
+
+
+def definition(
+    objective: Objective, tile: Tile, group: mx.distributed.Group | None = None
+) -> Arrays:
+    """The losses of whole rows, in plain MLX."""
+    # The gradients of several passes then add up before they are rounded.
+    tile = tile._replace(logits=[x.astype(mx.result_type(x, mx.float32)) for x in tile.logits])
+    sums = whole_sums(objective, lambda earlier: [objective.sums(None, tile, earlier)], group)
+    return objective.results(sums, tile.targets)
+
+
+def _with_kernels(context: Context, objective: Objective, sides: int) -> Function:
+    def forward(logits: Arrays) -> Arrays:
+        tile = Tile(logits, [])
+        sums = whole_sums(objective, lambda earlier: [objective.sums(context, tile, earlier)])
+        return [*objective.results(sums, []), sums]
+
+    def pullback(side: int) -> Pullback:
+        return Pullback(
+            (side,), lambda x, g, saved: [objective.gradient(context, Tile(x, []), side, g, *saved)]
+        )
+
+    return differentiable(
+        context.stream,
+        forward,
+        lambda logits: definition(objective, Tile(logits, [])),
+        [pullback(side) for side in range(sides)],
+        saved=1,
+    )
+
+
+def on_whole_rows(context: Context, objective: Objective, logits: Arrays) -> Arrays:
+    """The results of a loss that has no targets."""
+    if context.has_kernels(*(side.dtype for side in logits)) and logits[0].size:
+        function: Function = cached(_with_kernels, context, objective, len(logits))
+        return function(logits)[:-1]
+    return definition(objective, Tile(logits, []))

@@ -1,0 +1,252 @@
+"""The passes of a linear loss, which makes its logits a tile at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, cast
+
+import mlx.core as mx
+
+from mlx_ops.ops.losses.gradients import Gradients
+from mlx_ops.ops.losses.heads import Projection
+from mlx_ops.ops.losses.likelihood import GAIN, Likelihood, Sums
+from mlx_ops.ops.losses.objective import Objective, Tile, definition, whole_sums
+from mlx_ops.ops.tiling import blocks
+from mlx_ops.runtime.backends import Context, fused_on_gpu
+from mlx_ops.runtime.internals import Pacer
+from mlx_ops.runtime.launch import Arrays
+
+TILE_ELEMENTS = 1 << 26  # at most
+TILE_ROWS = 8192
+ONLINE_ROWS = 2048  # Wide tiles make fewer partial gradients to add up.
+LEAST_KEPT_ROWS = 256  # below which a matmul mostly waits for the head to be read
+_KEPT_TILES = 4
+_TILES_IN_FLIGHT = 5
+_TILES_IN_FLIGHT_BESIDE_KEPT = 3
+_ALIGNMENT = 128  # of a tile's edges, for the matmul kernels' sake
+_HALF_SUMS = 4  # the terms that a head's gradient may add up in a half type
+
+
+class Side(NamedTuple):
+    """A projection, and the number of its first input among the arrays of the loss."""
+
+    projection: Projection
+    start: int
+
+    @property
+    def features(self) -> range:
+        return range(self.start, self.start + len(self.projection.features))
+
+    @property
+    def head(self) -> range:
+        return range(self.features.stop, self.features.stop + len(self.projection.head))
+
+    def inputs(self, arrays: Arrays) -> Arrays:
+        return arrays[self.start : self.head.stop]
+
+
+@fused_on_gpu
+def _corrected_sum(total: mx.array, correction: mx.array, part: mx.array) -> mx.array:
+    return total * correction + part.astype(mx.float32)
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A loss of some arrays: the inputs of each side, and then any targets.
+
+    Each forward pass returns the results, the sums of the rows, and any gradients that it made.
+
+    Attributes:
+        context: Where it runs.
+        objective: The loss.
+        sides: The model's projection, and then any teacher's.
+        targets: The numbers of the arrays that hold targets.
+        shape: The rows and classes of the logits on this rank.
+        group: The ranks over which the classes are split.
+    """
+
+    context: Context
+    objective: Objective
+    sides: Sequence[Side]
+    targets: Sequence[int]
+    shape: tuple[int, int]
+    group: mx.distributed.Group | None
+
+    @property
+    def _elements(self) -> int:
+        """The size of a tile. The reference makes dozens of float64 arrays of each."""
+        size = self.shape[0] * self.shape[1]
+        if self.context.has_kernels():
+            return min(max(size // 8, 1 << 24), TILE_ELEMENTS)
+        return min(max(size // 256, 1 << 14), 1 << 22, TILE_ELEMENTS)
+
+    def _blocks(self, most_rows: int) -> tuple[list[slice], list[slice]]:
+        if not self.context.has_kernels():
+            most_rows = min(most_rows, max(self._elements // _ALIGNMENT, 1))
+        most_rows = min(most_rows, TILE_ROWS)
+        rows = blocks(self.shape[0], most_rows, min(_ALIGNMENT, most_rows))
+        most = max(self._elements // rows[0].stop, 1)
+        return rows, blocks(self.shape[1], most, min(_ALIGNMENT, most))
+
+    def _pacer(self, tiles: int, *start: mx.array) -> Pacer:
+        return Pacer(self.context, tiles * 2 * self._elements, *start)
+
+    def _tile(self, arrays: Arrays, rows: slice, classes: slice, pacer: Pacer | None) -> Tile:
+        logits = []
+        for side in self.sides:
+            features = [arrays[k][rows] for k in side.features]
+            features = [pacer.wait(array) for array in features] if pacer else features
+            logits += side.projection.logits(features + [arrays[k][classes] for k in side.head])
+        first = classes.start + (self.group.rank() * self.shape[1] if self.group else 0)
+        return Tile(logits, [arrays[k][rows] for k in self.targets], first)
+
+    def _whole(self, arrays: Arrays) -> Tile:
+        return self._tile(arrays, slice(0, None), slice(0, None), None)
+
+    def reference(self, arrays: Arrays) -> Arrays:
+        """The results in plain MLX, from all the logits at once."""
+        return definition(self.objective, self._whole(arrays), self.group)
+
+    def _results(self, arrays: Arrays, sums: Arrays) -> Arrays:
+        joined = mx.concatenate(sums)
+        return [*self.objective.results(joined, [arrays[k] for k in self.targets]), joined]
+
+    def _sums(
+        self, arrays: Arrays, rows: slice, all_classes: list[slice], pacer: Pacer
+    ) -> tuple[mx.array, list[Tile]]:
+        """The sums of some rows, and their tiles. A tile lives on only if it is used again."""
+        tiles: list[Tile] = []
+
+        def one_pass(earlier: mx.array | None) -> Arrays:
+            if earlier is not None:
+                return [self.objective.sums(self.context, tile, earlier) for tile in tiles]
+            found = []
+            for classes in all_classes:
+                tiles.append(tile := self._tile(arrays, rows, classes, pacer))
+                found.append(self.objective.sums(self.context, tile, None))
+                pacer.finish(found[-1:], tile.logits[0], sum(a.nbytes for a in tile.logits))
+            return found
+
+        sums = whole_sums(self.objective, one_pass, self.group)
+        pacer.finish([sums], sums, 0)
+        return sums, tiles
+
+    def _kept_rows(self, least: int = 0) -> int:
+        """How many rows keep their logits for another pass. It is at most half of a large call."""
+        rows, classes = self.shape
+        fitting = _KEPT_TILES * self._elements // classes
+        return max(fitting, min(max(least, LEAST_KEPT_ROWS), -(-rows // 4)))
+
+    def forward(self, arrays: Arrays) -> Arrays:
+        keeps = self.objective.passes > 1
+        all_rows, all_classes = self._blocks(self._kept_rows() if keeps else TILE_ROWS)
+        pacer = self._pacer(_TILES_IN_FLIGHT)
+        return self._results(
+            arrays, [self._sums(arrays, r, all_classes, pacer)[0] for r in all_rows]
+        )
+
+    def _gradients(
+        self, arrays: Arrays, side: int, cotangents: Arrays, dtypes: dict[int, mx.Dtype], run: int
+    ) -> tuple[Gradients, Arrays]:
+        """The sums for the gradients of one side, and the cotangents to make their tiles with.
+
+        In float16 a small cotangent times a small probability would be 0. So each row's tile is
+        made for a cotangent of a set size, and scaled back after the matmul.
+        """
+        own, scales = self.sides[side], None
+        if self._whole(arrays).logits[side].dtype == mx.float16:
+            sizes = mx.concatenate([mx.abs(c).reshape(len(c), -1) for c in cotangents], 1).sum(1)
+            sizes = sizes * (abs(self.objective.scoring.scale) / GAIN)
+            scales = mx.where(sizes > 0, sizes, 1)
+            cotangents = [(cotangent.T / scales).T for cotangent in cotangents]
+        dtypes = {k - own.start: dtype for k, dtype in dtypes.items()}
+        return Gradients(own.projection, own.inputs(arrays), dtypes, scales, run), cotangents
+
+    def backward(
+        self, side: int, of: Sequence[int], arrays: Arrays, cotangents: Arrays, saved: Arrays
+    ) -> Arrays:
+        """The gradients of some inputs of one side, from logits that are made again."""
+        all_rows, all_classes = self._blocks(TILE_ROWS)
+        # A lone tile need not wait, and mx.compile then finds it in the forward pass.
+        alone = len(all_rows) == len(all_classes) == 1
+        pacer = self._pacer(_TILES_IN_FLIGHT, *([] if alone else [*cotangents, saved[0]]))
+        dtypes = {k: arrays[k].dtype for k in of}
+        gradients, cotangents = self._gradients(arrays, side, cotangents, dtypes, 1)
+        for classes in all_classes:
+            for rows in all_rows:
+                tile = self._tile(arrays, rows, classes, pacer)
+                mine = [cotangent[rows] for cotangent in cotangents]
+                to_logits = self.objective.gradient(self.context, tile, side, mine, saved[0][rows])
+                changed = gradients.add(rows, classes, to_logits)
+                scratch = [*tile.logits, to_logits, *changed, *changed]
+                pacer.finish(changed, to_logits, sum(array.nbytes for array in scratch))
+        return gradients.whole()
+
+    def forward_and_gradients(self, of: Sequence[int], arrays: Arrays) -> Arrays:
+        """Also the model's gradients `of`, from logits that are made once and kept for some rows.
+
+        The last array is the cotangent of the first result. Any other result has none.
+        """
+        model = self.sides[0]
+        trained = any(k in model.head for k in of)
+        # The gradient of a head is as large as the logits of as many rows as it is wide.
+        all_rows, all_classes = self._blocks(self._kept_rows(arrays[0].shape[1] * trained))
+        pacer, sums = self._pacer(_TILES_IN_FLIGHT_BESIDE_KEPT), []
+        unused = [mx.zeros_like(result) for result in self.reference(arrays)[1:]]
+        # They will be multiplied by the true cotangent, so they need the range of float32.
+        narrow = [k for k in of if k in model.head and arrays[k].dtype == mx.bfloat16]
+        dtypes = {k: mx.result_type(arrays[k], mx.float32) for k in of}
+        dtypes |= dict.fromkeys(narrow, mx.bfloat16)
+        gradients, cotangents = self._gradients(arrays, 0, arrays[-1:] + unused, dtypes, _HALF_SUMS)
+        for rows in all_rows:
+            found, tiles = self._sums(arrays, rows, all_classes, pacer)
+            sums.append(found)
+            gradient = partial(self.objective.gradient, self.context)
+            for classes, tile in zip(all_classes, tiles, strict=True):
+                to_logits = gradient(tile, 0, [c[rows] for c in cotangents], pacer.wait(found))
+                changed = gradients.add(rows, classes, to_logits)
+                pacer.finish(changed, to_logits, sum(a.nbytes for a in [to_logits, *changed]))
+        return self._results(arrays, sums) + gradients.whole()
+
+    def serves_online(self, arrays: Arrays) -> bool:
+        """Whether `forward_online` takes this loss."""
+        o, dtype = self.objective, self._whole(arrays).logits[0].dtype
+        plain = isinstance(o, Likelihood) and not o.smoothing and not o.z_loss
+        return plain and self.group is None and self.context.has_kernels(dtype)
+
+    def forward_online(self, objective: Likelihood, arrays: Arrays) -> Arrays:
+        """Also the gradient of each row's cross entropy for its features, keeping no logits.
+
+        That is the mean of the head's rows under the softmax, less the target's row. The mean is
+        attention over the head, and is summed online in the same way.
+        """
+        all_rows, all_classes = self._blocks(ONLINE_ROWS)
+        (model,), pacer = self.sides, self._pacer(_TILES_IN_FLIGHT)
+        features, head = [arrays[k] for k in model.features], [arrays[k] for k in model.head]
+        all_sums, means = [], []
+        for rows in all_rows:
+            sums, totals = None, [mx.zeros((1, 1))] * len(features)
+            for classes in all_classes:
+                tile = self._tile(arrays, rows, classes, pacer)
+                weights, sums, correction = objective.step(self.context, tile, sums)
+                inputs = [a[rows] for a in features] + [a[classes] for a in head]
+                parts = [model.projection.gradient(k, inputs, weights) for k in model.features]
+                totals = [
+                    _corrected_sum(t, correction, p) for t, p in zip(totals, parts, strict=True)
+                ]
+                pacer.finish(totals, weights, sum(a.nbytes for a in [weights, weights, *totals]))
+            all_sums.append(cast(mx.array, sums))
+            means.append(totals)
+
+        found, targets = self._results(arrays, all_sums), arrays[self.targets[0]]
+        (scale, cap, _), kept = objective.scoring, objective.kept(targets)
+        of_target = mx.expm1(-found[0]) * scale
+        if cap is not None:
+            of_target = of_target * (1 - mx.square(Sums.unpack(found[-1]).target_score / cap))
+        target_rows = model.projection.rows(
+            head, mx.clip(targets.astype(mx.int64), 0, len(head[0]) - 1)
+        )
+        for each, target_row in zip(zip(*means, strict=True), target_rows, strict=True):
+            gradient = mx.concatenate(list(each)) * (scale / GAIN) + of_target[:, None] * target_row
+            found.append(gradient if kept is None else mx.where(kept[:, None], gradient, 0))
+        return found
