@@ -9,15 +9,19 @@ import mlx_ops
 from bench.case import Case
 from bench.losses import linear, of_logits
 
+_TOLERANCE = 0.5  # mlx-lm's round the log-probabilities to bfloat16, and then subtract them.
+
 
 def divergence_cases() -> Iterator[Case]:
     for name, kind, builtin, passes in (
         ("KL", "forward_kl", kl_div_loss, 5),
         ("Jensen-Shannon", "js", js_div_loss, 7),
     ):
-        yield of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2, passes)
+        yield of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2, passes)._replace(
+            tolerance=_TOLERANCE
+        )
         yield linear(
             name,
             lambda h, w, t, _, k=kind: mlx_ops.linear_divergence(h, w, t, w, kind=k, training=True),
             lambda h, w, t, _, loss=builtin: loss(h @ w.T, t @ w.T),
-        )
+        )._replace(tolerance=_TOLERANCE)

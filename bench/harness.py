@@ -51,6 +51,8 @@ def measured(case: Case, rounds: int) -> Result:
     result["dtype"] = measure.type_name(case.dtype)
     if case.flops:
         result["flops"] = case.flops
+    if case.tokens:
+        result["tokens"] = case.tokens
     if case.memory:
         result |= {f"{who}_mib": _peak_mib(*call) for who, call in calls.items()}
     if case.passes:

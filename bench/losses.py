@@ -50,7 +50,6 @@ def of_logits(name: str, ours: Function, builtin: Function, sides: int, passes: 
         passes,
         batch=3,
         memory=True,
-        tolerance=0.1,  # mlx-lm's round the log-probabilities to bfloat16.
     )
 
 
@@ -71,9 +70,7 @@ def linear(name: str, ours: Function, builtin: Function, trained: bool = False) 
         return mx.compile(mx.value_and_grad(mean, (0, 1) if trained else 0))
 
     sides = step(ours), step(builtin)
-    return Case(
-        "linear", name, shape, mx.bfloat16, inputs, *sides, batch=1, memory=True, tolerance=0.1
-    )
+    return Case("linear", name, shape, mx.bfloat16, inputs, *sides, batch=1, memory=True)
 
 
 def _linear_cross_entropy(trained: bool, training: bool) -> Case:

@@ -1,47 +1,79 @@
-"""A model of Gemma-2-2B's shape with random weights, patched and stock. Needs mlx-lm."""
+"""Models of real shapes with random weights, patched and stock. Needs mlx-lm."""
 
-from collections.abc import Callable
+import copy
+import importlib
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optimizers
-from mlx_lm.models import gemma2
+import numpy as np
+from mlx.utils import tree_map
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.tuner.trainer import default_loss
+from mlx_lm.tuner.trainer import default_loss, iterate_batches
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from bench.case import Case, leaves, length_cut
 from mlx_ops import lm
 
+Function = Callable[..., Any]
 
-def _pair(cut: int, lora: bool) -> list[nn.Module]:
-    """The patched model and the stock one, on the same weights. `cut` shrinks them to fit."""
-    layers = max(26 // cut, 2)
-    args = gemma2.ModelArgs(
-        "gemma2",
-        2304 // cut,
-        layers,
-        9216 // cut,
-        8,
-        256 // cut,
-        1e-6,
-        256000 // cut,
-        4,
-        query_pre_attn_scalar=256 // cut,
-    )
-    models = [gemma2.Model(args), gemma2.Model(args)]
-    for model in models:
-        model.set_dtype(mx.bfloat16)
-        model.freeze()
-        if lora:
-            linear_to_lora_layers(
-                model, min(16, layers), {"rank": 8, "scale": 20.0, "dropout": 0.0}
-            )
-    models[1].update(models[0].parameters())
-    lm.patch(models[0])
-    return models
+
+class Shape(NamedTuple):
+    """A model with a tied head, and the batch that it trains on."""
+
+    architecture: str
+    layers: int
+    hidden: int
+    mlp: int
+    heads: tuple[int, int, int]  # for queries, for keys, and their size
+    vocabulary: int
+    batch: tuple[int, int]
+
+
+SHAPES = {
+    "Gemma 3 1B": Shape("gemma3_text", 26, 1152, 6912, (4, 1, 256), 262144, (1, 8192)),
+    "Qwen 3 1.7B": Shape("qwen3", 28, 2048, 6144, (16, 8, 128), 151936, (1, 4064)),
+    "Gemma 2 2B": Shape("gemma2", 26, 2304, 9216, (8, 4, 256), 256000, (2, 2048)),
+}
+
+
+def _pair(shape: Shape, lora: bool) -> list[nn.Module]:
+    """The patched model and the stock one, on the same weights, shrunk to fit the device."""
+    cut, module = length_cut(), importlib.import_module(f"mlx_lm.models.{shape.architecture}")
+    config = {
+        "model_type": shape.architecture,
+        "num_hidden_layers": max(shape.layers // cut, 6),
+        "hidden_size": shape.hidden // cut,
+        "intermediate_size": shape.mlp // cut,
+        "num_attention_heads": shape.heads[0],
+        "num_key_value_heads": shape.heads[1],
+        "head_dim": shape.heads[2] // cut,
+        "query_pre_attn_scalar": shape.heads[2] // cut,
+        "vocab_size": shape.vocabulary // cut,
+        "sliding_window": 512 // cut,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": True,
+    }
+    stock = module.Model(module.ModelArgs.from_dict(config))
+    if "lm_head" in stock:  # Gemma 3 ties its head on loading weights that have none.
+        stock.sanitize({})
+    if "gemma" in shape.architecture:
+        # Its norms multiply by 1 + weight. At twice the size, rounding errors grow without bound.
+        stock.update(tree_map(lambda w: w if w.ndim > 1 else mx.zeros_like(w), stock.parameters()))
+    stock.set_dtype(mx.bfloat16)
+    stock.freeze()
+    if lora:
+        linear_to_lora_layers(
+            stock, min(16, len(stock.layers)), {"rank": 8, "scale": 20.0, "dropout": 0.0}
+        )
+    mx.eval(stock.parameters())
+    lm.patch(patched := copy.deepcopy(stock))
+    return [patched, stock]
 
 
 def _prefill(model: nn.Module, tokens: mx.array) -> Any:
@@ -58,64 +90,91 @@ def _decode(model: nn.Module, tokens: mx.array) -> Any:
     return logits
 
 
-def _trainer(loss: Callable[..., Any]) -> Callable[..., Any]:
-    """A compiled LoRA step. Its learning rate is 0, so that every round sees the same weights."""
-    steps: dict[int, Callable[..., Any]] = {}
+def _compiled_step(model: nn.Module, loss: Function) -> Function:
+    """A LoRA step. Its learning rate is 0, so that every round sees the same weights."""
+    optimizer = optimizers.Adam(0.0)
+    optimizer.init(model.trainable_parameters())
+    state = [model.state, optimizer.state]
 
-    def build(model: nn.Module) -> Callable[..., Any]:
-        optimizer = optimizers.Adam(0.0)
-        optimizer.init(model.trainable_parameters())
-        state = [model.state, optimizer.state]
+    def step(*batch: mx.array) -> list[mx.array]:
+        (value, _), gradients = nn.value_and_grad(model, loss)(model, *batch)
+        optimizer.update(model, gradients)
+        return [value, mx.concatenate([g.flatten() for g in leaves(gradients)])]
 
-        def step(tokens: mx.array) -> list[mx.array]:
-            lengths = mx.array([[0, tokens.shape[1]]] * len(tokens))
-            (value, _), gradients = nn.value_and_grad(model, loss)(model, tokens, lengths)
-            optimizer.update(model, gradients)
-            return [value, mx.concatenate([g.flatten() for g in leaves(gradients)])]
-
-        compiled = mx.compile(step, inputs=state, outputs=state)
-        return lambda tokens: mx.depends(compiled(tokens), leaves(state))
-
-    def run(model: nn.Module, tokens: mx.array) -> Any:
-        if id(model) not in steps:
-            steps.clear()
-            steps[id(model)] = build(model)
-        return steps[id(model)](tokens)
-
-    return run
+    compiled = mx.compile(step, inputs=state, outputs=state)
+    return lambda *batch: mx.depends(compiled(*batch), leaves(state))
 
 
-def _inputs(cut: int, lora: bool, shape: tuple[int, int]) -> list[Any]:
-    return [*_pair(cut, lora), mx.random.randint(0, 256000 // cut, shape)]
+def _steps(shape: Shape) -> list[Function]:
+    patched, stock = _pair(shape, lora=True)
+    return [_compiled_step(patched, lm.loss), _compiled_step(stock, default_loss)]
 
 
-def _case(
-    name: str, cut: int, shape: tuple[int, int], ours: Callable[..., Any], stock: Callable[..., Any]
-) -> Case:
+def _train(step: Function, tokens: mx.array) -> Any:
+    return step(tokens, mx.array([[0, tokens.shape[1]]] * len(tokens)))
+
+
+def _case(name: str, shape: Shape, size: tuple[int, int], run: Function, sides: Function) -> Case:
     return Case(
         "models",
         name,
-        shape,
+        size,
         mx.bfloat16,
-        partial(_inputs, cut, "LoRA" in name, shape),
-        lambda patched, _, tokens: ours(patched, tokens),
-        lambda _, model, tokens: stock(model, tokens),
+        lambda: [*sides(shape), mx.random.randint(0, shape.vocabulary // length_cut(), size)],
+        lambda ours, _, tokens: run(ours, tokens),
+        lambda _, stock, tokens: run(stock, tokens),
         batch=1,
         memory=True,
-        tolerance=0.25,  # two orders of rounding, through 26 bfloat16 layers
+        tolerance=0.25,  # two orders of rounding, through dozens of bfloat16 layers
     )
 
 
-def model_cases() -> list[Case]:
-    cut = length_cut()
-    return [
-        _case("Gemma 2 prefill, without the head", cut, (1, 8192 // cut), _prefill, _prefill),
-        _case("Gemma 2 decoding", cut, (1, 32), _decode, _decode),
-        _case(
-            "Gemma 2 LoRA step",
-            cut,
-            (2, 2048 // cut + 1),
-            _trainer(lm.loss),
-            _trainer(default_loss),
-        ),
-    ]
+def _epoch(step: Function, batches: list[Any]) -> mx.array:
+    """The mean of the batches' losses."""
+    losses = []
+    for batch in batches:
+        mx.eval(results := step(*batch))
+        losses.append(results[0])
+    return mx.stack(losses).mean()
+
+
+def _packing() -> Case:
+    """One pass over documents of log-normal length, which fill three packed batches.
+
+    Stock sorts them into batches of four. Its longest batch takes the memory of five packed rows.
+    """
+    shape, longest, rows = SHAPES["Qwen 3 1.7B"], 2048 // length_cut(), 5
+    generator, tokens = np.random.default_rng(0), 0
+    data: list[tuple[np.ndarray, int]] = []
+    while tokens < 0.93 * 3 * rows * longest or len(data) % 4:
+        length = int(np.clip(generator.lognormal(np.log(longest / 6), 1.0), 2, longest))
+        data.append((generator.integers(0, shape.vocabulary // length_cut(), length), 0))
+        tokens += length
+    return Case(
+        "packing",
+        f"Qwen 3 1.7B, {len(data)} documents",
+        (rows, longest),
+        mx.bfloat16,
+        lambda: [
+            *_steps(shape),
+            [*lm.packed_batches(data, rows, longest)],
+            [*iterate_batches(data, 4, longest)],
+        ],
+        lambda ours, _, packed, __: _epoch(ours, packed),
+        lambda _, stock, __, by_length: _epoch(stock, by_length),
+        batch=1,
+        memory=True,
+        tokens=tokens,
+    )
+
+
+def model_cases() -> Iterator[Case]:
+    cut, models = length_cut(), partial(_pair, lora=False)
+    for name, shape in SHAPES.items():
+        rows, length = shape.batch
+        yield _case(f"{name}, LoRA step", shape, (rows, length // cut + 1), _train, _steps)
+        yield _case(f"{name}, prefill", shape, (1, rows * length // cut), _prefill, models)
+        yield _case(f"{name}, decoding", shape, (1, 16), _decode, models)._replace(
+            repeats=4, memory=False
+        )
+    yield _packing()

@@ -104,14 +104,15 @@ def _blocks() -> dict[str, str]:
     }
 
 
+def filled(page: Path, blocks: dict[str, str]) -> str:
+    """The text of a page, with its generated blocks filled in."""
+    return _BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", page.read_text("utf-8"))
+
+
 def pages() -> dict[Path, str]:
-    """Each page that has generated blocks, with those filled in."""
-    blocks = _blocks()
-    paths = [DOCS.parent / "README.md", DOCS / "speed.md", DOCS / "accuracy.md"]
-    return {
-        path: _BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", path.read_text("utf-8"))
-        for path in paths
-    }
+    """Each page that has figures, and its text."""
+    blocks, paths = _blocks(), [DOCS.parent / "README.md", DOCS / "speed.md", DOCS / "accuracy.md"]
+    return {path: filled(path, blocks) for path in paths}
 
 
 def chart(record: Result) -> Figure:

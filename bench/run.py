@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
@@ -23,10 +23,14 @@ from mlx_ops.testing import measure, parallel
 
 def _stage(case: Case) -> str:
     """The case's group, if that takes too much memory for several processes to share."""
-    return case.group if case.group in ("large", "linear", "models") else ""
+    return (
+        case.group
+        if case.group in ("large", "distributions", "linear", "models", "packing")
+        else ""
+    )
 
 
-def _cases(options: argparse.Namespace) -> list[Case]:
+def _cases(options: argparse.Namespace, every: bool = False) -> list[Case]:
     cases = op_cases()
     if options.models:
         from bench.distillation import divergence_cases
@@ -37,7 +41,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     return [
         case
         for case in cases
-        if any(text in f"{case.group} {case.name}" for text in options.k or [""])
+        if every or any(text in f"{case.group} {case.name}" for text in options.k or [""])
     ]
 
 
@@ -47,7 +51,11 @@ def _prepare(
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # each fused chain would start a C++ compiler
     for case in [c for c in _cases(options) if _stage(c) == stage][rank::jobs]:
-        harness.check(case)
+        try:
+            harness.check(case)
+        except ArithmeticError as error:  # The other cases still run.
+            yield partial(dict, wrong=str(error))
+            continue
         measure.release()
         rounds = min(options.rounds, 3) if stage else options.rounds
         timer: harness.Timer = partial(harness.measured, case, rounds)
@@ -76,12 +84,23 @@ def _first_call_seconds() -> float:
     return round(time.perf_counter() - start, 2)
 
 
+def _key(result: tables.Result) -> tuple[Any, ...]:
+    return result["group"], result["name"], tuple(result["shape"]), result["dtype"]
+
+
+def _earlier_results(path: Path | None, environment: dict[str, str]) -> dict[Any, tables.Result]:
+    """Those in a file from the same device and versions, which a partial run leaves in place."""
+    record = json.loads(path.read_text()) if path and path.exists() else {}
+    same = record.get("environment") == environment
+    return {_key(result): result for result in record["results"]} if same else {}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument(
         "-k", metavar="TEXT", action="append", help="only cases whose group or name has TEXT"
     )
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--json", type=Path, help="write the results here, beside its other cases")
     parser.add_argument("--models", action="store_true", help="also the cases that need mlx-lm")
     parser.add_argument(
         "--rivals", action="store_true", help="also PyTorch on CUDA, and Liger if installed"
@@ -105,18 +124,25 @@ def main() -> None:
         }
     print(", ".join(f"{key}: {value}" for key, value in environment.items()))
     results: list[tables.Result] = []
+    wrong: list[str] = []
     record = {
-        "command": shlex.join(["python", "-m", "bench", *sys.argv[1:]]),
+        "command": f"python -m bench{' --models' * options.models}{' --rivals' * options.rivals} "
+        f"--rounds {options.rounds}",
         "environment": environment,
         "first_call_s": _first_call_seconds(),
-        "results": results,
     }
-    order = [(case.group, case.name, case.shape, measure.type_name(case.dtype)) for case in cases]
+    earlier = _earlier_results(options.json, environment)
+    order = [(c.group, c.name, c.shape, measure.type_name(c.dtype)) for c in _cases(options, True)]
     for stage in dict.fromkeys(map(_stage, cases)):
         count, jobs = sum(_stage(case) == stage for case in cases), 1 if stage else options.jobs
         results += parallel.run(partial(_prepare, options, stage), count, jobs)
-        results.sort(key=lambda r: order.index((r["group"], r["name"], r["shape"], r["dtype"])))
+        wrong += [result["wrong"] for result in results if "wrong" in result]
+        found = {_key(result): result for result in results if "wrong" not in result}
+        results = [found[key] for key in order if key in found]
         if options.json:
-            options.json.write_text(json.dumps(record, indent=1) + "\n")
+            kept = [(earlier | found)[key] for key in order if key in earlier | found]
+            options.json.write_text(json.dumps(record | {"results": kept}, indent=1) + "\n")
     for group in dict.fromkeys(result["group"] for result in results):
         print(f"\n{group}\n{tables.table([r for r in results if r['group'] == group])}")
+    if wrong:
+        sys.exit("\n".join(["Not timed, since their results are wrong:", *wrong]))

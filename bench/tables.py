@@ -58,6 +58,8 @@ _COLUMNS: list[tuple[str, str, Callable[[Result], str]]] = [
     ("Ours, µs", "ours_us", lambda r: _time(r, r["ours_us"])),
     ("Our kernel, µs", "kernel_us", lambda r: _time(r, r["kernel_us"])),
     ("Stock, µs", "stock_us", lambda r: _time(r, r["stock_us"])),
+    ("Ours, tokens/s", "tokens", lambda r: _amount(r["tokens"] / r["ours_us"] * 1e6)),
+    ("Stock, tokens/s", "tokens", lambda r: _amount(r["tokens"] / r["stock_us"] * 1e6)),
     ("Speed-up", "stock_us", lambda r: f"{speedup(r):.2f}"),
     ("Of the limit", "copy_us", lambda r: f"{share(r):.0%}"),
     ("Ours, MiB", "ours_mib", lambda r: _amount(r["ours_mib"])),

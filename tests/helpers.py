@@ -1,6 +1,9 @@
 """Inputs and comparisons for all tests."""
 
+import subprocess
+import sys
 import zlib
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -60,6 +63,21 @@ def pull(function, primals, cotangent):
     """The result of a function of one output, and its gradients."""
     (result,), gradients = mx.vjp(function, list(primals), [cotangent])
     return result, *gradients
+
+
+def on_two_ranks(command, port, environment=None):
+    """Run a command twice over MLX's ring back end, on this machine."""
+    launcher = [sys.executable, "-c", "from mlx._distributed_utils.launch import main; main()"]
+    flags = ["--backend", "ring", "--hosts", "127.0.0.1", "-n", 2, "--starting-port", port]
+    whole = [*launcher, *flags, "--cwd", Path(__file__).parents[1], "--", *command]
+    return subprocess.run(
+        list(map(str, whole)),
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=True,
+    )
 
 
 def differences(function, arrays, step=1e-6):

@@ -25,7 +25,8 @@ def _compile_again():
 
 
 @pytest.mark.parametrize("text", ["softmax", "attention", "entropy", "divergence", "glu"])
-def test_the_self_check_passes(backend, capsys, text):
+def test_the_self_check_passes(backend, monkeypatch, capsys, text):
+    monkeypatch.setattr("mlx_ops.ops.losses.tiled.TILE_ELEMENTS", 1 << 17)
     assert main(["-k", text, "--jobs", "1"]) == 0
     printed = capsys.readouterr()
     assert f"backend: {mlx_ops.backend()}" in printed.out

@@ -5,7 +5,8 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"mlx_ops.lm needs mlx-lm ({error}). Install mlx_ops[lm].") from error
 
-from mlx_ops.lm._loss import loss
+from mlx_ops.lm._batches import packed_batches
+from mlx_ops.lm._loss import logprobs, loss
 from mlx_ops.lm._patch import patch, unpatch
 
-__all__ = ["loss", "patch", "unpatch"]
+__all__ = ["logprobs", "loss", "packed_batches", "patch", "unpatch"]

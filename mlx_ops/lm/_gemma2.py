@@ -1,38 +1,31 @@
-"""Gemma 2's modules on our kernels.
+"""Gemma 2's modules on our kernels. It writes its attention out by hand, so it needs its own.
 
 Each class adds no state to the one that it extends, so an instance can change between the two
 and keep its weights, their names and any LoRA or quantized layers inside it.
 """
 
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models import gemma2
-from mlx_lm.models.base import create_attention_mask
 
 import mlx_ops
+from mlx_ops.lm._attention import attend
+from mlx_ops.lm._masks import Mask, create_mask
 
 
 class Attention(gemma2.Attention):
     def _heads(self, x: mx.array) -> mx.array:
         return mx.unflatten(x, -1, (-1, self.head_dim)).swapaxes(1, 2)
 
-    def __call__(
-        self, x: mx.array, mask: mx.array | str | None = None, cache: Any = None
-    ) -> mx.array:
+    def __call__(self, x: mx.array, mask: Mask = None, cache: Any = None) -> mx.array:
         offset = 0 if cache is None else cache.offset
         q = self.rope(self._heads(self.q_proj(x)), offset=offset)
         k = self.rope(self._heads(self.k_proj(x)), offset=offset)
         v = self._heads(self.v_proj(x))
         if cache is not None:
             k, v = cache.update_and_fetch(k, v)
-        attend: Any = mlx_ops.attention
-        if hasattr(cache, "bits"):  # This is how mlx-lm tells a quantized cache.
-            attend = partial(
-                mlx_ops.quantized_attention, bits=cache.bits, group_size=cache.group_size
-            )
-        mixed = attend(q, k, v, scale=self.scale, mask=mask, softcap=self.attn_logit_softcapping)
+        mixed = attend(q, k, v, cache, self.scale, mask, softcap=self.attn_logit_softcapping)
         result: mx.array = self.o_proj(mx.flatten(mixed.swapaxes(1, 2), 2))
         return result
 
@@ -57,7 +50,9 @@ class GemmaModel(gemma2.GemmaModel):
         caches = cache or [None] * len(self.layers)
         hidden: mx.array = self.embed_tokens(inputs) * self.args.hidden_size**0.5
         stock = [not _takes_named_masks(layer) for layer in self.layers]
-        masks = {s: create_attention_mask(hidden, caches[0], return_array=s) for s in set(stock)}
+        masks = {
+            s: create_mask(lambda: True, hidden, caches[0], return_array=s) for s in set(stock)
+        }
         for layer, is_stock, layer_cache in zip(self.layers, stock, caches, strict=False):
             hidden = layer(hidden, masks[is_stock], layer_cache)
         hidden = self.norm(hidden)

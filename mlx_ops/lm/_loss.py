@@ -1,97 +1,197 @@
-"""The training loss for mlx-lm models."""
+"""The training loss and the log-probabilities of mlx-lm models."""
 
-from typing import Any, NamedTuple
+import math
+from contextlib import nullcontext
+from typing import Any, Literal, overload
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models import gemma2, gemma3, gemma3_text, llama, qwen2, qwen3
+from mlx.utils import tree_flatten
 
 import mlx_ops
-from mlx_ops.lm import _gemma2
+from mlx_ops.lm import _head
+from mlx_ops.lm._packing import check_packable, packed
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.losses.heads import is_head
 from mlx_ops.ops.losses.rows import signed_indices
+from mlx_ops.runtime.internals import may_be_differentiated, may_be_transformed
 
-_PADDING = -100
-
-
-class Parts(NamedTuple):
-    """A model whose logits are `softcap(head(body(tokens)), cap)`."""
-
-    body: nn.Module
-    head: nn.Module
-    cap: float | None = None
+_IGNORED = -100
 
 
-def _parts(model: Any) -> Parts | None:
-    # By exact type: a subclass, or another model of the same layout, may scale its logits.
-    kind = type(model)
-    if kind is gemma3.Model:
-        return _parts(model.language_model)
-    if kind in (gemma2.Model, _gemma2.Model):
-        return Parts(model.model, model.model.embed_tokens, model.final_logit_softcapping)
-    if kind is gemma3_text.Model:
-        tied = model.tie_word_embeddings
-    elif kind in (llama.Model, qwen2.Model, qwen3.Model):
-        tied = model.args.tie_word_embeddings
-    else:
-        return None
-    return Parts(model.model, model.model.embed_tokens if tied else model.lm_head)
-
-
-def fused_head(model: nn.Module) -> Parts | None:
-    """The model in parts, if its head can be tiled. One wrapped in LoRA cannot."""
-    parts = _parts(model)
-    return parts if parts is not None and is_head(parts.head) else None
-
-
-def _as_array(name: str, value: Any) -> mx.array:
+def _as_array(op: str, name: str, value: Any) -> mx.array:
     if isinstance(value, list | tuple):
         try:
             value = np.array(value)
         except ValueError:
-            raise ValueError(f"[lm.loss] the rows of {name} must have one length.") from None
-    return check.real("lm.loss", name, value)
+            raise ValueError(f"[{op}] the rows of {name} must have one length.") from None
+    return check.real(op, name, value)
 
 
-def loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
+def _integers(op: str, name: str, value: Any) -> mx.array:
+    if not mx.issubdtype((array := _as_array(op, name, value)).dtype, mx.integer):
+        raise TypeError(f"[{op}] {name} must hold integers, got {array.dtype}.")
+    return array
+
+
+def _documents(op: str, model: nn.Module, segments: Any, tokens: mx.array) -> mx.array:
+    """A number for each run of one id, or -1 for padding."""
+    ids = _integers(op, "segments", segments)
+    if ids.shape not in (tokens.shape, tokens.shape[1:]):
+        raise ValueError(
+            f"[{op}] segments must have shape {tokens.shape} or {tokens.shape[1:]}, "
+            f"got {ids.shape}."
+        )
+    check_packable(op, model)
+    ids = mx.broadcast_to(ids, tokens.shape)
+    starts = mx.pad((ids[:, 1:] != ids[:, :-1]).astype(mx.int32), [(0, 0), (1, 0)])
+    return mx.where(ids < 0, -1, mx.cumsum(starts, 1))
+
+
+def _forward(
+    op: str, model: nn.Module, tokens: mx.array, segments: Any
+) -> tuple[_head.Parts | mx.array, mx.array]:
+    """The pass over all but the last token, and the targets within each document."""
+    inputs, targets = tokens[:, :-1], signed_indices(tokens[:, 1:], _IGNORED).astype(mx.int64)
+    within: Any = nullcontext()
+    if segments is not None:
+        ids = _documents(op, model, segments, tokens)
+        targets = mx.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0), targets, _IGNORED)
+        inputs, within = mx.where(ids[:, :-1] < 0, 0, inputs), packed(ids[:, :-1])
+    with within:
+        return _head.forward(model, inputs), targets
+
+
+def _is_training(model: nn.Module) -> bool:
+    """Whether a gradient is being taken of this model, which a reference model's is not."""
+    # A model that skips nn.Module's constructor, as Recurrent Gemma does, cannot be trained.
+    if not may_be_transformed() or not hasattr(model, "training"):
+        return False
+    trainable = list(dict(tree_flatten(model.trainable_parameters())).values())
+    return any(map(may_be_differentiated, trainable[-1:]))
+
+
+def loss(
+    model: nn.Module,
+    batch: mx.array,
+    lengths: mx.array,
+    segments: mx.array | None = None,
+    positions: mx.array | None = None,
+) -> tuple[mx.array, mx.array]:
     """mlx-lm's `default_loss` without the array of logits, for `train(..., loss=)` and `evaluate`.
 
-    Llama, Qwen 2 and 3, and Gemma 2 and 3 go through `linear_cross_entropy`, patched or not.
-    Any other model, or one with LoRA on its head, makes its own logits for `cross_entropy`.
+    It needs no `patch`, except with `segments`. A model whose head cannot be found, or is followed
+    by more than a scale or a softcap, makes its own logits, with one warning.
 
     Args:
         model: An mlx-lm model.
-        batch: Token ids, `(B, T)`. It and `lengths` may also be NumPy arrays or lists.
+        batch: Token ids, `(B, T)`. The arrays may also be NumPy arrays or lists.
         lengths: `(B, 2)`: the first and last position in each sequence whose token is a target.
+        segments: As in `logprobs`.
+        positions: Which of the `B * (T - 1)` targets may count, as flat indices, with any -1s
+            after them. The head then runs on these alone.
 
     Returns:
-        The mean loss over those tokens, or 0 if there are none, and their number.
+        The mean loss over the tokens that count, or 0 if there are none, and their number.
     """
-    batch, lengths = _as_array("batch", batch), _as_array("lengths", lengths)
+    op = "lm.loss"
+    batch, lengths = _integers(op, "batch", batch), _as_array(op, "lengths", lengths)
     if batch.ndim != 2 or lengths.shape != (len(batch), 2):
         raise ValueError(
-            "[lm.loss] batch and lengths must have shapes (B, T) and (B, 2), "
+            f"[{op}] batch and lengths must have shapes (B, T) and (B, 2), "
             f"got {batch.shape} and {lengths.shape}."
         )
-    if not mx.issubdtype(batch.dtype, mx.integer):
-        raise TypeError(f"[lm.loss] batch must hold integers, got {batch.dtype}.")
-    position = mx.arange(1, batch.shape[1])
-    counted = (lengths[:, :1] <= position) & (position <= lengths[:, 1:])
-    labels = signed_indices(batch[:, 1:], _PADDING).astype(mx.int64)
-    inputs, targets = batch[:, :-1], mx.where(counted, labels, _PADDING)
-    if (parts := fused_head(model)) is None:
-        mean = mlx_ops.cross_entropy(
-            model(inputs), targets, reduction="mean", ignore_index=_PADDING
+    if positions is not None and (positions := _integers(op, "positions", positions)).ndim != 1:
+        raise ValueError(f"[{op}] positions must have one axis, got shape {positions.shape}.")
+    found, targets = _forward(op, model, batch, segments)
+    rows = found if isinstance(found, mx.array) else found.hidden
+    step = mx.arange(1, batch.shape[1])
+    targets = mx.where((lengths[:, :1] <= step) & (step <= lengths[:, 1:]), targets, _IGNORED)
+    if positions is not None:
+        valid = (positions >= 0) & (positions < targets.size)
+        chosen = mx.where(valid, positions, 0)
+        rows, targets = (
+            rows.flatten(0, 1)[chosen],
+            mx.where(valid, targets.flatten()[chosen], _IGNORED),
         )
+
+    options: Any = {"reduction": "mean", "ignore_index": _IGNORED}
+    if isinstance(found, mx.array):
+        mean = mlx_ops.cross_entropy(rows, targets, **options)
     else:
-        mean = mlx_ops.linear_cross_entropy(
-            parts.body(inputs),
-            parts.head,
-            targets,
-            reduction="mean",
-            softcap=parts.cap,
-            ignore_index=_PADDING,
-        )
-    return mean, counted.sum()
+        options |= {"scale": found.scale, "softcap": found.softcap, "training": _is_training(model)}
+        mean = mlx_ops.linear_cross_entropy(rows, found.head, targets, **options)
+    return mean, mx.sum(targets != _IGNORED)
+
+
+@overload
+def logprobs(
+    model: nn.Module,
+    tokens: mx.array,
+    *,
+    temperature: float = 1.0,
+    segments: mx.array | None = None,
+    return_entropy: Literal[False] = False,
+) -> mx.array: ...
+
+
+@overload
+def logprobs(
+    model: nn.Module,
+    tokens: mx.array,
+    *,
+    temperature: float = 1.0,
+    segments: mx.array | None = None,
+    return_entropy: Literal[True],
+) -> tuple[mx.array, mx.array]: ...
+
+
+def logprobs(
+    model: nn.Module,
+    tokens: mx.array,
+    *,
+    temperature: float = 1.0,
+    segments: mx.array | None = None,
+    return_entropy: bool = False,
+) -> mx.array | tuple[mx.array, mx.array]:
+    """The log-probability that the model gives each next token, without the array of logits.
+
+    Args:
+        model: An mlx-lm model. It needs no `patch`, except with `segments`.
+        tokens: Token ids, `(B, T)`.
+        temperature: Divides the model's logits.
+        segments: An id for each token, `(B, T)` or `(T,)`. Each run of one id is a document, and
+            gets the results that it gets alone. A negative id is padding.
+        return_entropy: Also return the entropy of each prediction.
+
+    Returns:
+        A float32 array of shape `(B, T - 1)`, which is 0 where the next token is padding or starts
+        another document. With `return_entropy`, two such arrays.
+
+    Raises:
+        ValueError: There are segments, and the model cannot keep documents apart. It says why.
+    """
+    op = "lm.logprobs"
+    if (tokens := _integers(op, "tokens", tokens)).ndim != 2:
+        raise ValueError(f"[{op}] tokens must have shape (B, T), got {tokens.shape}.")
+    if not 0 < (temperature := check.number(op, "temperature", temperature)) < math.inf:
+        raise ValueError(f"[{op}] temperature must be finite and positive, got {temperature}.")
+    found, targets = _forward(op, model, tokens, segments)
+    if isinstance(found, mx.array):
+        scale = 1 / temperature
+        result = 0 - mlx_ops.cross_entropy(found, targets, scale=scale, ignore_index=_IGNORED)
+        if not return_entropy:
+            return result
+        return result, mx.where(targets == _IGNORED, 0, mlx_ops.entropy(found, scale=scale))
+    options: Any = {"return_entropy": return_entropy, "training": _is_training(model)}
+    # The temperature comes after the model's cap, and so divides that too.
+    results: mx.array | tuple[mx.array, mx.array] = mlx_ops.linear_logprobs(
+        found.hidden,
+        found.head,
+        targets,
+        scale=found.scale / temperature,
+        softcap=found.softcap and found.softcap / temperature,
+        ignore_index=_IGNORED,
+        **options,
+    )
+    return results

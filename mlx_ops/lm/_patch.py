@@ -6,20 +6,17 @@ from dataclasses import dataclass
 import mlx.nn as nn
 from mlx_lm.models import gemma2
 
-from mlx_ops.lm import _gemma2
-from mlx_ops.lm._loss import fused_head
+from mlx_ops.lm import _gemma2, _rebind
+from mlx_ops.lm._head import find_head
 
-# A stock class, ours, and what ours does.
-_SWAPS: dict[type, tuple[type, str]] = {
-    gemma2.Attention: (
-        _gemma2.Attention,
-        "attention: scale, cap, mask and softmax fused",
-    ),
-    gemma2.MLP: (_gemma2.MLP, "MLP: geglu"),
-    gemma2.GemmaModel: (_gemma2.GemmaModel, "causal mask: named instead of built"),
-    gemma2.Model: (_gemma2.Model, "final logits: softcap"),
+# A stock class, the adapter that takes its place, and what that changes.
+_ADAPTERS: dict[type, tuple[type, str]] = {
+    gemma2.Attention: (_gemma2.Attention, _rebind.ATTENTION),
+    gemma2.GemmaModel: (_gemma2.GemmaModel, _rebind.MASKS),
+    gemma2.MLP: (_gemma2.MLP, "geglu"),
+    gemma2.Model: (_gemma2.Model, "final softcap"),
 }
-_STOCK = {ours: stock for stock, (ours, _) in _SWAPS.items()}
+_ADAPTED = {ours: stock for stock, (ours, _) in _ADAPTERS.items()}
 
 
 @dataclass(frozen=True)
@@ -34,10 +31,9 @@ class Report:
         return bool(self.changed)
 
     def __str__(self) -> str:
-        lines = [f"mlx_ops: {'patched' if self else 'changed nothing in'} {self.model}"]
-        lines += [f"  changed: {line}" for line in self.changed]
-        lines += [f"  unchanged: {line}" for line in self.unchanged]
-        return "\n".join(lines)
+        changed = f"patched {self.model}: {', '.join(self.changed)}"
+        start = changed if self else f"changed nothing in {self.model}"
+        return "; ".join((f"mlx_ops: {start}", *self.unchanged))
 
 
 def _modules(op: str, model: nn.Module) -> list[nn.Module]:
@@ -51,43 +47,48 @@ def _become(module: nn.Module, cls: type) -> None:
     object.__setattr__(module, "__class__", cls)  # nn.Module's own __setattr__ is for parameters
 
 
-def patch(model: nn.Module) -> Report:
-    """Make this one model use our kernels. No class, module or other model is touched.
+def _stock_of(cls: type) -> type | None:
+    return _ADAPTED.get(cls) or _rebind.stock_of(cls)
 
-    Weights and their names, KV caches, LoRA layers and quantization work as before, whether
-    they come before or after the patch.
+
+def _ours(cls: type) -> tuple[type, list[str]]:
+    """The class that takes the place of a stock one, and what it changes."""
+    if cls in _ADAPTERS:
+        return _ADAPTERS[cls][0], [_ADAPTERS[cls][1]]
+    return _rebind.patched(cls), sorted(_rebind.uses(cls))
+
+
+def patch(model: nn.Module) -> Report:
+    """Make this one model use our attention. No class, module or other model is touched.
+
+    Weights and their names, KV caches, LoRA layers, quantization and gradient checkpointing work
+    as before, whether they come before or after the patch.
 
     Args:
-        model: An mlx-lm model. One that has no module that we know is left as it is.
+        model: An mlx-lm model of any architecture. One without attention is left as it is.
 
     Returns:
-        A report, whose `str` says what changed and what did not.
+        A report, whose `str` is one line that says what changed, and what `loss` will do.
     """
     modules = _modules("patch", model)
-    already = any(type(module) in _STOCK for module in modules)
+    stock = [module for module in modules if not _stock_of(type(module))]
     counts: Counter[str] = Counter()
-    for module in modules:
-        if type(module) in _SWAPS:
-            ours, what = _SWAPS[type(module)]
-            _become(module, ours)
-            counts[what] += 1
+    for module in stock:
+        ours, changes = _ours(type(module))
+        _become(module, ours)
+        counts.update(changes)
 
-    if already:
-        unchanged = ["modules that were already patched"]
-    elif counts:
-        unchanged = ["embeddings, projections, norms and RoPE"]
-    else:
-        unchanged = ["every module: only those of Gemma 2 have a faster form here"]
-    way = "works on tiles of its logits" if fused_head(model) else "takes the model's own logits"
-    unchanged.append(f"the training loss, which is separate: mlx_ops.lm.loss {way}")
-    changed = tuple(what if count == 1 else f"{what} (x{count})" for what, count in counts.items())
-    return Report(
-        str(getattr(model, "model_type", type(model).__name__)), changed, tuple(unchanged)
+    notes = ["it was already patched"] if len(stock) < len(modules) else []
+    head, reason = find_head(model)
+    notes.append(
+        "lm.loss needs no logits" if head else f"lm.loss takes its own logits, as {reason}"
     )
+    changed = [what if n == 1 else f"{what} (x{n})" for what, n in sorted(counts.items())]
+    name = str(getattr(model, "model_type", type(model).__name__))
+    return Report(name, tuple(changed), tuple(notes))
 
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`, for a model or any module of it. One that is not patched is left as it is."""
     for module in _modules("unpatch", model):
-        if type(module) in _STOCK:
-            _become(module, _STOCK[type(module)])
+        _become(module, _stock_of(type(module)) or type(module))

@@ -99,6 +99,18 @@ def watch_gradients(
     return [sum(zeros, result) for result in function(arrays)]
 
 
+def _graph(*arrays: mx.array, **named: mx.array) -> str:
+    """The ops that evaluating the arrays would run, in Graphviz's language."""
+    text = io.StringIO()
+    mx.export_to_dot(text, *arrays, **named)
+    return text.getvalue()
+
+
+def depends_on(result: mx.array, source: mx.array) -> bool:
+    """Whether evaluating `result` would read `source`, which has no ops of its own."""
+    return result is source or '"source" ->' in _graph(result, source=source)
+
+
 def may_be_differentiated(array: mx.array) -> bool:
     """Whether `array` comes from an argument of a function whose gradient is being taken.
 
@@ -106,11 +118,9 @@ def may_be_differentiated(array: mx.array) -> bool:
     `mx.compile` calls a function afresh on a tracer. The answer errs towards True.
     """
     calls: list[int] = []
-    graph = io.StringIO()
     counted = mx.compile(lambda _: calls.append(1))
     counted(array), counted(array)
-    mx.export_to_dot(graph, array)
-    ops = re.findall(r'label ="(\w+)"', graph.getvalue())
+    ops = re.findall(r'label ="(\w+)"', _graph(array))
     if not ops:
         try:
             mx.async_eval(array)  # It has no op to run, so this only asks whether it has data.

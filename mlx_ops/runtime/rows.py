@@ -11,7 +11,7 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import MAX_RANK, TYPE_NAMES, Arrays, Settings, Shape
 from mlx_ops.runtime.launch_config import LaunchConfig
 from mlx_ops.runtime.row_program import RowOp, Scoring, Signature, row_program, tag_program
-from mlx_ops.runtime.tuning import Tiers, tuning_for
+from mlx_ops.runtime.tuning import Tiers, for_two_arrays, tuning_for
 
 Axes = tuple[int, ...]
 
@@ -92,10 +92,9 @@ class RowKernel:
             if not signature.op.floats or "out" not in arrays:  # It has no use for a cache.
                 return table.strided[-1:]
             return table.strided_backward if "y" in arrays else table.strided
-        if not signature.op.floats:
-            return table.map
-        if "out" not in arrays:
-            return table.reduce_pair if "y" in arrays else table.reduce
+        if not signature.op.floats or "out" not in arrays:
+            tiers = table.reduce if signature.op.floats else table.map
+            return for_two_arrays(tiers) if "y" in arrays else tiers
         if "y" not in arrays:
             return table.forward
         masked = signature.capped or signature.causal or self._masked

@@ -77,11 +77,6 @@ class Tuning(NamedTuple):
     map_packs: int
 
     @property
-    def reduce_pair(self) -> Tiers:
-        """`reduce`, for an op that holds two arrays in the same registers."""
-        return tuple(tier._replace(values=min(tier.values, 16)) for tier in self.reduce)
-
-    @property
     def strided_backward(self) -> Tiers:
         """`strided`, for an op that keeps two arrays in the same room."""
         return tuple(
@@ -92,6 +87,14 @@ class Tuning(NamedTuple):
             )
             for tier in self.strided
         )
+
+
+def for_two_arrays(tiers: Tiers) -> Tiers:
+    """Tiers of `reduce` or `map`, for an op that needs the registers to score two arrays."""
+    return tuple(
+        tier._replace(values=min(tier.values, 16), threads=min(tier.threads, 256), resident=768)
+        for tier in tiers
+    )
 
 
 # Metal's table is not measured, so it stays within what every Apple GPU allows.

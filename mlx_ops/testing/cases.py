@@ -9,6 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 import mlx_ops
+from mlx_ops.ops.losses import tiled
 from mlx_ops.runtime.launch import Shape
 from mlx_ops.runtime.tuning import tuning_for
 from mlx_ops.testing import attention_oracle, oracle, stock
@@ -191,7 +192,10 @@ def _losses(backend: str) -> Iterator[Check]:
     for shape in sorted({*tier_shapes(table, table.reduce), *tier_shapes(table, table.map)}):
         yield _loss(shape)
     yield from _distributions()
-    rows, classes = 256, 5000 if backend == "reference" else 70000  # more than one tile
+    rows, classes = (
+        256,
+        5000 if backend == "reference" else min(tiled.TILE_ELEMENTS >> 7, 70000),
+    )  # two tiles
     targets = mx.random.randint(0, classes, (rows,))
 
     def true(g: Floats, hidden: Floats, head: Floats) -> list[Floats]:

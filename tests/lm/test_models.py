@@ -1,4 +1,9 @@
-"""patch, unpatch and loss on tiny models."""
+"""patch and unpatch, on tiny models."""
+
+import copy
+import pickle
+import re
+from functools import partial
 
 import pytest
 
@@ -6,23 +11,24 @@ pytest.importorskip("mlx_lm")
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx.utils import tree_flatten, tree_map
-from mlx_lm.models import cache, gemma2
-from mlx_lm.tuner.trainer import default_loss
+from mlx_lm.models import cache, gemma2, llama
+from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+import mlx_ops
 from mlx_ops import lm
 from mlx_ops.ops.losses import tiled
 from tests.helpers import assert_sums_close, normal
-from tests.lm.models import FAMILIES, tiny, tokens
+from tests.lm.architectures import WINDOW, tiny, tokens
+from tests.lm.survey import assert_same_step, in_pieces, training_step
 
-LENGTHS = mx.array([[0, 20], [5, 13], [1, 1]])
+FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "cohere"]
 
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(tiled, "TILE_ELEMENTS", 60 * 32)
+    monkeypatch.setattr(tiled, "TILE_ELEMENTS", 24 * 64)
 
 
 def greedy(model):
@@ -35,36 +41,114 @@ def greedy(model):
     return found
 
 
-def training_step(model, loss):
-    (value, count), gradients = nn.value_and_grad(model, loss)(model, tokens(3, 21), LENGTHS)
-    return value, count.item(), dict(tree_flatten(gradients))
+@pytest.fixture
+def calls(monkeypatch):
+    """The options of each call of our two attention ops."""
+    seen = []
 
+    def recording(op, *arrays, **options):
+        seen.append(options)
+        return op(*arrays, **options)
 
-def assert_same_step(got, want, tolerance=1e-4):
-    assert_sums_close(got[0], want[0], tolerance)
-    assert got[1] == want[1]
-    assert got[2].keys() == want[2].keys()
-    for name, gradient in want[2].items():
-        assert_sums_close(got[2][name], gradient, tolerance)
+    for name in ("attention", "quantized_attention"):
+        monkeypatch.setattr(mlx_ops, name, partial(recording, getattr(mlx_ops, name)))
+    return seen
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_patched_is_as_unpatched(backend, family):
     model, batch = tiny(family), tokens(3, 21)
     kinds, names = [type(m) for m in model.modules()], list(dict(tree_flatten(model.parameters())))
-    logits, generated, step = model(batch), greedy(model), training_step(model, default_loss)
+    logits, cached, step = model(batch), in_pieces(model), training_step(model, default_loss)
     assert_same_step(training_step(model, lm.loss), step)
 
-    report = lm.patch(model)
-    assert bool(report) == (family == "gemma2") == ("changed nothing" not in str(report))
-    assert ("own logits" in str(report)) == (family == "cohere")
+    report = str(lm.patch(model))
+    assert re.fullmatch(rf"mlx_ops: patched {family}: attention \(x2\).*needs no logits", report)
     assert list(dict(tree_flatten(model.parameters()))) == names
-    if report:
-        assert_sums_close(model(batch), logits, 1e-4)
-        assert greedy(model) == generated
-        assert_same_step(training_step(model, lm.loss), step)
-        lm.unpatch(model)
+    assert_sums_close(model(batch), logits, 1e-4)
+    assert_sums_close(in_pieces(model), cached, 1e-4)
+    assert_same_step(training_step(model, lm.loss), step)
+    lm.unpatch(model)
     assert [type(m) for m in model.modules()] == kinds
+
+
+def test_a_model_without_attention_is_left_as_it_is():
+    report = lm.patch(tiny("mamba"))
+    assert not report
+    assert str(report) == "mlx_ops: changed nothing in mamba; lm.loss needs no logits"
+
+
+CACHES = {
+    "none": lambda model: None,
+    "its own": cache.make_prompt_cache,
+    "plain": lambda model: [cache.KVCache() for _ in model.layers],
+    "batched": lambda model: [cache.BatchKVCache([3]) for _ in model.layers],
+    "quantized": lambda model: [cache.QuantizedKVCache(32, 8) for _ in model.layers],
+}
+
+
+@pytest.mark.parametrize("kind", CACHES)
+def test_the_window_and_the_causal_rule_are_passed_by_name(backend, calls, kind):
+    def logits():
+        caches = CACHES[kind](model)
+        parts = [model(part, caches) for part in mx.split(tokens(1, 24), [12, 23], 1)]
+        return mx.concatenate(parts, 1)[:, 3:]
+
+    if kind == "quantized" and mlx_ops.backend() == "cuda":
+        pytest.skip("mlx-lm's own path does not run on CUDA for views into a cache")
+    model = tiny("gemma3_text", head_dim=32)
+    want = logits()
+    lm.patch(model)
+    # The second layer may round a few of its keys to other codes.
+    assert_sums_close(logits(), want, 1e-2 if kind == "quantized" else 1e-4)
+    named = [(call["mask"], call.get("window_size", -1)) for call in calls[:4]]
+    assert named == [("causal", WINDOW), ("causal", -1)] * 2
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma2"])
+def test_gradient_checkpointing(backend, monkeypatch, calls, family, order):
+    model = tiny(family)
+    want, layer = training_step(model, default_loss), model.layers[0]
+    monkeypatch.setattr(type(layer), "__call__", type(layer).__call__)  # to put it back afterwards
+    if order == "before":
+        grad_checkpoint(layer)
+    lm.patch(model)
+    if order == "after":
+        grad_checkpoint(layer)
+    assert_same_step(training_step(model, lm.loss), want)
+    assert calls
+    assert all(call["mask"] == "causal" for call in calls)
+
+
+def test_wrapped_methods_and_those_of_a_base_class_are_found(calls):
+    def wrapped(function):
+        return lambda *args: function(*args)
+
+    class Wrapping(llama.Attention):
+        __call__ = wrapped(llama.Attention.__call__)
+
+    class Extending(llama.Attention):
+        def __call__(self, *args):
+            return 2 * super().__call__(*args)
+
+    model = tiny("llama")
+    for layer, kind in zip(model.layers, (Wrapping, Extending), strict=True):
+        layer.self_attn = kind(model.args)
+    want = model(tokens(1, 9))
+    lm.patch(model)
+    assert_sums_close(model(tokens(1, 9)), want, 1e-4)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_patched_too(calls, family, clone):
+    model = tiny(family)
+    lm.patch(model)
+    calls.clear()
+    assert mx.array_equal(clone(model)(tokens(1, 9)), model(tokens(1, 9)))
+    assert len(calls) == 4
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -94,22 +178,30 @@ def test_a_quantized_cache_gives_what_its_dequantized_values_do(backend, bits):
 
 
 @pytest.mark.parametrize("part", ["layer", "attention"])
-def test_one_layer_can_be_unpatched(backend, part):
-    model = tiny("gemma2")
-    logits, generated, layer = model(tokens(1, 9)), greedy(model), model.layers[1]
+@pytest.mark.parametrize("family", [gemma2, llama])
+def test_one_layer_can_be_unpatched(backend, family, part):
+    model = tiny(family.__name__.split(".")[-1])
+    logits, generated, layer = model(tokens(1, 9)), greedy(model), model.layers[0]
     lm.patch(model)
     lm.unpatch(layer if part == "layer" else layer.self_attn)
-    assert [type(each.self_attn) is gemma2.Attention for each in model.layers] == [False, True]
+    assert [type(each.self_attn) is family.Attention for each in model.layers] == [True, False]
     assert_sums_close(model(tokens(1, 9)), logits, 1e-4)
     assert greedy(model) == generated
 
 
-def test_a_patch_touches_one_instance_once():
-    model, other, stock_call = tiny("gemma2"), tiny("gemma2"), gemma2.Attention.__call__
+@pytest.mark.parametrize("family", [gemma2, llama])
+def test_a_patch_touches_one_instance_once(calls, family):
+    name, before = (
+        family.__name__.split(".")[-1],
+        (dict(vars(family)), dict(vars(family.Attention))),
+    )
+    model, other = tiny(name), tiny(name)
     assert "attention" in str(lm.patch(model))
     assert "already patched" in str(lm.patch(model))
-    assert type(other.layers[0].self_attn) is gemma2.Attention
-    assert gemma2.Attention.__call__ is stock_call
+    calls.clear()
+    other(tokens(1, 9))
+    assert not calls
+    assert (vars(family), vars(family.Attention)) == before
 
 
 def test_a_foreign_attention_still_gets_an_array_mask(backend):
@@ -154,8 +246,9 @@ def test_a_rotating_cache(backend):
     ],
     ids=["layers", "tied head", "head"],
 )
-@pytest.mark.parametrize("quantized", [False, True])
-def test_lora_and_quantization(backend, family, keys, quantized):
+@pytest.mark.parametrize(("quantized", "dora"), [(False, False), (True, False), (False, True)])
+@pytest.mark.filterwarnings("ignore:.*makes all its logits")  # as it does with DoRA on its head
+def test_adapters_and_quantization(backend, family, keys, quantized, dora):
     def adapted(patched):
         model = tiny(family)
         if patched:
@@ -163,37 +256,12 @@ def test_lora_and_quantization(backend, family, keys, quantized):
         if quantized:
             nn.quantize(model, group_size=32, bits=4)
         model.freeze()
-        linear_to_lora_layers(model, 2, {"rank": 2, "scale": 2.0, "dropout": 0.0, "keys": keys})
+        linear_to_lora_layers(
+            model, 2, {"rank": 2, "scale": 2.0, "dropout": 0.0, "keys": keys}, dora
+        )
         model.update(tree_map(lambda w: normal(w.shape, std=0.1), model.trainable_parameters()))
         return model
 
     want = training_step(adapted(False), default_loss)
     assert want[2]
     assert_same_step(training_step(adapted(True), lm.loss), want, 1e-3)
-
-
-def test_a_batch_with_no_targets(backend):
-    loss, count = lm.loss(tiny("llama"), tokens(1, 9), mx.array([[0, 0]]))
-    assert (loss.item(), count.item()) == (0, 0)
-
-
-@pytest.mark.parametrize("convert", [np.array, mx.array.tolist], ids=["numpy", "list"])
-def test_a_batch_need_not_be_an_mlx_array(backend, convert):
-    model, batch = tiny("llama"), tokens(3, 21)
-    got, want = (
-        lm.loss(model, convert(batch), convert(LENGTHS)),
-        default_loss(model, batch, LENGTHS),
-    )
-    assert_sums_close(got[0], want[0], 1e-4)
-    assert got[1].item() == want[1].item()
-
-
-def test_bad_arguments():
-    with pytest.raises(ValueError, match=r"\[lm.loss\] the rows of batch must have one length"):
-        lm.loss(tiny("llama"), [[1, 2], [3]], [[0, 2], [0, 1]])
-    with pytest.raises(TypeError, match=r"\[lm.loss\] batch must hold integers"):
-        lm.loss(tiny("llama"), [[1.5, 2]], [[0, 2]])
-    with pytest.raises(TypeError, match=r"\[patch\] model must be an nn.Module, got tuple"):
-        lm.patch((tiny("llama"), "tokenizer"))
-    with pytest.raises(ValueError, match=r"\[lm.loss\] .* got \(1, 9\) and \(1,\)"):
-        lm.loss(tiny("llama"), tokens(1, 9), mx.array([9]))

@@ -4,6 +4,7 @@ import mlx.core as mx
 
 from mlx_ops.ops.losses.heads import Projection
 from mlx_ops.ops.tiling import accumulate
+from mlx_ops.runtime.internals import Pacer
 from mlx_ops.runtime.launch import Arrays
 
 
@@ -68,6 +69,18 @@ class Gradients:
             inputs = [a.astype(mx.float32) if a.dtype == mx.float16 else a for a in inputs]
         return self._projection.gradient(k, inputs, to_logits), 1
 
-    def whole(self) -> Arrays:
-        """The gradients, once every tile has been added."""
-        return [mx.concatenate(list(blocks.values())) for blocks in self._totals.values()]
+    def whole(self, pacer: Pacer) -> Arrays:
+        """The gradients, once every tile has been added.
+
+        A head's is large, so the tiles are freed before it is joined, and its blocks after.
+        """
+        found = []
+        for k, totals in self._totals.items():
+            blocks = list(totals.values())
+            if k == self._weight and len(blocks) > 1:
+                pacer.finish(blocks, blocks[0], sum(block.nbytes for block in blocks))
+                joined = mx.concatenate([pacer.wait(block) for block in blocks])
+                pacer.finish([joined], joined, joined.nbytes)
+                blocks = [pacer.wait(joined)]
+            found.append(mx.concatenate(blocks))
+        return found

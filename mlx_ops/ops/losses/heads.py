@@ -105,6 +105,10 @@ def is_head(module: Any) -> bool:
     return type(_base_of(module)) in _DENSE + _QUANTIZED
 
 
+def classes_of(module: Any) -> int:
+    return len(_base_of(module).weight)
+
+
 def _plain(module: Any) -> Head:
     names = tuple(n for n in ("weight", "scales", "biases", "bias") if module.get(n) is not None)
     options, width = {}, module.weight.shape[-1]

@@ -112,9 +112,9 @@ class Tiled:
         return [*self.objective.results(joined, [arrays[k] for k in self.targets]), joined]
 
     def _sums(
-        self, arrays: Arrays, rows: slice, all_classes: list[slice], pacer: Pacer
+        self, arrays: Arrays, rows: slice, all_classes: list[slice], pacer: Pacer, kept: bool
     ) -> tuple[mx.array, list[Tile]]:
-        """The sums of some rows, and their tiles. A tile lives on only if it is used again."""
+        """The sums of some rows, and their tiles, which are `kept` if they will be used again."""
         tiles: list[Tile] = []
 
         def one_pass(earlier: mx.array | None) -> Arrays:
@@ -124,7 +124,9 @@ class Tiled:
             for classes in all_classes:
                 tiles.append(tile := self._tile(arrays, rows, classes, pacer))
                 found.append(self.objective.sums(self.context, tile, None))
-                pacer.finish(found[-1:], tile.logits[0], sum(a.nbytes for a in tile.logits))
+                # Kept tiles need pacing only until those of the rows before have gone.
+                paced = not kept or len(tiles) <= _TILES_IN_FLIGHT_BESIDE_KEPT
+                pacer.finish(found[-1:], tile.logits[0], sum(a.nbytes for a in tile.logits) * paced)
             return found
 
         sums = whole_sums(self.objective, one_pass, self.group)
@@ -142,7 +144,7 @@ class Tiled:
         all_rows, all_classes = self._blocks(self._kept_rows() if keeps else TILE_ROWS)
         pacer = self._pacer(_TILES_IN_FLIGHT)
         return self._results(
-            arrays, [self._sums(arrays, r, all_classes, pacer)[0] for r in all_rows]
+            arrays, [self._sums(arrays, r, all_classes, pacer, keeps)[0] for r in all_rows]
         )
 
     def _gradients(
@@ -180,7 +182,7 @@ class Tiled:
                 changed = gradients.add(rows, classes, to_logits)
                 scratch = [*tile.logits, to_logits, *changed, *changed]
                 pacer.finish(changed, to_logits, sum(array.nbytes for array in scratch))
-        return gradients.whole()
+        return gradients.whole(pacer)
 
     def forward_and_gradients(self, of: Sequence[int], arrays: Arrays) -> Arrays:
         """Also the model's gradients `of`, from logits that are made once and kept for some rows.
@@ -199,14 +201,14 @@ class Tiled:
         dtypes |= dict.fromkeys(narrow, mx.bfloat16)
         gradients, cotangents = self._gradients(arrays, 0, arrays[-1:] + unused, dtypes, _HALF_SUMS)
         for rows in all_rows:
-            found, tiles = self._sums(arrays, rows, all_classes, pacer)
+            found, tiles = self._sums(arrays, rows, all_classes, pacer, True)
             sums.append(found)
             gradient = partial(self.objective.gradient, self.context)
             for classes, tile in zip(all_classes, tiles, strict=True):
                 to_logits = gradient(tile, 0, [c[rows] for c in cotangents], pacer.wait(found))
                 changed = gradients.add(rows, classes, to_logits)
                 pacer.finish(changed, to_logits, sum(a.nbytes for a in [to_logits, *changed]))
-        return self._results(arrays, sums) + gradients.whole()
+        return self._results(arrays, sums) + gradients.whole(pacer)
 
     def serves_online(self, arrays: Arrays) -> bool:
         """Whether `forward_online` takes this loss."""

@@ -2,9 +2,7 @@
 
 import itertools
 import math
-import subprocess
 import sys
-from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -21,6 +19,7 @@ from tests.helpers import (
     assert_sums_close,
     differences,
     normal,
+    on_two_ranks,
     pull,
 )
 from tests.rows import score_error
@@ -178,32 +177,9 @@ def test_integer_targets_that_depend_on_the_logits(backend):
 
 
 def test_a_vocabulary_split_over_two_ranks(backend, request, tmp_path):
-    root = Path(__file__).parents[3]
-    launcher = [sys.executable, "-c", "from mlx._distributed_utils.launch import main; main()"]
     port = {"reference": 32400, "emulator": 32410, "gpu": 32420}[backend]
-    flags = [
-        "--backend",
-        "ring",
-        "--hosts",
-        "127.0.0.1",
-        "-n",
-        "2",
-        "--starting-port",
-        str(port),
-        "--cwd",
-        root,
-    ]
-    rank = [
-        sys.executable,
-        "-m",
-        "tests.ops.losses.two_ranks",
-        backend,
-        request.config.cache.mkdir("emulator"),
-        tmp_path,
-    ]
-    done = subprocess.run(
-        [*launcher, *flags, "--", *rank], capture_output=True, text=True, timeout=200, check=True
-    )
+    rank = [sys.executable, "-m", "tests.ops.losses.two_ranks", backend]
+    done = on_two_ranks([*rank, request.config.cache.mkdir("emulator"), tmp_path], port)
 
     assert (tmp_path / "1.npz").exists(), done.stdout + done.stderr
     first, second = (mx.load(str(tmp_path / f"{rank}.npz")) for rank in (0, 1))

@@ -1,0 +1,94 @@
+"""Masks that are passed by name, so that attention can skip the blocks that they hide."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models import base, cache
+
+# These keep their keys in order, so the mask for several queries is a causal window.
+_IN_ORDER = (cache.KVCache, cache.QuantizedKVCache, cache.ConcatenateKVCache)
+
+
+@dataclass(frozen=True)
+class CausalMask:
+    """A causal mask with a window, segments or left padding.
+
+    It holds arrays without being one, so `mx.checkpoint` passes it through as it is. A model that
+    computes with its mask gets the array that it stands for.
+
+    Attributes:
+        stock: mlx-lm's own mask, which knows nothing of `segments`. It is seldom evaluated.
+        window: As `window_size` in `attention`.
+        segments: As in `attention`.
+        left_padding: How many of the first keys are padding, in each sequence.
+    """
+
+    stock: mx.array
+    window: int = -1
+    segments: mx.array | None = None
+    left_padding: mx.array | None = None
+
+    def __mlx_array__(self) -> mx.array:
+        if self.segments is None:
+            return self.stock
+        return self.stock & (self.segments[:, None, :, None] == self.segments[:, None, None])
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return mx.bool_
+
+
+Mask = CausalMask | mx.array | str | None
+
+
+def as_stock(mask: Mask) -> mx.array | str | None:
+    return mask.__mlx_array__() if isinstance(mask, CausalMask) else mask
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The segments of the forward pass under way, and the masks that its attention was given."""
+
+    segments: mx.array
+    masks: list[Mask] = field(default_factory=list)
+
+
+packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
+
+
+def _named(stock: mx.array, layer_cache: Any, window: int | None) -> CausalMask | mx.array:
+    """`stock` with its name, if it is known to be a causal window."""
+    kind, several = type(layer_cache), stock.ndim > 1 and stock.shape[-2] > 1
+    if kind in _IN_ORDER or not hasattr(layer_cache, "make_mask"):
+        return CausalMask(stock, window or -1)
+    if kind is cache.RotatingKVCache and several:
+        return CausalMask(stock, window or layer_cache.max_size)
+    if kind is cache.BatchKVCache and several:
+        # The cache changes this array in place.
+        return CausalMask(stock, window or -1, left_padding=layer_cache.left_padding + 0)
+    return stock
+
+
+def create_mask(
+    takes_names: Callable[[], bool],
+    h: mx.array,
+    cache: Any = None,
+    window_size: int | None = None,
+    return_array: bool = False,
+) -> Mask:
+    """mlx-lm's `create_attention_mask`. `takes_names()` says if all attention is ours."""
+    packed = packing.get()
+    mask = base.create_attention_mask(h, cache, window_size, return_array or packed is not None)
+    if not isinstance(mask, mx.array):
+        return mask
+    named = _named(mask, cache, window_size)
+    if not isinstance(named, CausalMask):
+        return named
+    if packed is not None:
+        named = replace(named, segments=packed.segments)
+    if return_array or (h.shape[1] == 1 and not hasattr(cache, "bits")) or not takes_names():
+        return as_stock(named)
+    return named

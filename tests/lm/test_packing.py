@@ -1,0 +1,129 @@
+"""Segments, and lm.packed_batches."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("mlx_lm")
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
+
+from mlx_ops import lm
+from tests.helpers import assert_close
+from tests.lm.architectures import tiny, tokens
+from tests.lm.survey import assert_same_step, packs
+
+
+def documents(*lengths):
+    """Each starts with its own number, and its prompt is its first third."""
+    rows = tokens(len(lengths), max(lengths)).tolist()
+    return [([i, *row[1:n]], n // 3) for i, (row, n) in enumerate(zip(rows, lengths, strict=True))]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+def test_each_document_gets_what_it_gets_alone(backend, family):
+    lm.patch(model := tiny(family))
+    assert packs(model)
+
+
+def test_an_id_that_comes_back_starts_a_new_document(backend):
+    lm.patch(model := tiny("llama"))
+    row = tokens(1, 15)
+    got = lm.logprobs(model, row, segments=mx.array([[7] * 5 + [2] * 5 + [7] * 5]))
+    assert_close(got[:, 10:], lm.logprobs(model, row[:, 10:]), 1e-4)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_packed_step_is_the_sum_of_its_documents(backend, monkeypatch, checkpoint):
+    model, data = tiny("gemma3_text"), documents(9, 14, 6, 11)
+
+    def alone(model):
+        each = [default_loss(model, mx.array([t]), mx.array([[p, len(t)]])) for t, p in data]
+        count = sum(n for _, n in each)
+        return sum(mean * n for mean, n in each) / count, count
+
+    def step(loss, *batch):
+        (value, count), gradients = nn.value_and_grad(model, loss)(model, *batch)
+        return value, count.item(), tree_map(mx.array, dict(tree_flatten(gradients)))
+
+    want = step(alone)
+    lm.patch(model)
+    if checkpoint:
+        kind = type(model.layers[0])
+        monkeypatch.setattr(kind, "__call__", kind.__call__)  # to put it back afterwards
+        grad_checkpoint(model.layers[0])
+    (batch,) = lm.packed_batches(data, 3, 24)
+    assert_same_step(step(lm.loss, *batch), want)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"),
+    [
+        ("gpt2", "learned absolute positions"),
+        ("ministral3", "absolute positions"),
+        ("hunyuan", "weights after RoPE"),
+        ("llama4", "chunks"),
+        ("qwen3_next", "recurrent state"),
+    ],
+)
+def test_a_model_that_cannot_keep_documents_apart_says_why(family, reason):
+    lm.patch(model := tiny(family))
+    with pytest.raises(ValueError, match=rf"^\[lm.logprobs\] .* cannot take segments: .*{reason}"):
+        lm.logprobs(model, tokens(1, 4), segments=mx.arange(4))
+
+
+def test_segments_need_every_layer_patched():
+    model, arguments = tiny("llama"), (tokens(1, 4), [[0, 4]], mx.arange(4))
+    with pytest.raises(ValueError, match=r"Call mlx_ops\.lm\.patch first"):
+        lm.loss(model, *arguments)
+    lm.patch(model)
+    lm.unpatch(model.layers[1])
+    with pytest.raises(ValueError, match="some of its attention is not patched"):
+        lm.loss(model, *arguments)
+
+
+def contents(batches):
+    found = []
+    for batch, _, segments, _ in batches:
+        for row, ids in zip(np.array(batch), np.array(segments), strict=True):
+            found += [row[ids == i].tolist() for i in range(ids.max() + 1)]
+    return found
+
+
+def test_every_document_comes_once_and_rows_are_full():
+    data = documents(*np.random.default_rng(0).integers(2, 60, 90))
+    batches = list(lm.packed_batches(data, 4, 64, seed=1))
+    assert sorted(contents(batches)) == [tokens for tokens, _ in data]
+    assert len(batches) * 4 * 64 < 1.1 * sum(len(tokens) for tokens, _ in data) + 4 * 64
+    assert {batch[0].shape for batch in batches} == {(4, 64)}
+
+    shares = [
+        list(
+            lm.packed_batches(
+                data, 4, 64, False, 1, SimpleNamespace(rank=lambda r=r: r, size=lambda: 2)
+            )
+        )
+        for r in (0, 1)
+    ]
+    for whole, *parts in zip(batches, *shares, strict=True):
+        assert sorted(contents(parts)) == sorted(contents([whole]))
+
+
+def test_a_loop_goes_on_and_long_documents_are_cut():
+    with pytest.warns(UserWarning, match="1 documents are cut to 4"):
+        batches = [*itertools.islice(lm.packed_batches([[1, 2], [3, 4, 5, 6, 7]], 2, 4, True), 3)]
+    assert sorted(contents(batches)) == [[1, 2]] * 3 + [[3, 4, 5, 6]] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(([], 1, 8), "empty"), (([[1]], 0, 8), "batch_size"), (([[1]], 1, 1), "max_seq_length")],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=rf"^\[lm.packed_batches\] .*{message}"):
+        next(lm.packed_batches(*arguments))
