@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlx_ops.testing.measure import gpu_memory
+
 FULL_SIZE = 1 << 29  # elements in the largest array of any case
 
 
@@ -31,16 +33,11 @@ class Case(NamedTuple):
     flops: float = 0  # in one call, where those are the limit
 
 
-def _memory() -> int:
-    key = "max_recommended_working_set_size" if mx.metal.is_available() else "total_memory"
-    return int(mx.device_info(mx.gpu)[key])
-
-
 def room() -> int:
     """The elements that one array may have here."""
     if mx.default_device().type == mx.cpu:
         return 1 << 19
-    return min(1 << (_memory() // 128).bit_length() - 1, FULL_SIZE)
+    return min(1 << (gpu_memory() // 128).bit_length() - 1, FULL_SIZE)
 
 
 def length_cut() -> int:
@@ -53,7 +50,7 @@ def batch_of(case: Case) -> int:
     if mx.default_device().type == mx.cpu:
         return 1
     each = math.prod(case.shape) * case.dtype.size * case.passes / 2
-    return max(min(case.batch, int(_memory() / 5 / each)), 1) if each else case.batch
+    return max(min(case.batch, int(gpu_memory() / 5 / each)), 1) if each else case.batch
 
 
 def fit(*shape: int) -> tuple[int, ...]:

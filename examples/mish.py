@@ -5,6 +5,7 @@ import mlx.nn as nn
 import mlx.optimizers as optimizers
 
 import mlx_ops
+from mlx_ops.testing import check_map
 
 GATE = "tanh(log1p(exp(x)))"
 
@@ -14,16 +15,6 @@ mish = mlx_ops.define_map(
     derivative=f"{GATE} + x * sigmoid(x) * (1 - {GATE} * {GATE})",
     reference=lambda x: x * mx.tanh(mx.logaddexp(x, 0)),
 )
-
-
-def check() -> None:
-    """On a GPU, compare the kernels with the reference, whose gradient is MLX's own."""
-    x, ones = mx.linspace(-30, 30, 10001), mx.ones(10001)
-    (value,), (gradient,) = mx.vjp(mish, [x], [ones])
-    with mlx_ops.use_backend("reference"):
-        (want_value,), (want_gradient,) = mx.vjp(mish, [x], [ones])
-    assert mx.allclose(value, want_value, rtol=1e-5, atol=1e-6)
-    assert mx.allclose(gradient, want_gradient, rtol=1e-5, atol=1e-5)
 
 
 def train(steps: int) -> list[float]:
@@ -46,7 +37,7 @@ def train(steps: int) -> list[float]:
 
 
 if __name__ == "__main__":
-    check()
+    check_map(mish)
     print(f"backend: {mlx_ops.backend()}")
     for number, loss in list(enumerate(train(201)))[::50]:
         print(f"step {number:3}: loss {loss:.4f}")

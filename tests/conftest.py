@@ -7,12 +7,14 @@ from functools import partial
 
 # Read once by MLX's CUDA backend, whose float32 matmuls otherwise keep only 10 bits.
 os.environ["MLX_ENABLE_TF32"] = "0"
+# The tests must neither see the tuning file of this machine nor change it.
+os.environ["XDG_CACHE_HOME"] = os.path.join(os.path.dirname(__file__), "../.pytest_cache/home")
 
 import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_ops.runtime import backends, cache, launch
+from mlx_ops.runtime import backends, cache, launch, tuned
 from mlx_ops.testing.emulator import Emulator
 
 GPU = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
@@ -117,3 +119,13 @@ def programs(backend, monkeypatch):
     cache.cached.cache_clear()
     yield seen
     cache.cached.cache_clear()  # The test may have planned with another tuning table.
+
+
+@pytest.fixture
+def tuning_folder(monkeypatch, tmp_path):
+    """An empty folder for tuning files, in this process and those that it starts."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tuned.stored.cache_clear()
+    yield
+    tuned.stored.cache_clear()
+    cache.cached.cache_clear()

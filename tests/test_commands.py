@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import runpy
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 import mlx_ops
 from bench import harness, report, run
 from bench.case import Case
+from mlx_ops.testing import check_map
 from mlx_ops.testing.self_check import main
 
 ROOT = Path(__file__).parents[1]
@@ -68,7 +70,8 @@ def test_the_docs_hold_the_committed_figures():
 
 def test_the_mish_example_learns(backend):
     example = runpy.run_path(str(ROOT / "examples/mish.py"))
-    example["check"]()
+    if backend != "reference":
+        check_map(example["mish"])
     losses = example["train"](60)
     assert losses[-1] < losses[0] / 4
 
@@ -78,3 +81,20 @@ def test_the_post_training_example_learns(backend):
     assert losses["DPO"][0] == pytest.approx(math.log(2), abs=1e-5)  # The two models start equal.
     assert losses["DPO"][-1] < losses["DPO"][0] / 2
     assert losses["Distillation"][-1] < 0.95 * losses["Distillation"][0]
+
+
+@pytest.mark.kernels
+def test_the_code_of_the_page_on_maps_runs(backend):
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/define-map.md").read_text("utf-8"), re.DOTALL
+    )
+    assert len(blocks) >= 3
+    exec("\n".join(blocks), {})
+
+
+def test_the_code_of_the_page_on_the_emulator_runs(emulator):
+    (block,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/emulator.md").read_text("utf-8"), re.DOTALL
+    )
+    exec(block, names := {})
+    assert names["total"].item() == 2016

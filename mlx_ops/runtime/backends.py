@@ -41,6 +41,7 @@ class Context:
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.choice = os.environ.get("MLX_OPS_BACKEND") or None
+        self.emulating = False  # whether Metal's kernels run in the emulator
         self.contexts: list[tuple[str | None, mx.Stream, Context]] = []
 
 
@@ -59,7 +60,7 @@ def _device_backend(device: mx.Device) -> str:
 def _check_choice(source: str, name: str) -> None:
     if name not in BACKENDS:
         raise ValueError(f"[{source}] backend must be one of {BACKENDS}, got {name!r}.")
-    if name not in ("reference", _gpu_backend()):
+    if name not in ("reference", _gpu_backend()) and not (name == "metal" and state.emulating):
         raise ValueError(f"[{source}] the {name} backend is not available on this machine.")
 
 
@@ -67,7 +68,7 @@ def _new_context(choice: str | None, stream: mx.Stream) -> Context:
     native = _device_backend(stream.device)
     if choice is not None:
         _check_choice("MLX_OPS_BACKEND", choice)
-        if choice not in ("reference", native):
+        if choice not in ("reference", native) and not (choice == "metal" and state.emulating):
             raise ValueError(f"[mlx_ops] the {choice} backend cannot run on {stream.device}.")
     return Context(choice or native, stream, choice is not None)
 

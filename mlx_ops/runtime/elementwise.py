@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime import launch
+from mlx_ops.runtime import launch, tuned
 from mlx_ops.runtime.backends import KERNEL_FLOATS, Context
 from mlx_ops.runtime.launch import TYPE_NAMES, Arrays, Program, Settings
 from mlx_ops.runtime.tuning import tuning_for
@@ -76,11 +76,13 @@ class MapKernel:
         self, context: Context, formula: Formula, dtype: mx.Dtype, **settings: float
     ) -> None:
         table, packed = tuning_for(context.backend), Settings(**settings)
-        packs = max(table.map_packs // len(formula.variables), 1)
-        self._context, self._threads = context, table.map_threads
+        default = table.map_threads, table.map_packs
+        threads, loads = tuned.family(context, "maps", dtype.size).get("any", default)
+        packs = max(loads // len(formula.variables), 1)
+        self._context, self._threads = context, threads
         self._settings = [packed.array] if settings else []
         self._dtypes = [dtype] * len(formula.results)
-        self._group_elements = table.map_threads * packs * 16 // dtype.size
+        self._group_elements = threads * packs * 16 // dtype.size
         self._key = (context.backend, formula, dtype, packed.fields, packs)
 
     def __call__(self, arrays: Arrays) -> Arrays:

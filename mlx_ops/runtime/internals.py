@@ -111,22 +111,31 @@ def depends_on(result: mx.array, source: mx.array) -> bool:
     return result is source or '"source" ->' in _graph(result, source=source)
 
 
-def may_be_differentiated(array: mx.array) -> bool:
-    """Whether `array` comes from an argument of a function whose gradient is being taken.
-
-    MLX makes tracers of all those arguments, whether or not their own gradients are wanted, and
-    `mx.compile` calls a function afresh on a tracer. The answer errs towards True.
-    """
+def _is_never_replayed(array: mx.array) -> bool:
+    """Whether `mx.compile` calls a function each time on `array`, as it does on a tracer."""
     calls: list[int] = []
     counted = mx.compile(lambda _: calls.append(1))
     counted(array), counted(array)
+    return len(calls) == 2
+
+
+def compile_is_enabled() -> bool:
+    return not _is_never_replayed(mx.array(0))
+
+
+def may_be_differentiated(array: mx.array) -> bool:
+    """Whether `array` comes from an argument of a function whose gradient is being taken.
+
+    MLX makes tracers of all those arguments, whether or not their own gradients are wanted.
+    The answer errs towards True.
+    """
     ops = re.findall(r'label ="(\w+)"', _graph(array))
     if not ops:
         try:
             mx.async_eval(array)  # It has no op to run, so this only asks whether it has data.
         except (ValueError, RuntimeError):
             return False  # It is an input of mx.compile, and no gradient has copied it.
-    return len(calls) == 2 and ops[-1:] != ["StopGradient"]
+    return _is_never_replayed(array) and ops[-1:] != ["StopGradient"]
 
 
 class Trace:

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime import launch, launch_config
+from mlx_ops.runtime import launch, launch_config, tuned
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import MAX_RANK, TYPE_NAMES, Arrays, Settings, Shape
 from mlx_ops.runtime.launch_config import LaunchConfig
 from mlx_ops.runtime.row_program import RowOp, Scoring, Signature, row_program, tag_program
-from mlx_ops.runtime.tuning import Tiers, for_two_arrays, tuning_for
+from mlx_ops.runtime.tuning import Tier, Tiers, for_two_arrays, tuning_for
 
 Axes = tuple[int, ...]
 
@@ -84,21 +84,34 @@ class RowKernel:
         self._dtypes = [output.dtype for output in outputs]
         self._entries, self._pack = _REDUCE if op.floats else _MAP, self._signature.pack
         self._table = tuning_for(context.backend, itemsize)
-        self._tiers = self._tiers_for(dtypes)
+        kind, self._tiers = self._kind_and_tiers(dtypes)
+        chosen = tuned.family(context, kind, itemsize)
+        self._tuned = {int(length): (Tier(**tier),) for length, tier in chosen.items()}
 
-    def _tiers_for(self, arrays: Mapping[str, mx.Dtype]) -> Tiers:
+    def _kind_and_tiers(self, arrays: Mapping[str, mx.Dtype]) -> tuple[str, Tiers]:
+        """The name under which ops like this one are tuned, and their tiers if they are not."""
         table, signature = self._table, self._signature
         if self._axes == STRIDED:
             if not signature.op.floats or "out" not in arrays:  # It has no use for a cache.
-                return table.strided[-1:]
-            return table.strided_backward if "y" in arrays else table.strided
+                return "strided reduce", table.strided[-1:]
+            if "y" in arrays:
+                return "strided backward", table.strided_backward
+            return "strided", table.strided
         if not signature.op.floats or "out" not in arrays:
-            tiers = table.reduce if signature.op.floats else table.map
-            return for_two_arrays(tiers) if "y" in arrays else tiers
+            kind, tiers = ("reduce", table.reduce) if signature.op.floats else ("map", table.map)
+            return (f"{kind} of two", for_two_arrays(tiers)) if "y" in arrays else (kind, tiers)
         if "y" not in arrays:
-            return table.forward
-        masked = signature.capped or signature.causal or self._masked
-        return table.masked_backward if masked else table.backward
+            return "forward", table.forward
+        if signature.capped or signature.causal or self._masked:
+            return "masked backward", table.masked_backward
+        return "backward", table.backward
+
+    def _tiers_for(self, columns: int) -> Tiers:
+        return (
+            self._tuned.get(tuned.length_class(columns), self._tiers)
+            if self._tuned
+            else self._tiers
+        )
 
     def suits(self, outer: int, length: int, inner: int) -> bool:
         """Whether rows along a middle axis should be `STRIDED`, rather than moved to the end."""
@@ -109,14 +122,18 @@ class RowKernel:
         if self._axes == STRIDED:
             rows_shape, columns, inner = shape[:-2] + shape[-1:], shape[-2], shape[-1]
             outer = size // (columns * inner)
-            config = launch_config.for_strided_rows(self._tiers, outer, columns, inner, self._pack)
+            config = launch_config.for_strided_rows(
+                self._tiers_for(columns), outer, columns, inner, self._pack
+            )
             size += (
                 config.height * config.tier.values * config.tier.tiles * inner
             )  # Tiles overhang.
         else:
             rows_shape = shape[:-row_axes]
             columns = shape[-1] if row_axes == 1 else math.prod(shape[-row_axes:])
-            tier = launch_config.choose_tier(self._table, self._tiers, size // columns, columns)
+            tier = launch_config.choose_tier(
+                self._table, self._tiers_for(columns), size // columns, columns
+            )
             config = launch_config.for_rows(tier, size // columns, columns, self._pack)
         if self._masked or not rows_shape or len(shape) > MAX_RANK:
             arrays, row_axes = self._adapted(arrays, columns)

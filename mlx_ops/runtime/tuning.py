@@ -114,26 +114,26 @@ METAL = Tuning(
     map_packs=4,
 )
 
-# Hopper's is measured on an H100, and `python -m bench.tune` repeats the sweep. A prefetch must
+# Hopper's is measured on an H100, and `python -m mlx_ops tune` repeats the sweep. A prefetch must
 # land just ahead of the newest threadgroup. Cooperative splits prefetch when they exchange their
 # partials, by which time that one is far on.
-_NEAR, _MIB = 3 << 19, 1 << 20
-_LANES = Tier(512, "lanes", 16, 128, prefetch=_NEAR)
+NEAR, _MIB = 3 << 19, 1 << 20
+_LANES = Tier(512, "lanes", 16, 128, prefetch=NEAR)
 _IN_REGISTERS = (
     _LANES,
-    Tier(1024, "lanes", 32, 128, prefetch=_NEAR),
-    Tier(8192, "threadgroup", 32, 256, prefetch=_NEAR),
-    Tier(32768, "threadgroup", 32, 1024, prefetch=_NEAR),
+    Tier(1024, "lanes", 32, 128, prefetch=NEAR),
+    Tier(8192, "threadgroup", 32, 256, prefetch=NEAR),
+    Tier(32768, "threadgroup", 32, 1024, prefetch=NEAR),
 )
 _CACHING = Tier(32768, "threadgroup", 16, 512, cached_tiles=3, register_tiles=1, resident=512)
 _COOPERATIVE = _CACHING._replace(limit=ANY, schedule="cooperative", splits=32)
 _BACKWARD = (
-    Tier(16384, "threadgroup", 16, 1024, prefetch=_NEAR),
+    Tier(16384, "threadgroup", 16, 1024, prefetch=NEAR),
     _CACHING,
     _COOPERATIVE._replace(prefetch=17 * _MIB),
 )
 _HALF_BACKWARD = (
-    _CACHING._replace(limit=65536, cached_tiles=7, prefetch=_NEAR),
+    _CACHING._replace(limit=65536, cached_tiles=7, prefetch=NEAR),
     _COOPERATIVE._replace(cached_tiles=7, prefetch=18 * _MIB),
 )
 
@@ -177,30 +177,32 @@ HOPPER_HALF = HOPPER._replace(
     strided=_strided(32),
     forward=(
         *_IN_REGISTERS,
-        Tier(81920, "threadgroup", 32, 1024, cached_tiles=3, prefetch=_NEAR),
+        Tier(81920, "threadgroup", 32, 1024, cached_tiles=3, prefetch=NEAR),
         Tier(
             ANY, "cooperative", 32, 256, splits=32, cached_tiles=4, resident=768, prefetch=13 * _MIB
         ),
     ),
     backward=(
         _LANES,
-        Tier(32768, "threadgroup", 32, 512, resident=512, prefetch=_NEAR),
+        Tier(32768, "threadgroup", 32, 512, resident=512, prefetch=NEAR),
         *_HALF_BACKWARD,
     ),
     masked_backward=(
         HOPPER.masked_backward[0],
-        Tier(12288, "threadgroup", 16, 512, prefetch=_NEAR),
+        Tier(12288, "threadgroup", 16, 512, prefetch=NEAR),
         *_HALF_BACKWARD,
     ),
 )
 
 
-def tuning_for(backend: str, itemsize: int = 4) -> Tuning:
-    """The table for a backend and an element size.
+def is_hopper(backend: str) -> bool:
+    """Whether the GPU has the 227 KiB of threadgroup memory that Hopper's tables need."""
+    return backend == "cuda" and cached(compute_capability) in (9, 10)
 
-    Hopper's needs 227 KiB of threadgroup memory, which compute capabilities 9 and 10 have.
-    """
-    if backend != "cuda" or cached(compute_capability) not in (9, 10):
+
+def tuning_for(backend: str, itemsize: int = 4) -> Tuning:
+    """The table for a backend and an element size."""
+    if not is_hopper(backend):
         return METAL
     return HOPPER_HALF if itemsize == 2 else HOPPER
 

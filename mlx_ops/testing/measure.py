@@ -51,6 +51,11 @@ def release() -> None:
     mx.synchronize()
 
 
+def gpu_memory() -> int:
+    key = "max_recommended_working_set_size" if mx.metal.is_available() else "total_memory"
+    return int(mx.device_info(mx.gpu)[key])
+
+
 def environment() -> dict[str, str]:
     """What a result depends on."""
     return {

@@ -1,6 +1,7 @@
 """Compiles in several processes at once, then times in one at a time."""
 
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from threading import BrokenBarrierError
@@ -8,10 +9,21 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from mlx_ops.testing.measure import release
+import mlx_ops
+from mlx_ops.testing.measure import gpu_memory, release
+
+_PROCESS_BYTES = 3 << 30  # of GPU memory
 
 Result = TypeVar("Result")
 Timer = Callable[[], Result]
+
+
+def default_jobs() -> int:
+    """CUDA takes seconds to compile each kernel, and keeps none, so there every core helps."""
+    if mlx_ops.backend() != "cuda":
+        return 1
+    room = gpu_memory() // _PROCESS_BYTES
+    return max(min(len(os.sched_getaffinity(0)), room, 16), 1)
 
 
 def _timed(timers: list[Timer[Result]]) -> Iterator[Result]:

@@ -1,7 +1,6 @@
 """Check every kernel against float64 on this machine, beside stock MLX. Exits 1 on a mismatch."""
 
 import argparse
-import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +13,6 @@ from mlx_ops.testing.cases import Check, checks
 from mlx_ops.testing.oracle import Floats, exact, relative_error
 
 _ROW = "{:<28}{:<18}{:<10}{:>9}{:>9}{:>11}{:>11}  {}"
-_PROCESS_BYTES = 3 << 30  # of GPU memory
 
 
 class _Verdict(NamedTuple):
@@ -50,21 +48,17 @@ def _prepare(text: str, rank: int, jobs: int) -> Iterator[parallel.Timer[_Verdic
             yield partial(_timed, number, check, errors)
 
 
-def _default_jobs() -> int:
-    """CUDA takes seconds to compile each kernel, and keeps none, so there every core helps."""
-    if mlx_ops.backend() != "cuda":
-        return 1
-    room = int(mx.device_info(mx.gpu)["total_memory"]) // _PROCESS_BYTES
-    return max(min(len(os.sched_getaffinity(0)), room, 16), 1)
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m mlx_ops", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "python -m mlx_ops",
+        description=__doc__,
+        epilog="python -m mlx_ops tune finds the fastest kernels for this device.",
+    )
     parser.add_argument(
         "-k", metavar="TEXT", default="", help="run only checks whose name has TEXT"
     )
     parser.add_argument(
-        "--jobs", type=int, default=_default_jobs(), help="processes that compile and check"
+        "--jobs", type=int, default=parallel.default_jobs(), help="processes that compile and check"
     )
     options = parser.parse_args(arguments)
     if options.jobs < 1:

@@ -64,16 +64,16 @@ def test_fast_tanh_overflows(run):
 RUN_FAULTS = {
     "missing barrier": (
         SUM.replace("threadgroup_barrier(mem_flags::mem_threadgroup);", ""),
-        "order of threads",
+        "missing barrier",
     ),
     "unwritten slot behind max": (
         "threadgroup float slots[2];\n" + EACH + "out[i] = fmax(x[i], slots[1]);",
         "uninitialised",
     ),
-    "unwritten output": (EACH + "if (i > 0) out[i] = x[i];", "uninitialised"),
+    "unwritten output": (EACH + "if (i > 0) out[i] = x[i];", "part of out is uninitialised"),
     "racing writes": (EACH + "out[i] = 0; out[0] = x[i];", "order of threads"),
-    "read overrun": (EACH + "out[i] = x[i + 1];", "heap-buffer-overflow"),
-    "write overrun": (EACH + "out[i + 1] = x[i];", "heap-buffer-overflow"),
+    "read overrun": (EACH + "out[i] = x[i + 1];", "out of bounds of x"),
+    "write overrun": (EACH + "out[i + 1] = x[i];", "out of bounds of out"),
     "threadgroup overrun": (
         SUM.replace("slots[i / 32]", "slots[i / 16]"),
         "out of bounds|overflow",

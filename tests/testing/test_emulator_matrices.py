@@ -64,5 +64,5 @@ def test_another_layout_gives_another_product(run):
 
 
 def test_a_product_by_only_some_lanes_is_caught(run):
-    with pytest.raises(KernelFault, match="only some lanes"):
+    with pytest.raises(KernelFault, match="divergent branches"):
         run(PRODUCT.replace("tile_matmad", "if (at.y < 4) tile_matmad"))

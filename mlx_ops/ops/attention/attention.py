@@ -10,6 +10,7 @@ from mlx_ops.ops.attention import arguments, builtin, reference
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.flash import Flash, units_for
 from mlx_ops.ops.checks import Mask
+from mlx_ops.runtime import tuned
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.internals import may_be_transformed
@@ -127,7 +128,14 @@ def run(context: Context, options: Options, arrays: Arrays) -> Arrays:
 
     flash = cached(Flash, context, options, units, dtypes, sizes, q.shape[1] // k.shape[1])
     transformed = may_be_transformed()
-    if transformed and (fused := builtin.with_backward(context.backend, options, arrays)):
+    choice = builtin.tuned_choice(context, options, arrays, transformed)
+    if choice == tuned.KERNEL:
+        return flash.run(arrays)[: 1 + options.logsumexp]
+    if choice == tuned.BUILTIN and context.backend == "metal":
+        fused = builtin.forward(context.backend, options, arrays)
+    else:
+        fused = builtin.with_backward(context.backend, options, arrays) if transformed else []
+    if fused:
         return fused
     # Behind MLX's forward pass, our backward pass must first run ours. That is worth it where
     # MLX's is much the faster, as on some Macs, and where a gradient is unlikely.

@@ -3,6 +3,8 @@
 import mlx.core as mx
 
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
+from mlx_ops.runtime import tuned
+from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import Arrays
 
 # MLX gives the backward pass to cuDNN only for lengths that are multiples of this.
@@ -10,6 +12,15 @@ _CUDNN_MULTIPLE = 128
 LEAST_PADDED_LENGTH = 1024  # below which padding wastes more than cuDNN gains
 LONGEST_OWN_WINDOW = 512  # up to which our kernels train faster than cuDNN
 FEW_QUERIES = 16
+
+
+def tuned_choice(context: Context, options: Options, arrays: Arrays, training: bool) -> str | None:
+    """Whose kernels tuning has found faster, if the call is a plain one with many queries."""
+    q, _, v, *more = arrays
+    if more or options.before < UNLIMITED or q.shape[2] < LEAST_PADDED_LENGTH:
+        return None
+    family = tuned.family(context, "attention training" if training else "attention", q.dtype)
+    return family.get(tuned.width_class(q.shape[3], v.shape[3]))
 
 
 def forward(backend: str, options: Options, arrays: Arrays) -> Arrays:

@@ -12,7 +12,7 @@ from mlx_ops.ops.attention.arguments import Named, Options
 from mlx_ops.ops.attention.reference import definition
 from mlx_ops.ops.scores import sum_to
 from mlx_ops.runtime import attention_tuning as tuning
-from mlx_ops.runtime import launch, matrix
+from mlx_ops.runtime import launch, matrix, tuned
 from mlx_ops.runtime.attention_tuning import Kernel
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
@@ -33,6 +33,13 @@ def _pieces(size: int, piece: int) -> int:
 
 def _settings(*values: tuple[str, float]) -> Settings:
     return Settings(**dict(values))
+
+
+def _tiling(
+    context: Context, units: MatrixUnits, kernel: Kernel, widths: tuple[int, int], itemsize: int
+) -> tuning.Tiling:
+    chosen = tuned.family(context, f"attention {kernel}", itemsize).get(tuned.width_class(*widths))
+    return tuning.Tiling(**chosen) if chosen else tuning.tiling_for(units, kernel, widths, itemsize)
 
 
 def units_for(
@@ -127,7 +134,7 @@ class Flash:
     def _tiling(self, kernel: Kernel) -> tuple[tuning.Tiling, int]:
         """A kernel's tiling, and the rows of its tile."""
         s = self._signature
-        tiling = cached(tuning.tiling_for, s.units, kernel, s.widths, s.dtype.size)
+        tiling = cached(_tiling, self._context, s.units, kernel, s.widths, s.dtype.size)
         return tiling, tiling.simdgroups * s.units.rows
 
     def _with_summaries(self, ids: mx.array, group: int, rows: int) -> Arrays:

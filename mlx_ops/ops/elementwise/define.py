@@ -1,23 +1,19 @@
-"""What a map is, and `define_map`, which makes one. Its loop is `kernels/elementwise/map.h`."""
+"""`define_map`, which makes a map from a user's expressions."""
 
+import keyword
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
-from mlx_ops.ops import checks as check
-from mlx_ops.runtime.autodiff import Pullback, differentiable
-from mlx_ops.runtime.backends import Context, StreamOrDevice
-from mlx_ops.runtime.cache import Plan, run
-from mlx_ops.runtime.elementwise import Formula, MapKernel
-from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.ops.elementwise.map import Map, MapOp, publish
 
-Unary = Callable[[mx.array], mx.array]
+MOST_INPUTS = 8  # whose gradient takes 29 of Metal's 31 buffers
 
-ZERO = "0.0f"  # the derivative of a step function, which needs no kernel
-UNCHANGED = "x"  # the integer form of a map that leaves integers as they are
+# The op, the kernel around the expressions, or MSL uses these.
+_RESERVED = {"stream", "args", "out", "cotangent", "half", "float", "int", "bool", "kernel"}
+_RESERVED |= {"vertex", "fragment", "device", "constant", "thread", "threadgroup"}
 
 # MSL has no double, so 0.5 is a float there. CUDA must be told.
 _UNSUFFIXED_FLOAT = re.compile(
@@ -25,118 +21,11 @@ _UNSUFFIXED_FLOAT = re.compile(
 )
 
 
-class MapOp(Protocol):
-    """An elementwise function of one array."""
-
-    __name__: str
-
-    def __call__(self, x: mx.array, *, stream: StreamOrDevice = None) -> mx.array: ...
-
-
-@dataclass(frozen=True, eq=False)
-class Map:
-    """An elementwise function of `x`, for every backend.
-
-    Attributes:
-        name: For errors and kernel names.
-        msl: Its MSL expression for floats.
-        derivative: That of its derivative.
-        reference: The function in plain MLX. It is given float32 or float64, or an integer
-            type if there is an `integer` form.
-        integer: Its MSL expression for integers, if they keep their type.
-        on_complex: The function for complex numbers, if it takes them.
-        settings: Values that the expressions know as `args.NAME`.
-    """
-
-    name: str
-    msl: str
-    derivative: str
-    reference: Unary
-    integer: str | None = None
-    on_complex: Unary | None = None
-    settings: Mapping[str, float] = field(default_factory=dict)
-
-    def apply(self, x: mx.array, stream: StreamOrDevice) -> mx.array:
-        if type(x) is not mx.array:
-            x = check.array(self.name, "the input", x)
-        result: mx.array = run(_plan, (self,), stream, x)
-        return result
-
-    def float_reference(self, arrays: Arrays) -> Arrays:
-        """The reference on a float array, rounded once."""
-        (x,) = arrays
-        result = self.reference(x if x.dtype == mx.float64 else x.astype(mx.float32))
-        if not isinstance(result, mx.array) or result.shape != x.shape:
-            got = f"shape {result.shape}" if isinstance(result, mx.array) else type(result).__name__
-            raise ValueError(
-                f"[{self.name}] reference must return an array of shape {x.shape}, got {got}."
-            )
-        return [result.astype(x.dtype)]
-
-    def integer_reference(self, arrays: Arrays) -> Arrays:
-        return [self.reference(arrays[0])]
-
-    def kernel(self, context: Context, dtype: mx.Dtype, expression: str) -> MapKernel:
-        return MapKernel(context, Formula(self.name, ("x",), (expression,)), dtype, **self.settings)
-
-    def pullbacks(self, context: Context, dtype: mx.Dtype) -> list[Pullback]:
-        if self.derivative == ZERO:
-            return []
-        gradient = f"cotangent * (\n{self.derivative}\n)"
-        formula = Formula(f"{self.name}_backward", ("x", "cotangent"), (gradient,))
-        backward = MapKernel(context, formula, dtype, **self.settings)
-        return [Pullback((0,), lambda arrays, g, _: backward(arrays + g))]
-
-
-def _plan(context: Context, rank: int, dtypes: tuple[mx.Dtype], entry: Map) -> Plan:
-    stream, dtype = context.stream, dtypes[0]
-
-    def plan(function: Function, only_kernels: bool) -> Plan:
-        return Plan(lambda x: function([x])[0], only_kernels)
-
-    if dtype == mx.complex64 and (on_complex := entry.on_complex) is not None:
-        return plan(lambda arrays: [on_complex(arrays[0])], False)
-    check.real_type(entry.name, "the input", dtype)
-
-    if mx.issubdtype(dtype, mx.floating):
-        if not context.has_kernels(dtype):
-            return plan(entry.float_reference, False)
-        forward, vjp = entry.kernel(context, dtype, entry.msl), entry.pullbacks(context, dtype)
-        return plan(differentiable(stream, forward, entry.float_reference, vjp), True)
-
-    if entry.integer is None:
-        floats = _plan(context, rank, (mx.float32,), entry)
-        return floats._replace(run=lambda x: floats.run(x.astype(mx.float32)))
-    if entry.integer == UNCHANGED:
-        # The result is a new handle, so that assigning to it leaves the input alone.
-        return Plan(mx.array, False)
-    if not context.has_kernels():
-        return plan(entry.integer_reference, False)
-    forward = entry.kernel(context, dtype, entry.integer)
-    return plan(differentiable(stream, forward, entry.integer_reference, []), True)
-
-
-def publish(entry: Map, doc: str) -> MapOp:
-    """The public function of a map."""
-
-    def op(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
-        return entry.apply(x, stream)
-
-    op.__name__ = op.__qualname__ = entry.name
-    op.__doc__ = (
-        f"{doc}\n\nArgs:\n    x: The input.\n    stream: The stream or device to run on.\n\n"
-        "Returns:\n    An array of the same shape."
-    )
-    return op
-
-
 def _expression(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"[define_map] {name} must be a string, got {type(value).__name__}.")
     if not value.strip():
-        raise ValueError(
-            f"[define_map] {name} must be an MSL expression in x, got an empty string."
-        )
+        raise ValueError(f"[define_map] {name} must be an MSL expression, got an empty string.")
     if not value.isascii() or re.search(r"[;{}#]", value) or value.count("(") != value.count(")"):
         raise ValueError(
             f"[define_map] {name} must be one ASCII expression with balanced parentheses, "
@@ -145,25 +34,65 @@ def _expression(name: str, value: object) -> str:
     return _UNSUFFIXED_FLOAT.sub(r"\1f", value.strip())
 
 
-def define_map(name: str, *, msl: str, derivative: str, reference: Unary) -> MapOp:
+def _identifier(what: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"[define_map] {what} must be a string, got {type(value).__name__}.")
+    if not (value.isascii() and value.isidentifier()):
+        raise ValueError(f"[define_map] {what} must be an ASCII identifier, got {value!r}.")
+    return value
+
+
+def _variables(what: str, values: Any) -> tuple[str, ...]:
+    if not isinstance(values, tuple | list):
+        raise TypeError(f"[define_map] {what} must be a tuple of names, got {values!r}.")
+    for value in values:
+        if _identifier(f"each of {what}", value) in _RESERVED or keyword.iskeyword(value):
+            raise ValueError(f"[define_map] {what} must not use the reserved name {value!r}.")
+    return tuple(values)
+
+
+def define_map(
+    name: str,
+    *,
+    msl: str,
+    derivative: str | Sequence[str],
+    reference: Callable[..., mx.array],
+    inputs: Sequence[str] = ("x",),
+    parameters: Sequence[str] = (),
+) -> MapOp:
     """Make a differentiable elementwise kernel for Metal and CUDA.
+
+    `mlx_ops.testing.check_map` checks that the three definitions agree.
 
     Args:
         name: An ASCII identifier, for errors and kernel names.
-        msl: The function as an MSL expression in the float `x`. It may call Metal's math
-            functions, and `erf`, `expm1`, `log1p` and `sigmoid`.
-        derivative: Its derivative, likewise.
-        reference: The function in MLX ops. It runs on the CPU, and gives JVPs and higher
-            derivatives everywhere.
+        msl: The function as an MSL expression in the inputs and parameters, which are floats. It
+            may call Metal's math functions, and `erf`, `expm1`, `log1p` and `sigmoid`.
+        derivative: Its derivative, likewise. With several inputs, a tuple with one for each.
+        reference: The function in MLX ops, of the inputs and then the parameters as keywords. It
+            runs on the CPU, and gives JVPs and higher derivatives everywhere.
+        inputs: The names of the arrays, which broadcast. There may be up to 8.
+        parameters: The names of numbers that the op takes as keywords. New values compile nothing.
 
     Returns:
-        `op(x, *, stream=None)`, which takes any real dtype, layout and transform.
+        `op(*inputs, **parameters, stream=None)`, which takes any real dtype, layout and transform.
     """
-    if not isinstance(name, str):
-        raise TypeError(f"[define_map] name must be a string, got {type(name).__name__}.")
-    if not (name.isascii() and name.isidentifier()):
-        raise ValueError(f"[define_map] name must be an ASCII identifier, got {name!r}.")
+    _identifier("name", name)
     if not callable(reference):
         raise TypeError(f"[define_map] reference must be callable, got {type(reference).__name__}.")
-    value, derivative = _expression("msl", msl), _expression("derivative", derivative)
-    return publish(Map(name, value, derivative, reference), f"`{msl.strip()}`, elementwise.")
+    inputs, parameters = _variables("inputs", inputs), _variables("parameters", parameters)
+    if not 1 <= len(inputs) <= MOST_INPUTS:
+        raise ValueError(
+            f"[define_map] there must be 1 to {MOST_INPUTS} inputs, got {len(inputs)}."
+        )
+    if len({*inputs, *parameters}) < len(inputs + parameters):
+        raise ValueError(f"[define_map] names must not repeat, got {inputs + parameters}.")
+    given = derivative if isinstance(derivative, tuple | list) else [derivative]
+    value, derivatives = _expression("msl", msl), tuple(_expression("derivative", d) for d in given)
+    if len(derivatives) != len(inputs):
+        raise ValueError(
+            f"[define_map] derivative must have one expression for each of {inputs}, "
+            f"got {len(derivatives)}."
+        )
+    entry = Map(name, value, derivatives, reference, inputs=inputs, parameters=parameters)
+    return publish(entry, f"`{msl.strip()}`, elementwise.")

@@ -10,12 +10,17 @@ import mlx.nn as nn
 
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.elementwise import activations
-from mlx_ops.ops.elementwise.define import UNCHANGED, ZERO, Map, MapOp, Unary, publish
+from mlx_ops.ops.elementwise.define import define_map
+from mlx_ops.ops.elementwise.map import UNCHANGED, ZERO, Map, MapOp, Unary, publish
 from mlx_ops.ops.scores import widen
-from mlx_ops.runtime.backends import StreamOrDevice
-from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.backends import StreamOrDevice, context_of
 
 _ROUNDED = ", computed in float32 and rounded once."
+
+
+def _with_builtin(entry: Map, doc: str) -> MapOp:
+    """Publish a map that `mlx.core` may have too, under the same name."""
+    return publish(replace(entry, builtin=getattr(mx, entry.name, None)), doc)
 
 
 def _elementary(name: str, msl: str, derivative: str, takes_complex: bool = True) -> MapOp:
@@ -24,14 +29,14 @@ def _elementary(name: str, msl: str, derivative: str, takes_complex: bool = True
     entry = Map(
         name, msl, derivative, lambda x: builtin(widen(x)), None, builtin if takes_complex else None
     )
-    return publish(entry, f"`mx.{name}`" + _ROUNDED)
+    return _with_builtin(entry, f"`mx.{name}`" + _ROUNDED)
 
 
 def _activation(
     name: str, formula: str, msl: str, derivative: str, on_complex: Unary | None = None
 ) -> MapOp:
     entry = Map(name, msl, derivative, getattr(activations, name), on_complex=on_complex)
-    return publish(entry, f"`{formula}`, with full relative accuracy for negative `x`.")
+    return _with_builtin(entry, f"`{formula}`, with full relative accuracy for negative `x`.")
 
 
 def _by_width(function: str) -> str:
@@ -45,7 +50,7 @@ def _expm1(x: mx.array) -> mx.array:
 
 
 exp = _elementary("exp", "exp(x)", "exp(x)")
-expm1 = publish(Map("expm1", "expm1(x)", "exp(x)", _expm1), "`mx.expm1`" + _ROUNDED)
+expm1 = _with_builtin(Map("expm1", "expm1(x)", "exp(x)", _expm1), "`mx.expm1`" + _ROUNDED)
 log = _elementary("log", "log(x)", "1.0f / x")
 log1p = _elementary("log1p", _by_width("log1p"), "1.0f / (1.0f + x)")
 sqrt = _elementary("sqrt", "sqrt(x)", "0.5f * rsqrt(x)")
@@ -107,19 +112,21 @@ def _half_away(x: mx.array) -> mx.array:
 _SIGN = "x > 0.0f ? 1.0f : x < 0.0f ? -1.0f : x == 0.0f ? 0.0f : x"
 _NEGATED = "Stored(Unsigned(0) - Unsigned(x))"
 _KEEPS = " Integers keep their type, and wrap as in MLX."
-abs = publish(
+abs = _with_builtin(
     Map("abs", "fabs(x)", _SIGN, mx.abs, f"x < 0 ? {_NEGATED} : x", mx.abs), "`|x|`." + _KEEPS
 )
-square = publish(
+square = _with_builtin(
     Map("square", "x * x", "2.0f * x", mx.square, "Unsigned(x) * Unsigned(x)", mx.square),
     "`x * x`." + _KEEPS,
 )
-sign = publish(
+sign = _with_builtin(
     Map("sign", _SIGN, ZERO, _sign, "x > 0 ? 1 : x == 0 ? 0 : -1", mx.sign),
     "-1, 0 or 1, and NaN for NaN. Integers keep their type.",
 )
-ceil = publish(Map("ceil", "ceil(x)", ZERO, mx.ceil, UNCHANGED), "The least integer not below `x`.")
-floor = publish(
+ceil = _with_builtin(
+    Map("ceil", "ceil(x)", ZERO, mx.ceil, UNCHANGED), "The least integer not below `x`."
+)
+floor = _with_builtin(
     Map("floor", "floor(x)", ZERO, mx.floor, UNCHANGED), "The greatest integer not above `x`."
 )
 round_half_away = publish(
@@ -127,7 +134,7 @@ round_half_away = publish(
     "The nearest integer, with halves rounded away from zero.",
 )
 
-_NEGATIVE = Map("negative", "-x", "-1.0f", mx.negative, _NEGATED, mx.negative)
+_NEGATIVE = Map("negative", "-x", "-1.0f", mx.negative, _NEGATED, mx.negative, builtin=mx.negative)
 _INVERT = Map("bitwise_invert", "", ZERO, mx.bitwise_invert, "~x")
 _NOT = replace(_INVERT, integer="!x")
 
@@ -136,7 +143,7 @@ def negative(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
     """`-x`. Integers keep their type, and wrap as in MLX."""
     if check.array("negative", "the input", x).dtype == mx.bool_:
         raise ValueError("[negative] the input must not be bool; use bitwise_invert.")
-    return _NEGATIVE.apply(x, stream)
+    return _NEGATIVE.apply(stream, x)
 
 
 def bitwise_invert(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
@@ -146,19 +153,16 @@ def bitwise_invert(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
         raise ValueError(
             f"[bitwise_invert] the input must be an integer or bool array, got {dtype}."
         )
-    return (_NOT if dtype == mx.bool_ else _INVERT).apply(x, stream)
+    return (_NOT if dtype == mx.bool_ else _INVERT).apply(stream, x)
 
 
-def _softcap(cap: float) -> Map:
-    call = "softcap(x, args.cap, args.inverse_cap)"
-    return Map(
-        "softcap",
-        f"{call}.value",
-        f"{call}.derivative",
-        lambda x: mx.tanh(widen(x) / cap) * cap,
-        on_complex=lambda x: mx.tanh(x / cap) * cap,
-        settings={"cap": cap, "inverse_cap": 1 / cap},
-    )
+_softcap = define_map(
+    "softcap",
+    parameters=("cap", "inverse_cap"),
+    msl="softcap(x, cap, inverse_cap).value",
+    derivative="softcap(x, cap, inverse_cap).derivative",
+    reference=lambda x, cap, inverse_cap: mx.tanh(widen(x) / cap) * cap,
+)
 
 
 def softcap(x: mx.array, cap: float, *, stream: StreamOrDevice = None) -> mx.array:
@@ -172,5 +176,8 @@ def softcap(x: mx.array, cap: float, *, stream: StreamOrDevice = None) -> mx.arr
     Returns:
         An array of the same shape.
     """
-    entry: Map = cached(_softcap, check.cap("softcap", "cap", cap))
-    return entry.apply(x, stream)
+    cap = check.cap("softcap", "cap", cap)
+    if (x := check.array("softcap", "the input", x)).dtype != mx.complex64:
+        return _softcap(x, cap=cap, inverse_cap=1 / cap, stream=stream)
+    with mx.stream(context_of(stream).stream):
+        return mx.tanh(x / cap) * cap

@@ -4,11 +4,11 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.elementwise.define import UNCHANGED, ZERO, Map
+from mlx_ops.ops.elementwise.map import UNCHANGED, ZERO, Map
 from mlx_ops.runtime.backends import StreamOrDevice
 from mlx_ops.runtime.cache import cached
 
-_WHOLE = Map("round", "rint(x)", ZERO, mx.round, UNCHANGED, mx.round)
+_WHOLE = Map("round", "rint(x)", ZERO, mx.round, UNCHANGED, mx.round, builtin=mx.round)
 
 
 def _round_floats(x: mx.array, decimals: int) -> mx.array:
@@ -72,6 +72,6 @@ def round(a: mx.array, /, decimals: int = 0, stream: StreamOrDevice = None) -> m
     a, decimals = check.array("round", "the input", a), check.integer("round", "decimals", decimals)
     integers = not mx.issubdtype(a.dtype, mx.inexact)
     if decimals == 0 or (integers and decimals > 0):
-        return _WHOLE.apply(a, stream)
+        return _WHOLE.apply(stream, a)
     entry: Map = cached(_to_decimals, decimals, integers)
-    return entry.apply(a, stream)
+    return entry.apply(stream, a)

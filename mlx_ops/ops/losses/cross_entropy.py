@@ -9,6 +9,7 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.losses import rows
 from mlx_ops.ops.losses.likelihood import Likelihood
 from mlx_ops.ops.losses.objective import Tile, definition, whole_sums
+from mlx_ops.runtime import tuned
 from mlx_ops.runtime.autodiff import Pullback, differentiable, pull_back
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
@@ -80,7 +81,9 @@ def cross_entropy(
         logits = rows.classes_last(logits, axis)
         first = group.rank() * logits.shape[-1] if group else 0
         floats = [logits.dtype, targets.dtype] if objective.soft else [logits.dtype]
-        if context.has_kernels(*floats) and logits.size:
+        if group is None and _goes_to_mlx(context, objective, logits):
+            loss = _builtin(objective, logits, targets)
+        elif context.has_kernels(*floats) and logits.size:
             loss = cached(_with_kernels, context, objective, group, first)([logits, targets])[0]
         else:
             loss = definition(objective, Tile([logits], [targets], first), group)[0]
@@ -98,6 +101,19 @@ def checked_objective(
         raise ValueError(f"[{op}] z_loss must be finite and not negative, got {z_loss}.")
     ignore = rows.checked_ignore_index(op, ignore_index)
     return Likelihood(rows.check_classes(op, classes), scoring, ignore, smoothing, z_loss)
+
+
+def _goes_to_mlx(context: Context, objective: Likelihood, logits: mx.array) -> bool:
+    """Whether tuning has found MLX's fused loss, which has no options, to be faster here."""
+    chosen = tuned.family(context, "cross_entropy", logits.dtype)
+    plain = bool(chosen) and objective == Likelihood(objective.classes, Scoring())
+    return plain and logits.size > 0 and chosen.get(tuned.row_class(logits)) == tuned.BUILTIN
+
+
+def _builtin(objective: Likelihood, logits: mx.array, targets: mx.array) -> mx.array:
+    """`mx.fast.cross_entropy`, with NaN for a target that is no class."""
+    labels = mx.clip(targets.astype(mx.int64), 0, objective.classes - 1).astype(mx.int32)
+    return mx.fast.cross_entropy(logits, labels).astype(mx.float32) * objective.poison(targets)
 
 
 def _with_kernels(

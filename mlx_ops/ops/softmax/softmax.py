@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -10,9 +11,11 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
 from mlx_ops.ops.scores import finite, largest, max_and_sum, scores, sum_to, visible, widen
 from mlx_ops.ops.softmax.axes import as_strided_rows, moved_to_the_end
+from mlx_ops.runtime import tuned
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import Plan, run
+from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.row_program import RowOp, Scoring
 from mlx_ops.runtime.rows import LAST, STRIDED, Axes, Output, RowKernel
@@ -246,9 +249,27 @@ class _Normalization(NamedTuple):
         return found
 
     def with_rules(self, context: Context) -> Function:
-        forward, pullbacks = self.forward(context), self.pullbacks(context)
+        forward: Function = self.forward(context)
+        plain = (self.scoring, self.axes, self.inputs) == (Scoring(), LAST, {"x": self.dtype})
+        if plain and self.op == "softmax":
+            builtin = partial(mx.softmax, axis=-1, precise=True)
+            forward = tuned.or_builtin(
+                context, self.op, self.dtype, forward, builtin, tuned.row_class
+            )
         saved = int(self.op == "logsumexp")
-        return differentiable(context.stream, forward, self.reference, pullbacks, saved=saved)
+        function = differentiable(
+            context.stream, forward, self.reference, self.pullbacks(context), saved=saved
+        )
+        if not plain or self.op != "logsumexp":
+            return function
+        # MLX's kernel saves nothing for our VJP, so it serves only where none can follow.
+        builtin = partial(mx.logsumexp, axis=-1)
+        either = tuned.or_builtin(context, self.op, self.dtype, function, builtin, tuned.row_class)
+        return (
+            function
+            if either is function
+            else lambda x: (function if may_be_transformed() else either)(x)
+        )
 
     def along_any_axes(self, context: Context, rank: int) -> Function:
         """The kernels, which take rows along the last axes or the last but one, for `axes`."""

@@ -5,6 +5,7 @@ says nothing about speed.
 """
 
 from mlx_ops.testing.emulator.compiler import CompileError
+from mlx_ops.testing.emulator.context import emulate_metal
 from mlx_ops.testing.emulator.device import Emulator, KernelFault
 
-__all__ = ["CompileError", "Emulator", "KernelFault"]
+__all__ = ["CompileError", "Emulator", "KernelFault", "emulate_metal"]

@@ -3,10 +3,13 @@
 import hashlib
 import os
 import re
+import shutil
 import subprocess
+import sys
 from collections.abc import Callable
 from importlib import metadata
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 import mlx.core as mx
@@ -17,6 +20,7 @@ MOST_BUFFERS = 31
 _SANITIZE = "-fsanitize=address,undefined"
 _LANGUAGE = [
     *("-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-march=native", "-fPIC", "-O0"),
+    "-fno-omit-frame-pointer",
     *(
         "-Xclang",
         "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,+__cl_clang_variadic_functions",
@@ -35,19 +39,22 @@ _FORBIDDEN = {
     "an implicit conversion to bfloat": (
         r"ImplicitCastExpr .*'__bf16' <(?:FloatingCast|IntegralToFloating)>$"
     ),
-    "a lambda": r"LambdaExpr",
     "long long": r"'(?:[^' ]+ )*long long",
-    "a derived class": r"-(?:public|private|protected) '",
 }
+# What MSL 3.1, on the oldest macOS that MLX runs on, lacks besides.
+_NOT_PORTABLE = {"a lambda": r"LambdaExpr", "a derived class": r"-(?:public|private|protected) '"}
+
+# Attributes that are other names for a member of EmulatorThread.
+_ALIASES = {"grid_size": "threads_per_grid", "thread_execution_width": "threads_per_simdgroup"}
 
 _SIGNATURE = re.compile(r"\[\[kernel\]\] void (\w+)\((.*?\]\])\) \{", re.DOTALL)
 _PARAMETER = re.compile(r"\s*(.+?) (\w+) \[\[(\w+)(?:\(\d+\))?\]\]")
 _INSTANTIATION = re.compile(r"template \[\[host_name.*\]\] decltype\((.*?)\) .*;")
-_THREADGROUP_ARRAY = re.compile(r"\bthreadgroup (\w+) (\w+)(\[.*\]);")
+_THREADGROUP_ARRAY = re.compile(r"\bthreadgroup +([\w:]+(?:<[^;*&]*>)?) +(\w+) *((?:\[[^;]*\])?);")
 
 
 class CompileError(Exception):
-    """The source is not valid MSL 3.1."""
+    """The source is not valid MSL, or it uses a feature that the emulator lacks."""
 
 
 def _run(*command: str | Path, source: str | None = None) -> str:
@@ -57,7 +64,7 @@ def _run(*command: str | Path, source: str | None = None) -> str:
     return done.stdout
 
 
-def _for_host(source: str) -> str:
+def _for_host(source: str, portable: bool) -> str:
     """`source` with threadgroup arrays bound to the runner's memory, and an entry point."""
     name, parameters = _SIGNATURE.findall(source)[0]
     if instantiation := _INSTANTIATION.search(source):
@@ -65,7 +72,7 @@ def _for_host(source: str) -> str:
     arguments, buffers = [], 0
     for kind, _, attribute in _PARAMETER.findall(parameters.replace("]],", "]]")):
         if attribute != "buffer":
-            arguments.append(f"emulator_attribute(self->{attribute})")
+            arguments.append(f"emulator_attribute(self->{_ALIASES.get(attribute, attribute)})")
             continue
         arguments.append(f"{'*' * kind.endswith('&')}({kind[:-1]}*)buffers[{buffers}]")
         buffers += 1
@@ -76,18 +83,33 @@ def _for_host(source: str) -> str:
         r"*(threadgroup \1 (*)\3)emulator_threadgroup_memory(__COUNTER__, sizeof(\1\3));",
         source,
     )
+    strict = '#pragma clang diagnostic error "-Wc++14-compat"\n' if portable else ""
     return (
-        '#pragma clang diagnostic error "-Wc++14-compat"\n'
-        f'{source}\nextern "C" void emulator_entry('
+        f'{strict}{source}\nextern "C" void emulator_entry('
         "device size_t* buffers, device EmulatorThread* self) {\n"
+        "emulator_enter(size_t(__builtin_frame_address(0)));\n"
         f"{name}({', '.join(arguments)});\n}}\n"
     )
+
+
+def _check_tools() -> None:
+    if sys.platform != "linux":
+        raise RuntimeError("[emulate_metal] the emulator runs only on Linux.")
+    if find_spec("ziglang") is None:
+        raise RuntimeError('[emulate_metal] clang is missing: pip install "mlx_ops[emulator]".')
+    if not (shutil.which("c++") and shutil.which("ld")):
+        raise RuntimeError(
+            "[emulate_metal] a C++ compiler is missing. Install GCC with its sanitizers: "
+            "apt install g++, or dnf install gcc-c++ libasan libubsan."
+        )
 
 
 class Compiler:
     """Builds the runner, and kernels as shared libraries, in a folder that processes may share."""
 
-    def __init__(self, cache: str | Path, library: Path | None = None) -> None:
+    def __init__(self, cache: str | Path, library: Path | None, portable: bool) -> None:
+        _check_tools()
+        self._portable = portable
         self._clang = [str(files("ziglang") / "zig"), "clang", *_LANGUAGE]
         tools = [*sorted((HERE / "include").iterdir()), HERE / "runner.cpp", Path(__file__)]
         if library is not None:
@@ -97,7 +119,7 @@ class Compiler:
         for path in tools:
             version.update(f"{path.stat().st_mtime_ns}".encode())
         self._folder = Path(cache, version.hexdigest()[:12])
-        self._folder.mkdir(exist_ok=True)
+        self._folder.mkdir(parents=True, exist_ok=True)
         self.runner = self._once("runner", self._build_runner)
         self._preamble = self._once("preamble.pch", self._build_preamble)
 
@@ -131,13 +153,13 @@ class Compiler:
 
     def library(self, source: str) -> Path:
         """The path of `source` compiled, with the symbol `emulator_entry`."""
-        name = hashlib.sha256(source.encode()).hexdigest()[:20]
+        name = hashlib.sha256(f"{self._portable}{source}".encode()).hexdigest()[:20]
         return self._once(f"{name}.so", lambda path: self._build_kernel(source, path))
 
     def _build_kernel(self, source: str, path: Path) -> None:
-        if not source.isascii():
+        if self._portable and not source.isascii():
             raise CompileError("the source is not ASCII")
-        source = _for_host(source)
+        source = _for_host(source, self._portable)
         clang = (
             *self._clang,
             "-Xclang",
@@ -149,7 +171,7 @@ class Compiler:
             "-",
         )
         tree = _run(*clang, "-fsyntax-only", "-Xclang", "-ast-dump", source=source)
-        for fault, pattern in _FORBIDDEN.items():
+        for fault, pattern in (_FORBIDDEN | (_NOT_PORTABLE if self._portable else {})).items():
             if found := re.search(pattern, tree, re.MULTILINE):
                 raise CompileError(f"{fault}: {found[0]}")
         _run(*clang, "-c", "-o", f"{path}.o", source=source)

@@ -5,6 +5,8 @@ import os
 import struct
 import subprocess
 import tempfile
+import threading
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.testing.emulator.compiler import Compiler
+from mlx_ops.testing.emulator.compiler import CompileError, Compiler
 
 Arrays = list[mx.array]
 
@@ -39,11 +41,37 @@ def _numbers(*values: int) -> bytes:
     return struct.pack(f"{len(values)}Q", *values)
 
 
-def _buffer(data: bytes, skew: int = 0, origin: int = 0) -> bytes:
-    return _numbers(False, len(data), skew, origin) + data
+def _text(data: bytes) -> bytes:
+    return _numbers(len(data)) + data
 
 
-def _buffers(array: mx.array, contiguous: bool, wanted: Sequence[bool]) -> list[bytes]:
+def _buffer(name: str, data: bytes, skew: int = 0, origin: int = 0) -> bytes:
+    return _text(name.encode()) + _numbers(False, len(data), skew, origin) + data
+
+
+def _output(name: str, shape: Sequence[int], dtype: mx.Dtype, init_value: float | None) -> bytes:
+    initial = (
+        b"" if init_value is None else bytes(mx.array([init_value]).astype(dtype).view(mx.uint8))
+    )
+    return (
+        _text(name.encode()) + _numbers(True, math.prod(shape) * dtype.size, 0, 0) + _text(initial)
+    )
+
+
+def _without_derivative(inputs: Arrays, outputs: Arrays) -> Arrays:
+    """`outputs`, which raise as those of a real kernel do if a gradient reaches them."""
+
+    def refuse(*_: Any) -> None:
+        raise ValueError(
+            "[emulate_metal] a kernel has no VJP. Give it one with mx.custom_function."
+        )
+
+    function: Any = mx.custom_function(lambda _: outputs)
+    function.vjp(refuse)
+    return list(function(inputs))
+
+
+def _buffers(name: str, array: mx.array, contiguous: bool, wanted: Sequence[bool]) -> list[bytes]:
     """An input as the kernel sees it, strides and misalignment included, then its layout."""
     view = np.array(array.view(_UNSIGNED[array.itemsize]), copy=False)
     if contiguous and not view.flags.c_contiguous:
@@ -54,12 +82,14 @@ def _buffers(array: mx.array, contiguous: bool, wanted: Sequence[bool]) -> list[
         lowest, [sum(map(abs, reach)) // view.itemsize + 1], [view.itemsize]
     )
     found = [
-        _buffer(span.tobytes(), (span.ctypes.data - _FRESH) % 16, -sum(r for r in reach if r < 0))
+        _buffer(
+            name, span.tobytes(), (span.ctypes.data - _FRESH) % 16, -sum(r for r in reach if r < 0)
+        )
     ]
     strides = np.array(view.strides, np.int64) // view.itemsize
     layout: list[Any] = [np.array(view.shape, np.int32), strides, np.array(view.ndim, np.int32)]
     return found + [
-        _buffer(part.tobytes())
+        _buffer(f"the layout of {name}", part.tobytes())
         for part, used in zip(layout, wanted, strict=True)
         if used and view.ndim
     ]
@@ -72,10 +102,15 @@ class Emulator:
         cache: A folder for compiled kernels.
         library: A header to put before every kernel. Like MLX's preamble, it may use what Metal
             allows only in its own headers, such as derived classes.
+        portable: Whether to refuse what some Apple GPUs or CUDA would: over 256 threads, more than
+            MSL 3.1, and SIMD-group functions that not all lanes reach.
     """
 
-    def __init__(self, cache: str | Path, library: Path | None = None) -> None:
-        self._compiler = Compiler(cache, library)
+    def __init__(
+        self, cache: str | Path, library: Path | None = None, portable: bool = True
+    ) -> None:
+        self._compiler, self._portable = Compiler(cache, library, portable), portable
+        self._lock = threading.Lock()
         self._process: Any = None
         self._errors: Any = None
         self._sources: dict[Any, tuple[str, Any]] = {}
@@ -86,9 +121,20 @@ class Emulator:
             self._errors.close()
             self._process = None
 
-    def metal_kernel(self, **definition: Any) -> Callable[..., Arrays]:
-        kernel: Any = _metal_kernel(**definition)
-        contiguous = definition.get("ensure_row_contiguous", True)
+    def metal_kernel(
+        self,
+        name: str,
+        input_names: Sequence[str],
+        output_names: Sequence[str],
+        source: str,
+        header: str = "",
+        ensure_row_contiguous: bool = True,
+        *more: Any,
+        **options: Any,
+    ) -> Callable[..., Arrays]:
+        """Takes the arguments of `mx.fast.metal_kernel`."""
+        contiguous, names = ensure_row_contiguous, (list(input_names), list(output_names))
+        kernel: Any = _metal_kernel(name, *names, source, header, contiguous, *more, **options)
 
         def call(
             *,
@@ -98,6 +144,7 @@ class Emulator:
             stream: Any = None,
             **launch: Any,
         ) -> Arrays:
+            inputs = [a if isinstance(a, mx.array) else mx.array(a) for a in inputs]
             outputs = list(zip(output_shapes, output_dtypes, strict=True))
             try:
                 mx.eval(inputs)
@@ -118,18 +165,31 @@ class Emulator:
                     output_dtypes=output_dtypes,
                     **launch,
                 )
-            source, layouts = self._sources[key]
+            generated, layouts = self._sources[key]
             buffers = [
-                b
-                for pair in zip(inputs, layouts, strict=True)
-                for b in _buffers(pair[0], contiguous, pair[1])
+                buffer
+                for each, array, layout in zip(input_names, inputs, layouts, strict=True)
+                for buffer in _buffers(each, array, contiguous, layout)
             ]
-            return self._launch(source, buffers, outputs, launch["grid"], launch["threadgroup"])
+            named = zip(output_names, outputs, strict=True)
+            buffers += [_output(each, *output, launch.get("init_value")) for each, output in named]
+            try:
+                with self._lock:
+                    results = self._launch(
+                        name, generated, buffers, outputs, launch["grid"], launch["threadgroup"]
+                    )
+            except CompileError as error:
+                what = "is not valid MSL, or uses a feature that the emulator lacks"
+                raise CompileError(f"[emulate_metal] {name} {what}:\n{error}") from None
+            except KernelFault as error:
+                raise KernelFault(f"[emulate_metal] in {name}, {error}") from None
+            return _without_derivative(inputs, results)
 
         return call
 
     def _launch(
         self,
+        name: str,
         source: str,
         buffers: list[bytes],
         outputs: Sequence[tuple[Sequence[int], mx.Dtype]],
@@ -146,18 +206,12 @@ class Emulator:
                 stderr=self._errors,
                 env={
                     **os.environ,
-                    "ASAN_OPTIONS": "detect_leaks=0:symbolize=0:quarantine_size_mb=16",
+                    "ASAN_OPTIONS": "detect_leaks=0:symbolize=0:quarantine_size_mb=16:redzone=512",
                 },
             )
-        sizes = [math.prod(shape) * dtype.size for shape, dtype in outputs]
-        request = [
-            _numbers(len(library)),
-            library,
-            _numbers(*grid, *threadgroup, len(buffers) + len(sizes)),
-        ]
-        self._process.stdin.writelines(
-            request + buffers + [_numbers(True, size, 0, 0) for size in sizes]
-        )
+        sizes = [math.prod(shape) * dtype.size for shape, dtype in outputs] + [1]
+        request = [_text(library), _numbers(self._portable, *grid, *threadgroup, len(buffers))]
+        self._process.stdin.writelines(request + buffers)
         self._process.stdin.flush()
         results = [self._process.stdout.read(size) for size in sizes]
         if list(map(len, results)) != sizes:
@@ -166,6 +220,12 @@ class Emulator:
             report = self._errors.read().decode()
             self.close()
             raise KernelFault(report)
+        if results.pop() != b"\0":
+            warnings.warn(
+                f"[emulate_metal] in {name}, a barrier is missing. The result is right only while "
+                "no simdgroup gets a SIMD-group function ahead of another, and was made so.",
+                stacklevel=3,
+            )
         return [
             mx.array(np.frombuffer(data, f"u{dtype.size}").reshape(shape)).view(dtype)
             for data, (shape, dtype) in zip(results, outputs, strict=True)

@@ -2,7 +2,8 @@
 //
 // Each launch runs twice: threads and threadgroups in ascending order over memory poisoned
 // with NaN, then in descending order over a huge finite value, since max drops NaN. Results
-// that differ mean a race, a read of something unwritten, or an output left unwritten.
+// that differ mean a race, a read of something unwritten, or an output left unwritten, and
+// more runs tell which. A kernel with atomics may depend on the order, so it keeps the first.
 
 #include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
@@ -24,12 +25,13 @@
 
 namespace {
 
-constexpr int SIMD = 32, MOST_THREADS = 256;
+constexpr int SIMD = 32, MOST_THREADS = 1024, MOST_PORTABLE_THREADS = 256, SHARED_BYTES = 32;
 constexpr size_t STACK_BYTES = 256 << 10, MOST_THREADGROUP_BYTES = 32 << 10;
 
 struct Thread {  // EmulatorThread in preamble.h
   uint32_t in_grid[3], in_group[3], group[3], grid_size[3], group_size[3], groups[3];
   uint32_t index, lane, simdgroup;
+  uint32_t whole_group_size[3], simdgroups, lanes;
 };
 
 enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
@@ -37,8 +39,8 @@ enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 struct Fiber {
   Thread thread;
   State state;
-  uint32_t offered, received;
-  int source;
+  char offered[SHARED_BYTES];
+  uintptr_t entry_frame, call_site;
   unsigned products;  // how many matrix products it has made in this threadgroup
   void* context[5];
 };
@@ -49,6 +51,14 @@ std::map<int, std::vector<char>> threadgroup_memory;
 Fiber fibers[MOST_THREADS], *running;
 void* scheduler[5];
 char poison;
+bool portable, used_atomics;
+bool in_step;  // whether simdgroups take turns at each SIMD-group function, not only at barriers
+
+// What the lanes of a simdgroup offered last. See include/metal_simdgroup.
+struct Shared {
+  char values[SIMD + 1][SHARED_BYTES];
+  uint32_t active;
+} shared[MOST_THREADS / SIMD];
 
 [[noreturn]] void fail(const char* why) {
   fprintf(stderr, "%s\n", why);
@@ -84,41 +94,56 @@ void fiber_main() {
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
-// Runs one simdgroup until each of its lanes is at a barrier or done.
-void run_simdgroup(Fiber* lanes, int count, bool descending) {
-  for (bool shuffled = true; shuffled;) {
-    for (int i = 0; i < count; ++i) {
-      running = &lanes[descending ? count - 1 - i : i];
-      if (running->state == READY) switch_to(scheduler, running->context);
+// Runs the lanes of a simdgroup until they wait, and says whether that is in a SIMD-group function.
+bool advance(Fiber* lanes, int count, bool descending) {
+  for (int i = 0; i < count; ++i) {
+    running = &lanes[descending ? count - 1 - i : i];
+    if (running->state == READY) switch_to(scheduler, running->context);
+  }
+  auto& [values, active] = shared[lanes->thread.simdgroup];
+  active = 0;
+  memset(values, poison, sizeof values);
+  for (int i = 0; i < count; ++i) {
+    if (lanes[i].state != AT_SHUFFLE) continue;
+    active |= 1u << i;
+    if (lanes[i].call_site != lanes[__builtin_ctz(active)].call_site) {
+      fail("the emulator lacks SIMD-group functions in divergent branches: lanes reached different ones");
     }
-    const int waiting = std::count_if(lanes, lanes + count, [](Fiber& f) { return f.state == AT_SHUFFLE; });
-    shuffled = waiting > 0;
-    if (shuffled && waiting < count) fail("only some lanes of a simdgroup reached a shuffle");
-    for (int i = 0; shuffled && i < count; ++i) {
-      if (lanes[i].source >= count) fail("a shuffle read a lane that does not exist");
-      lanes[i].received = lanes[lanes[i].source].offered;
-      lanes[i].state = READY;
+    memcpy(values[i], lanes[i].offered, SHARED_BYTES);
+    lanes[i].state = READY;
+  }
+  if (portable && active != 0 && active != ~0u) fail("only some lanes of a simdgroup reached a shuffle");
+  return active != 0;
+}
+
+// Runs every thread until it is at a barrier or done.
+void run_to_barrier(int count, int simdgroups, bool descending) {
+  for (bool more = true; more;) {
+    more = false;
+    for (int i = 0; i < simdgroups; ++i) {
+      const int first = (descending ? simdgroups - 1 - i : i) * SIMD;
+      while (advance(fibers + first, std::min(SIMD, count - first), descending)) {
+        if ((more |= in_step)) break;
+      }
     }
   }
 }
 
-void run_threadgroup(Thread shared, const uint32_t* whole, bool descending) {
-  const uint32_t* size = shared.group_size;
+void run_threadgroup(Thread common, const uint32_t* whole, bool descending) {
+  const uint32_t* size = common.group_size;
   const int count = size[0] * size[1] * size[2], simdgroups = (count + SIMD - 1) / SIMD;
   for (int i = 0; i < count; ++i) {
-    Thread& t = fibers[i].thread = shared;
+    Thread& t = fibers[i].thread = common;
     t.in_group[0] = i % size[0], t.in_group[1] = i / size[0] % size[1], t.in_group[2] = i / size[0] / size[1];
     for (int d = 0; d < 3; ++d) t.in_grid[d] = t.group[d] * whole[d] + t.in_group[d];
     fibers[i].products = 0;
-    t.index = i, t.lane = i % SIMD, t.simdgroup = i / SIMD;
+    t.index = i, t.lane = i % SIMD, t.simdgroup = i / SIMD, t.simdgroups = simdgroups, t.lanes = SIMD;
+    std::copy_n(whole, 3, t.whole_group_size);
   }
   for (auto& [id, memory] : threadgroup_memory) std::fill(memory.begin(), memory.end(), poison);
   for (int done = 0; done < count;) {
     for (int i = 0; i < count; ++i) fibers[i].state = READY;
-    for (int i = 0; i < simdgroups; ++i) {
-      const int first = (descending ? simdgroups - 1 - i : i) * SIMD;
-      run_simdgroup(fibers + first, std::min(SIMD, count - first), descending);
-    }
+    run_to_barrier(count, simdgroups, descending);
     done = std::count_if(fibers, fibers + count, [](Fiber& f) { return f.state == DONE; });
     if (done > 0 && done < count) fail("only some threads of a threadgroup reached a barrier");
   }
@@ -149,53 +174,87 @@ uint64_t number() {
   return value;
 }
 
+std::string text() {
+  std::string value(number(), 0);
+  receive(value.data(), value.size());
+  return value;
+}
+
 struct Buffer {
+  std::string name;
   char *allocation, *data;
   size_t bytes;
   bool output;
-  std::string first_result;
+  std::string initial;  // one element of an output that has an init_value
 };
 
+std::vector<Buffer> buffers;
+
+// Runs the grid over memory that holds these bytes, and returns the outputs.
+std::vector<std::string> run(const uint32_t* grid, const uint32_t* group, bool descending, char in_scratch, char in_outputs) {
+  poison = in_scratch;
+  for (Buffer& b : buffers) {
+    for (size_t i = 0; b.output && i < b.bytes; ++i) b.data[i] = b.initial.empty() ? in_outputs : b.initial[i % b.initial.size()];
+  }
+  run_grid(grid, group, descending);
+  std::vector<std::string> outputs;
+  for (Buffer& b : buffers) outputs.emplace_back(b.data, b.output ? b.bytes : 0);
+  return outputs;
+}
+
+// Hardware seldom lets a simdgroup get far ahead, so working kernels may have a race that needs that.
+// Such a kernel runs again `in_step`, and device.py warns of it.
+std::vector<std::string> checked_run(const uint32_t* grid, const uint32_t* group) {
+  const char nan = char(0xff), huge = 0x7b;
+  used_atomics = false;
+  const auto first = run(grid, group, false, nan, nan);
+  if (first == run(grid, group, !used_atomics, huge, huge)) return first;
+  if (first != run(grid, group, false, huge, nan)) {
+    fail("the result depends on uninitialised threadgroup memory, as after a missing barrier, or on an inactive lane");
+  }
+  const auto other = run(grid, group, false, nan, huge);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (first[i] != other[i]) fail(("part of " + buffers[i].name + " is uninitialised: write all of it, or pass init_value").c_str());
+  }
+  if (!portable && !in_step) {
+    in_step = true;
+    return checked_run(grid, group);
+  }
+  fail("the result depends on the order of threads: a barrier is missing, or two threads write one element");
+}
+
 void serve() {
-  std::string library(number(), 0);
-  receive(library.data(), library.size());
+  const std::string library = text();
   void* handle = dlopen(library.c_str(), RTLD_NOW);
-  if (!handle) fail(dlerror());
+  if (!handle) fail((std::string("the emulator lacks a function: ") + dlerror()).c_str());
   entry = reinterpret_cast<decltype(entry)>(dlsym(handle, "emulator_entry"));
+  portable = number();
   uint32_t grid[3], group[3];
   for (uint32_t& size : grid) size = number();
   for (uint32_t& size : group) size = number();
-  if (group[0] * group[1] * group[2] > MOST_THREADS) fail("more than 256 threads in a threadgroup");
+  const uint64_t threads = uint64_t(group[0]) * group[1] * group[2];
+  if (threads > MOST_THREADS) fail("more than 1,024 threads in a threadgroup");
+  if (portable && threads > MOST_PORTABLE_THREADS) fail("more than 256 threads in a threadgroup");
 
   // Each buffer has its exact size, at the address modulo 16 that its array had.
-  std::vector<Buffer> buffers(number());
+  buffers.assign(number(), Buffer());
   arguments.clear();
   for (Buffer& b : buffers) {
-    b.output = number(), b.bytes = number();
+    b.name = text(), b.output = number(), b.bytes = number();
     const size_t skew = number(), origin = number();
     b.allocation = static_cast<char*>(malloc(skew + b.bytes));
     b.data = b.allocation + skew;
     __asan_poison_memory_region(b.allocation, skew);
-    if (!b.output) receive(b.data, b.bytes);
+    if (b.output) b.initial = text();
+    else receive(b.data, b.bytes);
     arguments.push_back(b.data + origin);
   }
 
   threadgroup_memory.clear();
-  for (bool descending : {false, true}) {
-    poison = descending ? 0x7b : 0xff;
-    for (Buffer& b : buffers) if (b.output) memset(b.data, poison, b.bytes);
-    run_grid(grid, group, descending);
-    for (Buffer& b : buffers) {
-      if (b.output && !descending) b.first_result.assign(b.data, b.bytes);
-      if (b.output && memcmp(b.first_result.data(), b.data, b.bytes)) {
-        fail("the result depends on the order of threads or on uninitialised memory");
-      }
-    }
-  }
-  for (Buffer& b : buffers) {
-    if (b.output) fwrite(b.data, 1, b.bytes, stdout);
-    free(b.allocation);
-  }
+  in_step = false;
+  for (const std::string& output : checked_run(grid, group)) fwrite(output.data(), 1, output.size(), stdout);
+  putchar(in_step);
+  for (Buffer& b : buffers) free(b.allocation);
   fflush(stdout);
 }
 
@@ -207,22 +266,45 @@ void emulator_barrier() { wait(AT_BARRIER); }
 
 int emulator_lane() { return running->thread.lane; }
 
-uint32_t emulator_exchange(uint32_t value, int lane) {
-  running->offered = value, running->source = lane;
+void emulator_enter(uintptr_t frame) { running->entry_frame = frame; }
+
+void emulator_note_atomic() { used_atomics = true; }
+
+// A call site is the chain of return addresses from `frame` up to the kernel's entry.
+char* emulator_share(void* value, size_t bytes, uint32_t* active, uintptr_t frame) {
+  running->call_site = 0;
+  for (; frame != running->entry_frame; frame = reinterpret_cast<uintptr_t*>(frame)[0]) {
+    running->call_site = running->call_site * 1000003 + reinterpret_cast<uintptr_t*>(frame)[1];
+  }
+  memcpy(running->offered, value, bytes);
   wait(AT_SHUFFLE);
-  return running->received;
+  *active = shared[running->thread.simdgroup].active;
+  return shared[running->thread.simdgroup].values[0];
+}
+
+// The address sanitizer calls this before it prints its own report.
+void __asan_on_error() {
+  const char* address = static_cast<char*>(__asan_get_report_address());
+  const char* name = "an array";
+  for (Buffer& b : buffers) {
+    if (address >= b.data - 256 && address < b.data + b.bytes + 256) name = b.name.c_str();
+  }
+  fprintf(stderr, "an access is out of bounds of %s\n", name);
 }
 
 // `operands` holds a lane's two elements of C, of A and of B, and the first two become those of
 // A x B + C. One lane may start the next product before another has read this one's operands,
 // so there are two sets of them.
-void emulator_multiply_accumulate(float* operands) {
-  static float left[2][8][8], right[2][8][8];
+void emulator_multiply_accumulate(float* operands, uintptr_t frame) {
+  static float operands_of[MOST_THREADS / SIMD][2][2][8][8];
+  auto& [left, right] = operands_of[running->thread.simdgroup];
   const int lane = running->thread.lane, set = running->products++ % 2;
   const int row = lane / 16 * 4 + lane / 2 % 4, column = lane / 8 % 2 * 4 + lane % 2 * 2;
   std::copy_n(operands + 2, 2, &left[set][row][column]);
   std::copy_n(operands + 4, 2, &right[set][row][column]);
-  emulator_exchange(0, SIMD - 1);
+  uint32_t active;
+  emulator_share(operands, 0, &active, frame);
+  if (active != ~0u) fail("only some lanes of a simdgroup reached a matrix product");
   for (int k = 0; k < 8; ++k) {
     for (int c = 0; c < 2; ++c) operands[c] += left[set][row][k] * right[set][k][column + c];
   }

@@ -1,5 +1,7 @@
 """Maps that users define."""
 
+import inspect
+
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import mlx_ops
 from mlx_ops.testing.oracle import exact
 from tests.helpers import FLOATS, assert_close, normal, pull
+from tests.rows import sum_to
 
 SOFTPLUS = {
     "msl": "max(x, 0) + log1p(exp(-fabs(x)))",
@@ -76,6 +79,68 @@ def test_a_name_can_be_defined_again(backend):
         assert mx.array_equal(op(x), factor * x)
 
 
+blend = mlx_ops.define_map(
+    "blend",
+    inputs=("a", "b", "t"),
+    parameters=("gain", "shift"),
+    msl="gain * mix(a, b, t) + shift",
+    derivative=("gain * (1 - t)", "gain * t", "gain * (b - a)"),
+    reference=lambda a, b, t, gain, shift: gain * (a + (b - a) * t) + shift,
+)
+
+
+@pytest.mark.parametrize("shapes", [[(5, 40)] * 3, [(5, 1), (40,), ()]], ids=["alike", "broadcast"])
+def test_several_inputs_and_parameters(backend, shapes):
+    arrays, g = [normal(shape, seed=i) for i, shape in enumerate(shapes)], normal((5, 40), seed=3)
+    got, *gradients = pull(lambda *x: blend(*x, gain=2, shift=-0.5), arrays, g)
+    a, b, t = map(exact, arrays)
+    assert_close(got, 2 * (a + (b - a) * t) - 0.5, atol=1e-5)
+    for gradient, slope, shape in zip(gradients, (1 - t, t, b - a), shapes, strict=True):
+        assert_close(gradient, sum_to(2 * slope * exact(g), shape), atol=1e-4)
+
+
+def test_inputs_may_be_named_and_promote(backend):
+    got = blend(t=0.25, b=mx.array([4, 8]), a=mx.zeros(2, mx.float16), gain=1, shift=0)
+    assert (got.dtype, got.tolist()) == (mx.float16, [1, 2])
+    assert str(inspect.signature(blend)) == "(a, b, t, *, gain, shift, stream=None)"
+
+
+@pytest.mark.kernels
+def test_a_new_parameter_value_compiles_nothing(programs):
+    x = mx.ones(8)
+    assert [blend(x, x, x, gain=g, shift=1.0)[0].item() for g in (2, 0.5, -1.0)] == [3, 1.5, 0]
+    assert len(set(programs)) == 1
+
+
+def test_the_most_inputs_fit_the_buffers_of_metal(backend):
+    names = tuple("abcdefgh")
+    op = mlx_ops.define_map(
+        "total",
+        inputs=names,
+        parameters=("k",),
+        msl=f"k * ({' + '.join(names)})",
+        derivative=("k",) * 8,
+        reference=lambda *x, k: k * sum(x),
+    )
+    got = pull(lambda *x: op(*x, k=2), [mx.full(9, float(i)) for i in range(8)], mx.ones(9))
+    assert [array[8].item() for array in got] == [56] + [2] * 8
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ((1, 2), {"gain": 1, "shift": 1}, TypeError, "missing a required argument: 't'"),
+        ((1, 2, 3), {"gain": 1}, TypeError, "missing a required .*'shift'"),
+        ((1, 2, 3), {"gain": 1, "shift": 1, "bias": 1}, TypeError, "unexpected keyword"),
+        ((1, 2, 3), {"gain": mx.array(1), "shift": 1}, TypeError, "gain must be a Python number"),
+        ((mx.ones(2), mx.ones(3), 3), {"gain": 1, "shift": 1}, ValueError, "do not broadcast"),
+    ],
+)
+def test_bad_calls(backend, arguments, options, error, message):
+    with pytest.raises(error, match=rf"^\[blend\] .*{message}"):
+        blend(*arguments, **options)
+
+
 def test_the_reference_may_be_a_module():
     op = mlx_ops.define_map("relu", msl="max(x, 0.0f)", derivative="x > 0", reference=nn.Identity())
     assert op(mx.ones(2), stream=mx.cpu).tolist() == [1, 1]
@@ -94,6 +159,11 @@ def test_the_reference_may_be_a_module():
         ({"msl": "return x;"}, ValueError, "one ASCII expression"),
         ({"msl": "exp(x"}, ValueError, "balanced"),
         ({"derivative": None}, TypeError, "derivative must be a string"),
+        ({"inputs": "xy"}, TypeError, "inputs must be a tuple of names"),
+        ({"inputs": ()}, ValueError, "1 to 8 inputs"),
+        ({"inputs": ("x", "y")}, ValueError, "one expression for each"),
+        ({"parameters": ("x",)}, ValueError, "must not repeat"),
+        ({"parameters": ("stream",)}, ValueError, "reserved name 'stream'"),
         ({"reference": "exp"}, TypeError, "reference must be callable"),
     ],
 )

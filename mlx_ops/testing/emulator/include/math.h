@@ -8,6 +8,27 @@
 #define ONE(name) inline float name(float x) { return __builtin_##name##f(x); }
 #define TWO(name) inline float name(float x, float y) { return __builtin_##name##f(x, y); }
 
+// A function of halves, or of each element of vectors, by way of that of floats.
+#define IF_HALF template <typename T, enable_if_t<is_same_v<T, half>, int> = 0>
+#define WIDER_ONE(name)                                                           \
+  IF_HALF inline T name(T x) { return T(name(float(x))); }                        \
+  template <typename T, int N> inline vec<T, N> name(vec<T, N> x) {               \
+    for (int i = 0; i < N; ++i) x[i] = name(T(x[i]));                             \
+    return x;                                                                     \
+  }
+#define WIDER_TWO(name)                                                           \
+  IF_HALF inline T name(T x, T y) { return T(name(float(x), float(y))); }         \
+  template <typename T, int N, typename Y> inline vec<T, N> name(vec<T, N> x, Y y) { \
+    const vec<T, N> each = y;                                                     \
+    for (int i = 0; i < N; ++i) x[i] = name(T(x[i]), T(each[i]));                 \
+    return x;                                                                     \
+  }
+#define WIDER                                                                     \
+  EXACT(WIDER_ONE) ROUNDED(WIDER_ONE) BINARY(WIDER_TWO) WIDER_TWO(max) WIDER_TWO(min) \
+  WIDER_ONE(abs) WIDER_ONE(exp) WIDER_ONE(rsqrt) WIDER_ONE(tanh)                  \
+  template <typename T, int N> inline vec<T, N> fma(vec<T, N> a, vec<T, N> b, vec<T, N> c) { return a * b + c; } \
+  template <typename T, int N, typename B> inline vec<T, N> clamp(vec<T, N> x, B low, B high) { return min(max(x, low), high); }
+
 // fmax, fmin, max and min drop NaN, as Metal's do.
 #define COMMON                                                                           \
   EXACT(ONE) ROUNDED(ONE) BINARY(TWO)                                                    \
@@ -35,6 +56,16 @@
 
 namespace metal {
 
+#define IF_INTEGER template <typename T, enable_if_t<is_integral_v<T>, int> = 0>
+IF_INTEGER inline T max(T a, T b) { return a > b ? a : b; }
+IF_INTEGER inline T min(T a, T b) { return a < b ? a : b; }
+IF_INTEGER inline T abs(T x) { return x < 0 ? -x : x; }
+IF_INTEGER inline T clamp(T x, T low, T high) { return min(max(x, low), high); }
+IF_INTEGER inline T popcount(T x) { return __builtin_popcountl(ulong(x) << (64 - 8 * sizeof(T))); }
+IF_INTEGER inline T ctz(T x) { return x == 0 ? 8 * sizeof(T) : __builtin_ctzl(ulong(x)); }
+IF_INTEGER inline T clz(T x) { return x == 0 ? 8 * sizeof(T) : __builtin_clzl(ulong(x) << (64 - 8 * sizeof(T))); }
+IF_INTEGER inline T select(T no, T yes, bool which) { return which ? yes : no; }
+
 namespace precise {
 COMMON ONE(exp) ONE(tanh) TWO(fmod)
 inline float powr(float x, float y) { return pow(x, y); }
@@ -42,12 +73,11 @@ inline float divide(float a, float b) { return a / b; }
 inline float sinpi(float x) { return sin((x - rint(x)) * M_PI_F) * (fmod(rint(x), 2.0f) == 0.0f ? 1.0f : -1.0f); }
 inline float cospi(float x) { return sinpi(0.5f - fabs(fmod(x, 2.0f))); }
 inline float tanpi(float x) { return sinpi(x) / cospi(x); }
+WIDER
 }
-namespace fast { FAST }
-FAST  // an unqualified name may be the fast form
+namespace fast { FAST WIDER }
+FAST WIDER  // an unqualified name may be the fast form
 
-inline int max(int a, int b) { return a > b ? a : b; }
-inline int min(int a, int b) { return a < b ? a : b; }
 inline bool isinf(float x) { return __builtin_isinf(x); }
 inline bool isnan(float x) { return __builtin_isnan(x); }
 inline bool isfinite(float x) { return __builtin_isfinite(x); }
@@ -63,18 +93,17 @@ inline float smoothstep(float low, float high, float x) {
 
 }  // namespace metal
 
-// The compiler builtins behind MLX's bfloat overloads. Declared only: our kernels compute in float.
+// The compiler builtins behind MLX's overloads for bfloat. The last argument asks for fast math.
+#define BUILTIN_ONE(name) inline float __metal_##name(float x, bool fast) { return fast ? metal::fast::name(x) : metal::precise::name(x); }
+#define BUILTIN_TWO(name) inline float __metal_##name(float x, float y, bool) { return metal::precise::name(x, y); }
+EXACT(BUILTIN_ONE) ROUNDED(BUILTIN_ONE) BINARY(BUILTIN_TWO)
+BUILTIN_ONE(cospi) BUILTIN_ONE(exp) BUILTIN_ONE(fract) BUILTIN_ONE(rsqrt) BUILTIN_ONE(sinpi) BUILTIN_ONE(tanh)
+BUILTIN_ONE(tanpi) BUILTIN_TWO(divide) BUILTIN_TWO(fmod) BUILTIN_TWO(powr)
+inline float __metal_fma(float a, float b, float c) { return metal::fma(a, b, c); }
+
+// These are only declared. A kernel that calls one fails to load, with an error that names it.
 #define BUILTIN(name) template <typename T, typename... More> T __metal_##name(T, More...);
-EXACT(BUILTIN) ROUNDED(BUILTIN) BINARY(BUILTIN)
-BUILTIN(cospi) BUILTIN(divide) BUILTIN(exp) BUILTIN(fma) BUILTIN(fmax3) BUILTIN(fmedian3) BUILTIN(fmin3)
-BUILTIN(fmod) BUILTIN(fract) BUILTIN(frexp) BUILTIN(ldexp) BUILTIN(nextafter) BUILTIN(powr) BUILTIN(rsqrt)
-BUILTIN(sinpi) BUILTIN(tanh) BUILTIN(tanpi) BUILTIN(get_simdgroup_size)
-BUILTIN(simd_broadcast) BUILTIN(simd_max) BUILTIN(simd_min) BUILTIN(simd_product) BUILTIN(simd_sum)
-BUILTIN(simd_prefix_exclusive_product) BUILTIN(simd_prefix_exclusive_sum) BUILTIN(simd_xor)
-BUILTIN(simd_prefix_inclusive_product) BUILTIN(simd_prefix_inclusive_sum) BUILTIN(simd_shuffle)
-BUILTIN(simd_shuffle_and_fill_down) BUILTIN(simd_shuffle_and_fill_up) BUILTIN(simd_shuffle_down)
-BUILTIN(simd_shuffle_rotate_down) BUILTIN(simd_shuffle_rotate_up) BUILTIN(simd_shuffle_up)
-BUILTIN(simd_shuffle_xor)
+BUILTIN(fmax3) BUILTIN(fmedian3) BUILTIN(fmin3) BUILTIN(frexp) BUILTIN(ldexp) BUILTIN(nextafter)
 
 #undef EXACT
 #undef ROUNDED
@@ -84,3 +113,10 @@ BUILTIN(simd_shuffle_xor)
 #undef COMMON
 #undef FAST
 #undef BUILTIN
+#undef BUILTIN_ONE
+#undef BUILTIN_TWO
+#undef IF_HALF
+#undef IF_INTEGER
+#undef WIDER
+#undef WIDER_ONE
+#undef WIDER_TWO

@@ -1,0 +1,1 @@
+"""`python -m mlx_ops tune`. Its choices take effect through `runtime/tuned.py`."""
