@@ -26,7 +26,7 @@ def check(case: Case) -> None:
     """Raise unless our results are the baseline's, to within the baseline's own rounding."""
     inputs = case.inputs()
     mx.eval(inputs)
-    theirs = None if case.stock is None else leaves(case.stock(*inputs))
+    theirs = None if case.stock is None else leaves((case.truth or case.stock)(*inputs))
     for function in filter(None, (case.ours, case.kernel)):
         ours = leaves(function(*inputs))
         mx.eval(ours)

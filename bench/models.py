@@ -139,14 +139,14 @@ def _epoch(step: Function, batches: list[Any]) -> mx.array:
 
 
 def _packing() -> Case:
-    """One pass over documents of log-normal length, which fill three packed batches.
+    """One pass over documents of log-normal length, which fill two packed batches.
 
     Stock sorts them into batches of four. Its longest batch takes the memory of five packed rows.
     """
     shape, longest, rows = SHAPES["Qwen 3 1.7B"], 2048 // length_cut(), 5
     generator, tokens = np.random.default_rng(0), 0
     data: list[tuple[np.ndarray, int]] = []
-    while tokens < 0.93 * 3 * rows * longest or len(data) % 4:
+    while tokens < 0.93 * 2 * rows * longest or len(data) % 4:
         length = int(np.clip(generator.lognormal(np.log(longest / 6), 1.0), 2, longest))
         data.append((generator.integers(0, shape.vocabulary // length_cut(), length), 0))
         tokens += length

@@ -55,5 +55,5 @@ def quantized_cases() -> Iterator[Case]:
                 mx.compile(stock),
                 batch=100 if queries == 1 else 2,
                 memory=True,
-                tolerance=0.25 if stock is _mlx_lm else None,  # It rounds the scores to bfloat16.
+                truth=_unquantized,
             )

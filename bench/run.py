@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -51,6 +51,8 @@ def _prepare(
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # each fused chain would start a C++ compiler
     for case in [c for c in _cases(options) if _stage(c) == stage][rank::jobs]:
+        if stage:  # It is timed as soon as it is checked, and a model's step is slow to trace.
+            case = case._replace(inputs=cache(case.inputs))
         try:
             harness.check(case)
         except ArithmeticError as error:  # The other cases still run.

@@ -35,6 +35,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backends", default=",".join(AVAILABLE), help="of reference, emulator and gpu"
     )
+    parser.addoption("--pretrained", help="a model for tests/lm/test_pretrained.py to download")
     parser.addoption("--logits", help="a file from examples/next_token.py --save-logits")
 
 

@@ -29,6 +29,8 @@ def _compile_again():
 @pytest.mark.parametrize("text", ["softmax", "attention", "entropy", "divergence", "glu"])
 def test_the_self_check_passes(backend, monkeypatch, capsys, text):
     monkeypatch.setattr("mlx_ops.ops.losses.tiled.TILE_ELEMENTS", 1 << 17)
+    if (backend, text) == ("emulator", "softmax"):
+        text = "softmax "  # The rest take minutes there, and test_tiers.py has their shapes.
     assert main(["-k", text, "--jobs", "1"]) == 0
     printed = capsys.readouterr()
     assert f"backend: {mlx_ops.backend()}" in printed.out

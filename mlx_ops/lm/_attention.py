@@ -6,6 +6,7 @@ import mlx.core as mx
 
 import mlx_ops
 from mlx_ops.lm._masks import CausalMask, Mask, as_stock, packing
+from mlx_ops.ops.attention import builtin
 from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.matrix import WIDTHS
 
@@ -19,6 +20,16 @@ def _mlx_is_faster(queries: mx.array, values: mx.array, mask: Mask) -> bool:
     if length <= _DECODE_QUERIES or max(size, values.shape[3]) > WIDTHS[-1]:
         return True
     return isinstance(mask, mx.array) and not may_be_transformed()
+
+
+def _would_be_padded(queries: mx.array) -> bool:
+    """`attention` pads a ragged length for cuDNN, and every layer would then keep the copies.
+
+    Asking for the logsumexp keeps the call on our kernels, which are a little slower.
+    """
+    length = queries.shape[2]
+    ragged = length >= builtin.LEAST_PADDED_LENGTH and length % builtin.CUDNN_MULTIPLE != 0
+    return ragged and mlx_ops.backend() == "cuda" and may_be_transformed()
 
 
 def attend(
@@ -52,6 +63,8 @@ def attend(
     if quantized:
         options |= {"bits": cache.bits, "group_size": cache.group_size}
         return mlx_ops.quantized_attention(queries, keys, values, **options)
+    if _would_be_padded(queries):
+        return mlx_ops.attention(queries, keys, values, return_logsumexp=True, **options)[0]
     output: mx.array = mlx_ops.attention(queries, keys, values, **options)
     return output
 

@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 import mlx.nn as nn
-from mlx_lm.models import gemma2
+from mlx_lm.models import gemma2, gemma3_text
 
 from mlx_ops.lm import _gemma2, _rebind
+from mlx_ops.lm._activations import Gemma3MLP
 from mlx_ops.lm._head import find_head
 
 # A stock class, the adapter that takes its place, and what that changes.
@@ -14,6 +15,7 @@ _ADAPTERS: dict[type, tuple[type, str]] = {
     gemma2.Attention: (_gemma2.Attention, _rebind.ATTENTION),
     gemma2.GemmaModel: (_gemma2.GemmaModel, _rebind.MASKS),
     gemma2.MLP: (_gemma2.MLP, "geglu"),
+    gemma3_text.MLP: (Gemma3MLP, "geglu"),
     gemma2.Model: (_gemma2.Model, "final softcap"),
 }
 _ADAPTED = {ours: stock for stock, (ours, _) in _ADAPTERS.items()}
@@ -59,13 +61,13 @@ def _ours(cls: type) -> tuple[type, list[str]]:
 
 
 def patch(model: nn.Module) -> Report:
-    """Make this one model use our attention. No class, module or other model is touched.
+    """Make this one model use our kernels. No class, module or other model is touched.
 
     Weights and their names, KV caches, LoRA layers, quantization and gradient checkpointing work
     as before, whether they come before or after the patch.
 
     Args:
-        model: An mlx-lm model of any architecture. One without attention is left as it is.
+        model: An mlx-lm model of any architecture.
 
     Returns:
         A report, whose `str` is one line that says what changed, and what `loss` will do.

@@ -1,7 +1,7 @@
 """Makes a subclass whose methods are those of a stock class, rebuilt over other globals.
 
-mlx-lm's models reach attention and masks through a few global names. In the rebuilt methods those
-names mean our functions, so no module, class or other instance changes.
+mlx-lm's models reach attention, masks and swiglu through a few global names. In the rebuilt methods
+those names mean our functions, so no module, class or other instance changes.
 """
 
 import functools
@@ -12,8 +12,9 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import base
+from mlx_lm.models import activations, base
 
+from mlx_ops.lm._activations import swiglu
 from mlx_ops.lm._attention import attend, attend_without_cache
 from mlx_ops.lm._masks import create_mask
 
@@ -37,6 +38,8 @@ def _replacement(value: Any) -> tuple[str, Any] | None:
     """What a global is used for and our form of it, if it is one that we replace."""
     if value is base.scaled_dot_product_attention:
         return ATTENTION, attend
+    if value is activations.swiglu:
+        return "swiglu", swiglu
     if value is base.create_attention_mask:
         return MASKS, functools.partial(create_mask, _all_attention_is_ours)
     if isinstance(value, FunctionType) and value.__module__ == "mlx_lm.models.gear":
@@ -138,6 +141,6 @@ def stock_of(cls: type) -> type | None:
 
 
 def uses(cls: type) -> set[str]:
-    """Which of attention and masks a class has, whether it is patched or not."""
+    """Which of attention, masks and swiglu a class has, whether it is patched or not."""
     found: set[str] = vars(patched(cls)).get("_uses", set())
     return found

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime import tuned
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, after
 from mlx_ops.testing import measure, parallel
 
 Run = Callable[..., Any]
 
 _MARGIN = 1.01  # by which a launch config must beat the default, so that noise changes little
+_WRONG = 0.1  # an error that no rounding explains
 _ROUNDS = 5
 _FINALISTS = 3
 
@@ -83,13 +84,24 @@ def _under(choices: tuned.Choices, function: Run) -> Run:
     return mx.compile(call)
 
 
+def _chained(run: Run) -> Run:
+    """Each call waits for the one before, as those of a model do, or the GPU would overlap them."""
+    previous: Arrays = []
+
+    def call(*inputs: mx.array) -> Arrays:
+        previous[:] = run(*inputs[:-1], after(inputs[-1], previous) if previous else inputs[-1])
+        return list(previous)
+
+    return call
+
+
 def _times(runs: list[Run], inputs: Arrays) -> list[float]:
     """All are timed briefly, and then the default and the fastest few with care."""
     # Small arrays are bound by the host, whose noise takes more calls to average out.
     batch = 8 if inputs[-1].size >= tuned.LARGE else 40
-    times = measure.seconds([(run, inputs) for run in runs], batch, 1)
+    times = measure.seconds([(_chained(run), inputs) for run in runs], batch, 1)
     finalists = sorted({0, *sorted(range(len(runs)), key=times.__getitem__)[:_FINALISTS]})
-    careful = measure.seconds([(runs[i], inputs) for i in finalists], batch, _ROUNDS)
+    careful = measure.seconds([(_chained(runs[i]), inputs) for i in finalists], batch, _ROUNDS)
     found = dict(zip(finalists, careful, strict=True))
     return [found.get(i, math.inf) for i in range(len(runs))]
 
@@ -118,8 +130,9 @@ def _prepared(
         return lambda: None
     error_of, default = trial.judge(trial.inputs()), _under(earlier, trial.function)
     limit, failures = error_of(default), []
-    if not math.isfinite(limit):
-        raise ArithmeticError(f"[tune] {family} is wrong on rows of class {trial.shape}, untuned.")
+    if not limit <= _WRONG:  # No candidate can be judged against it.
+        failures.append(f"every candidate, since the default's own error is {limit:.1e}")
+        trial = trial._replace(candidates=())
     passed: list[tuple[Any, Run]] = [(None, default)]
     for choice in trial.candidates:
         if time.time() > deadlines.compiling:

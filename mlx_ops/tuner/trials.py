@@ -27,7 +27,7 @@ _CAP = 5.0
 
 def large_size() -> int:
     """The elements of an array that no cache of this device holds."""
-    return min(max(1 << (measure.gpu_memory() >> 10).bit_length() - 1, tuned.LARGE), 1 << 26)
+    return min(max(1 << (measure.gpu_memory() >> 9).bit_length() - 1, tuned.LARGE), 1 << 27)
 
 
 def _error(got: mx.array, want: Floats, axes: tuple[int, ...]) -> float:

@@ -28,6 +28,7 @@ FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "coh
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
+    monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
     monkeypatch.setattr(tiled, "TILE_ELEMENTS", 24 * 64)
 
 
@@ -72,10 +73,10 @@ def test_patched_is_as_unpatched(backend, family):
     assert [type(m) for m in model.modules()] == kinds
 
 
-def test_a_model_without_attention_is_left_as_it_is():
-    report = lm.patch(tiny("mamba"))
+def test_a_model_with_nothing_to_replace_is_left_as_it_is():
+    report = lm.patch(tiny("rwkv7"))
     assert not report
-    assert str(report) == "mlx_ops: changed nothing in mamba; lm.loss needs no logits"
+    assert str(report) == "mlx_ops: changed nothing in rwkv7; lm.loss needs no logits"
 
 
 CACHES = {

@@ -249,3 +249,19 @@ def test_shapeless_compile_under_the_reference_backend(backend):
             got = compiled(x, targets)
         logits = oracle.log_softmax(oracle.softmax(2 * np.tanh(exact(x) / 2)))
         assert_close(got, oracle.cross_entropy(logits, exact(targets))[0])
+
+
+@pytest.mark.parametrize("name", ["linear_cross_entropy", "entropy", "divergence", "js"])
+def test_the_losses_can_be_exported_without_shapes(name, tmp_path):
+    head, path = normal((6, 4)), str(tmp_path / "loss.mlxfn")
+    loss = {
+        "linear_cross_entropy": lambda x, t: mlx_ops.linear_cross_entropy(x, head, t),
+        "entropy": lambda x, t: mlx_ops.entropy(x),
+        "divergence": lambda x, t: mlx_ops.divergence(x, -x),
+        "js": lambda x, t: mlx_ops.divergence(x, -x, kind="js"),
+    }[name]
+    first, second = ((normal((rows, 4)), mx.arange(rows)) for rows in (3, 5))
+    with mx.stream(mx.cpu):
+        with mlx_ops.use_backend("reference"):
+            mx.export_function(path, loss, *first, shapeless=True)
+        assert_close(mx.import_function(path)(*second)[0], loss(*second))

@@ -13,23 +13,27 @@ template <typename Online, typename Config, bool CAPPED>
 struct CrossEntropyStep {
   typedef Online Accumulator;
   Target target;
+  OnlineSoftmax before;
   float max, factor, inverse_cap;
 
   // Ignored rows are read too, so that no load waits for the target.
   template <typename Args, typename I>
   inline bool begin(thread const Args& args, I row) thread {
     target = target_of(args, args.targets[row]);
+    const Sums earlier = load_sums(args.earlier, row);
+    before.max = earlier.max, before.sum = earlier.sum;
     return true;
   }
 
   template <typename Args, typename I>
   inline void finish(thread const Args& args, I row, Accumulator accumulator, bool writes) thread {
-    const Sums earlier = load_sums(args.earlier, row), own = sums_of(accumulator);
-    max = fmax(earlier.max, own.max);
-    const float of_earlier = fast_exp(earlier.max - max), of_own = fast_exp(own.max - max);
-    const float sum = earlier.sum * of_earlier + own.sum * of_own, inverse_sum = normalizer(sum, true);
+    const Sums own = sums_of(accumulator);
+    max = fmax(before.max, own.max);
+    const float of_earlier = fast_exp(before.max - max), of_own = fast_exp(own.max - max);
+    const float sum = before.sum * of_earlier + own.sum * of_own, inverse_sum = normalizer(sum, true);
     factor = args.gain * inverse_sum, inverse_cap = args.inverse_cap;
     if (!writes) return;
+    const Sums earlier = load_sums(args.earlier, row);
     const float moment = shifted_moment(earlier.moment, earlier.sum, earlier.max - max, of_earlier) +
                          shifted_moment(own.moment, own.sum, own.max - max, of_own);
     store_sums(args.sums, row, Sums{max, sum, earlier.target_score + score_of<Config>(target, args, row), 0.0f, moment});
@@ -43,6 +47,20 @@ struct CrossEntropyStep {
     const float ratio = score.z * inverse_cap, derivative = CAPPED ? fma(-ratio, ratio, 1.0f) : 1.0f;
     return at == target.column ? 0.0f : fast_exp(score.z - max) * factor * derivative;
   }
+};
+
+// Adds a slice's product with the head, in x, to the corrected total of those before, in y.
+struct CorrectedSum {
+  float correction;
+
+  template <typename Args, typename I>
+  inline bool begin(thread const Args& args, I row) thread {
+    correction = args.correction[row];
+    return true;
+  }
+
+  template <typename I>
+  inline float result(Score score, I) const thread { return fma(score.y, correction, score.z); }
 };
 
 }  // namespace ops

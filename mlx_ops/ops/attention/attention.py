@@ -139,7 +139,8 @@ def run(context: Context, options: Options, arrays: Arrays) -> Arrays:
         return fused
     # Behind MLX's forward pass, our backward pass must first run ours. That is worth it where
     # MLX's is much the faster, as on some Macs, and where a gradient is unlikely.
-    if not transformed or context.backend == "metal" or q.shape[2] <= builtin.FEW_QUERIES:
+    decoding = q.shape[2] <= builtin.FEW_QUERIES and sizes[0] <= builtin.WIDEST_DECODED_HEAD
+    if not transformed or context.backend == "metal" or decoding:
         fused = builtin.forward(context.backend, options, arrays)
         if fused and transformed:
             return flash.with_forward(partial(builtin.forward, context.backend, options))(arrays)

@@ -8,10 +8,11 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import Arrays
 
 # MLX gives the backward pass to cuDNN only for lengths that are multiples of this.
-_CUDNN_MULTIPLE = 128
+CUDNN_MULTIPLE = 128
 LEAST_PADDED_LENGTH = 1024  # below which padding wastes more than cuDNN gains
 LONGEST_OWN_WINDOW = 512  # up to which our kernels train faster than cuDNN
 FEW_QUERIES = 16
+WIDEST_DECODED_HEAD = 128  # beyond which our compiled decode step is faster than MLX's on CUDA
 
 
 def tuned_choice(context: Context, options: Options, arrays: Arrays, training: bool) -> str | None:
@@ -62,11 +63,11 @@ def with_backward(backend: str, options: Options, arrays: Arrays) -> Arrays:
     Under a causal mask no query sees what is added after the last key, so lengths can be padded.
     """
     queries, keys = arrays[0].shape[2], arrays[1].shape[2]
-    if backend != "cuda" or len(arrays) > 3 or (keys - queries) % _CUDNN_MULTIPLE:
+    if backend != "cuda" or len(arrays) > 3 or (keys - queries) % CUDNN_MULTIPLE:
         return []
     if options.before < LONGEST_OWN_WINDOW:
         return []
-    if (padding := -queries % _CUDNN_MULTIPLE) == 0:
+    if (padding := -queries % CUDNN_MULTIPLE) == 0:
         return forward(backend, options, arrays)
     if options.after != 0 or queries < LEAST_PADDED_LENGTH:
         return []

@@ -82,7 +82,7 @@ def cross_entropy(
         first = group.rank() * logits.shape[-1] if group else 0
         floats = [logits.dtype, targets.dtype] if objective.soft else [logits.dtype]
         if group is None and _goes_to_mlx(context, objective, logits):
-            loss = _builtin(objective, logits, targets)
+            loss = _builtin(logits, targets)
         elif context.has_kernels(*floats) and logits.size:
             loss = cached(_with_kernels, context, objective, group, first)([logits, targets])[0]
         else:
@@ -110,10 +110,13 @@ def _goes_to_mlx(context: Context, objective: Likelihood, logits: mx.array) -> b
     return plain and logits.size > 0 and chosen.get(tuned.row_class(logits)) == tuned.BUILTIN
 
 
-def _builtin(objective: Likelihood, logits: mx.array, targets: mx.array) -> mx.array:
+def _builtin(logits: mx.array, targets: mx.array) -> mx.array:
     """`mx.fast.cross_entropy`, with NaN for a target that is no class."""
-    labels = mx.clip(targets.astype(mx.int64), 0, objective.classes - 1).astype(mx.int32)
-    return mx.fast.cross_entropy(logits, labels).astype(mx.float32) * objective.poison(targets)
+    # As a scalar, the number of classes would be built into mx.compile's code, anew for each.
+    labels, classes = targets.astype(mx.int64).flatten(), mx.array([logits.shape[-1]], mx.int64)
+    valid = ((labels >= 0) & (labels < classes)).reshape(targets.shape)
+    loss = mx.fast.cross_entropy(logits, mx.where(valid, targets, 0).astype(mx.int32))
+    return loss.astype(mx.float32) * mx.where(valid, 1.0, math.nan)
 
 
 def _with_kernels(

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.losses.objective import Tile, on_whole_rows, shifted_moment, to_logits, weighted
+from mlx_ops.ops.losses.objective import (
+    Tile,
+    field,
+    on_whole_rows,
+    shifted_moment,
+    to_logits,
+    weighted,
+)
 from mlx_ops.ops.losses.rows import check_classes, classes_last
 from mlx_ops.ops.scores import max_and_sum, scores, widen
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
@@ -86,10 +93,11 @@ class Divergence(NamedTuple):
         return kernel(list(arrays.values()))[0]
 
     def _log_probabilities(self, logits: Arrays, sums: mx.array) -> Arrays:
-        return [
-            (scores(x, None, self.scoring) - sums[..., i, :1]) - mx.log(sums[..., i, 1:2])
-            for i, x in enumerate(logits)
-        ]
+        found = []
+        for side, x in enumerate(logits):
+            row_max, total, _ = _of_side(mx.expand_dims(sums, -3), side)
+            found.append((scores(x, None, self.scoring) - row_max) - mx.log(total))
+        return found
 
     def sums(self, context: Context | None, tile: Tile, earlier: mx.array | None) -> mx.array:
         if context is not None and context.has_kernels(*(x.dtype for x in tile.logits)):
@@ -105,12 +113,14 @@ class Divergence(NamedTuple):
         shifted = [side - row_max for side, (row_max, _) in zip(z, fields, strict=True)]
         for i, found in enumerate(fields):
             terms = weighted(mx.exp(shifted[i]), shifted[i] - shifted[1 - i])
-            found.append(mx.sum(terms, -1, True) if i == self.source else mx.zeros_like(found[1]))
+            found.append(mx.sum(terms, -1, True) if i == self.source else 0 * found[0])
         return mx.stack([mx.concatenate(found, -1) for found in fields], -2)
 
     def merged(self, stacked: mx.array, earlier: mx.array | None) -> mx.array:
-        if earlier is not None:
-            return mx.concatenate([earlier[..., :2], mx.sum(stacked, 0)], -1)
+        if earlier is not None:  # The second pass replaces only the terms.
+            # In a shapeless export, MLX crashes on a sum over an axis of one.
+            terms = stacked.squeeze(0) if len(stacked) == 1 else mx.sum(stacked, 0)
+            return mx.where(mx.arange(3) == 2, terms, earlier)
         maxes, totals, terms = mx.split(stacked, 3, -1)
         row_max = mx.stop_gradient(mx.max(maxes, 0))
         shift = mx.stop_gradient(maxes - row_max)
@@ -120,14 +130,12 @@ class Divergence(NamedTuple):
 
     def _value(self, sums: mx.array, side: int) -> mx.array:
         """The KL divergence of one side from the other, or from the mixture."""
-        total, term = sums[..., side, 1], sums[..., side, 2]
-        return (
-            term if self.source is None else term / total - mx.log(total / sums[..., 1 - side, 1])
-        )
+        (_, total, term), other = _of_side(sums, side), _of_side(sums, 1 - side)[1]
+        return term if self.source is None else term / total - mx.log(total / other)
 
     def results(self, sums: mx.array, targets: Arrays) -> Arrays:
         if self.source is None:
-            return [mx.mean(sums[..., 2], -1).astype(mx.float32)]
+            return [((self._value(sums, 0) + self._value(sums, 1)) / 2).astype(mx.float32)]
         return [self._value(sums, self.source).astype(mx.float32)]
 
     def gradient(
@@ -146,6 +154,11 @@ class Divergence(NamedTuple):
         else:
             slope = p - mx.exp(other) if self.source else weighted(p, own - other - mean)
         return to_logits(tile.logits[0], self.scoring, slope * widen(cotangents[0])[..., None])
+
+
+def _of_side(sums: mx.array, side: int) -> Arrays:
+    """Its max, sum and term."""
+    return [field(field(sums, side, -2), i) for i in range(3)]
 
 
 def _from_mixture(own: mx.array, other: mx.array) -> mx.array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.ops.losses.objective import Tile, shifted_moment, to_logits, weighted
+from mlx_ops.ops.losses.objective import Tile, field, shifted_moment, to_logits, weighted
 from mlx_ops.ops.scores import max_and_sum, scores, widen
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
@@ -39,7 +39,7 @@ class Sums(NamedTuple):
 
     @staticmethod
     def unpack(packed: mx.array) -> "Sums":
-        return Sums(*(mx.squeeze(field, -1) for field in mx.split(packed, SUMS, -1)))
+        return Sums(*(field(packed, i) for i in range(SUMS)))
 
 
 SUMS = len(Sums._fields)
@@ -104,7 +104,7 @@ class Likelihood(NamedTuple):
             logits = logits * self.poison(targets)[..., None]
         z = scores(logits, None, self.scoring)
         row_max, total = max_and_sum(z, (-1,))
-        target_score = score_sum = moment = mx.zeros_like(total)
+        target_score = score_sum = moment = 0 * row_max  # Zeros would fix the shape of an export.
         if self.soft:
             p = widen(tile.targets[0])
             target_score = mx.sum(p * mx.where((p == 0) & mx.isinf(z), 0, z), -1, keepdims=True)
@@ -172,6 +172,22 @@ def columns_in(tile: Tile, targets: mx.array) -> tuple[mx.array, mx.array]:
     return mx.where(here, columns, 0), here
 
 
+def corrected_sum(
+    context: Context, total: mx.array | None, correction: mx.array, part: mx.array
+) -> mx.array:
+    """By kernel: `total * correction + part` in float32, with the correction of a `step`."""
+    if total is None or part.size == 0:
+        return part.astype(mx.float32)
+    kernel: RowKernel = cached(_corrected_sum, context, part.dtype)
+    return kernel([part, total, correction])[0]
+
+
+def _corrected_sum(context: Context, dtype: mx.Dtype) -> RowKernel:
+    op = RowOp("corrected_sum", "losses/cross_entropy_step.h", "CorrectedSum", 0)
+    inputs = {"x": dtype, "y": mx.float32, "correction": mx.float32}
+    return RowKernel(context, op, inputs, [Output("out", mx.float32)], Scoring())
+
+
 def _kernel(
     context: Context,
     objective: Likelihood,
@@ -194,7 +210,7 @@ def _kernel(
     else:
         struct = f"CrossEntropyStep<{online}, Config, {int(o.scoring.cap is not None)}>"
         op = RowOp("cross_entropy_step", "losses/cross_entropy_step.h", struct, floats, optional)
-        outputs = [out, sums, Output("correction", mx.float32, (1,))]
+        outputs = [out, sums, Output("correction", mx.float32)]
     settings: dict[str, Any] = {
         "smoothing": o.smoothing,
         "z_loss": o.z_loss,

@@ -11,7 +11,7 @@ from mlx.nn.layers.distributed import sum_gradients
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.losses.heads import QUANTIZATION_ARRAYS, Head
 from mlx_ops.ops.losses.likelihood import Likelihood
-from mlx_ops.ops.losses.objective import Objective
+from mlx_ops.ops.losses.objective import Objective, Tile, definition
 from mlx_ops.ops.losses.tiled import Side, Tiled
 from mlx_ops.runtime.autodiff import Pullback, differentiable, in_turn, pull_back
 from mlx_ops.runtime.backends import Context, fused_on_gpu
@@ -47,19 +47,24 @@ def linear_loss(
     """
     leading, head = projected[0][0].shape[:-1], projected[0][1]
     rows, sides = math.prod(leading), []
+    features = [each.features(x.astype(check.promoted(x.dtype))) for x, each in projected]
+    if group is not None:
+        features = [[sum_gradients(group)(array) for array in each] for each in features]
+    pairs = list(zip(features, (each for _, each in projected), strict=True))
+    if context.exporting or rows == 0:
+        logits = [each.projection.logits(own + each.arrays)[0] for own, each in pairs]
+        first = group.rank() * head.classes if group else 0
+        return definition(objective, Tile(logits, targets, first), group)
+
     arrays: Arrays = []
-    for hidden, each in projected:
+    for own, each in pairs:
         sides.append(Side(each.projection, len(arrays)))
-        features = each.features(hidden.astype(check.promoted(hidden.dtype)))
-        features = [sum_gradients(group)(array) for array in features] if group else features
-        arrays += [array.reshape(rows, array.shape[-1]) for array in features] + each.arrays
+        arrays += [array.reshape(rows, array.shape[-1]) for array in own] + each.arrays
     numbers = range(len(arrays), len(arrays) + len(targets))
     arrays += [array.reshape(rows, *array.shape[len(leading) :]) for array in targets]
     tiled = Tiled(context, objective, sides, numbers, (rows, head.classes), group)
 
-    if context.exporting or rows == 0:
-        results = tiled.reference(arrays)
-    elif not may_be_transformed():
+    if not may_be_transformed():
         results = tiled.forward(arrays)[:-1]
     elif not training:
         results = _Rules(tiled, ())(tiled.forward, arrays)

@@ -110,7 +110,7 @@ def linear_logprobs(
             training=bool(training) and not several,
             group=group,
         )
-        logprobs = (0 - losses).reshape(shape)
+        logprobs = 0 - (losses if losses.ndim == len(shape) else losses[..., None])
     return (logprobs, entropy[0]) if return_entropy else logprobs
 
 

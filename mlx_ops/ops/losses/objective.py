@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlx_ops.ops.scores import widen
 from mlx_ops.runtime.autodiff import Pullback, differentiable
-from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.backends import Context, context_of
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.row_program import Scoring
@@ -55,6 +55,14 @@ class Objective(Hashable, Protocol):
         self, context: Context, tile: Tile, side: int, cotangents: Arrays, sums: mx.array
     ) -> mx.array:
         """That of one side of a tile, from the sums of the whole vocabulary."""
+
+
+def field(packed: mx.array, index: int, axis: int = -1) -> mx.array:
+    """One of the sums. That is a slice, but a shapeless export cannot follow one."""
+    packed = mx.moveaxis(packed, axis, -1)
+    if context_of(None).exporting:
+        return mx.sum(mx.where(mx.arange(packed.shape[-1]) == index, packed, 0), -1)
+    return packed[..., index : index + 1].squeeze(-1)
 
 
 def weighted(weights: mx.array, values: mx.array) -> mx.array:

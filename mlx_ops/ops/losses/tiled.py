@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_ops.ops.losses.gradients import Gradients
 from mlx_ops.ops.losses.heads import Projection
-from mlx_ops.ops.losses.likelihood import GAIN, Likelihood, Sums
+from mlx_ops.ops.losses.likelihood import GAIN, Likelihood, Sums, corrected_sum
 from mlx_ops.ops.losses.objective import Objective, Tile, definition, whole_sums
 from mlx_ops.ops.tiling import blocks
-from mlx_ops.runtime.backends import Context, fused_on_gpu
+from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals import Pacer
 from mlx_ops.runtime.launch import Arrays
 
@@ -21,8 +21,7 @@ TILE_ROWS = 8192
 ONLINE_ROWS = 2048  # Wide tiles make fewer partial gradients to add up.
 LEAST_KEPT_ROWS = 256  # below which a matmul mostly waits for the head to be read
 _KEPT_TILES = 4
-_TILES_IN_FLIGHT = 5
-_TILES_IN_FLIGHT_BESIDE_KEPT = 3
+_TILES_IN_FLIGHT = 4
 _ALIGNMENT = 128  # of a tile's edges, for the matmul kernels' sake
 _HALF_SUMS = 4  # the terms that a head's gradient may add up in a half type
 
@@ -43,11 +42,6 @@ class Side(NamedTuple):
 
     def inputs(self, arrays: Arrays) -> Arrays:
         return arrays[self.start : self.head.stop]
-
-
-@fused_on_gpu
-def _corrected_sum(total: mx.array, correction: mx.array, part: mx.array) -> mx.array:
-    return total * correction + part.astype(mx.float32)
 
 
 @dataclass(frozen=True)
@@ -125,7 +119,7 @@ class Tiled:
                 tiles.append(tile := self._tile(arrays, rows, classes, pacer))
                 found.append(self.objective.sums(self.context, tile, None))
                 # Kept tiles need pacing only until those of the rows before have gone.
-                paced = not kept or len(tiles) <= _TILES_IN_FLIGHT_BESIDE_KEPT
+                paced = not kept or len(tiles) < _TILES_IN_FLIGHT
                 pacer.finish(found[-1:], tile.logits[0], sum(a.nbytes for a in tile.logits) * paced)
             return found
 
@@ -171,7 +165,7 @@ class Tiled:
         all_rows, all_classes = self._blocks(TILE_ROWS)
         # A lone tile need not wait, and mx.compile then finds it in the forward pass.
         alone = len(all_rows) == len(all_classes) == 1
-        pacer = self._pacer(_TILES_IN_FLIGHT, *([] if alone else [*cotangents, saved[0]]))
+        pacer = self._pacer(_TILES_IN_FLIGHT + 1, *([] if alone else [*cotangents, saved[0]]))
         dtypes = {k: arrays[k].dtype for k in of}
         gradients, cotangents = self._gradients(arrays, side, cotangents, dtypes, 1)
         for classes in all_classes:
@@ -193,7 +187,7 @@ class Tiled:
         trained = any(k in model.head for k in of)
         # The gradient of a head is as large as the logits of as many rows as it is wide.
         all_rows, all_classes = self._blocks(self._kept_rows(arrays[0].shape[1] * trained))
-        pacer, sums = self._pacer(_TILES_IN_FLIGHT_BESIDE_KEPT), []
+        pacer, sums = self._pacer(_TILES_IN_FLIGHT), []
         unused = [mx.zeros_like(result) for result in self.reference(arrays)[1:]]
         # They will be multiplied by the true cotangent, so they need the range of float32.
         narrow = [k for k in of if k in model.head and arrays[k].dtype == mx.bfloat16]
@@ -227,17 +221,19 @@ class Tiled:
         features, head = [arrays[k] for k in model.features], [arrays[k] for k in model.head]
         all_sums, means = [], []
         for rows in all_rows:
-            sums, totals = None, [mx.zeros((1, 1))] * len(features)
+            sums: Any = None
+            totals: list[Any] = [None] * len(features)
             for classes in all_classes:
                 tile = self._tile(arrays, rows, classes, pacer)
                 weights, sums, correction = objective.step(self.context, tile, sums)
                 inputs = [a[rows] for a in features] + [a[classes] for a in head]
                 parts = [model.projection.gradient(k, inputs, weights) for k in model.features]
                 totals = [
-                    _corrected_sum(t, correction, p) for t, p in zip(totals, parts, strict=True)
+                    corrected_sum(self.context, t, correction, p)
+                    for t, p in zip(totals, parts, strict=True)
                 ]
                 pacer.finish(totals, weights, sum(a.nbytes for a in [weights, weights, *totals]))
-            all_sums.append(cast(mx.array, sums))
+            all_sums.append(sums)
             means.append(totals)
 
         found, targets = self._results(arrays, all_sums), arrays[self.targets[0]]

@@ -56,7 +56,7 @@ bool in_step;  // whether simdgroups take turns at each SIMD-group function, not
 
 // What the lanes of a simdgroup offered last. See include/metal_simdgroup.
 struct Shared {
-  char values[SIMD + 1][SHARED_BYTES];
+  alignas(SHARED_BYTES) char values[SIMD + 3][SHARED_BYTES];
   uint32_t active;
 } shared[MOST_THREADS / SIMD];
 
@@ -103,6 +103,7 @@ bool advance(Fiber* lanes, int count, bool descending) {
   auto& [values, active] = shared[lanes->thread.simdgroup];
   active = 0;
   memset(values, poison, sizeof values);
+  values[SIMD + 1][0] = 0;
   for (int i = 0; i < count; ++i) {
     if (lanes[i].state != AT_SHUFFLE) continue;
     active |= 1u << i;

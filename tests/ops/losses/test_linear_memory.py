@@ -25,6 +25,8 @@ def sized(backend, batch=1):
 @pytest.mark.parametrize("head", ["frozen", "trained"])
 @pytest.mark.parametrize("transform", ["plain", "compile", "checkpoint"])
 def test_cross_entropy(backend, training, head, transform):
+    if (backend, transform) == ("reference", "compile") and (training, head) != (True, "trained"):
+        pytest.skip("on the CPU each fused chain costs a run of the C++ compiler")
     hidden, (weight,), targets, logits = sized(backend)
 
     def loss(hidden, weight=weight):
