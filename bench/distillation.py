@@ -13,11 +13,11 @@ _TOLERANCE = 0.5  # mlx-lm's round the log-probabilities to bfloat16, and then s
 
 
 def divergence_cases() -> Iterator[Case]:
-    for name, kind, builtin, passes in (
-        ("KL", "forward_kl", kl_div_loss, 5),
-        ("Jensen-Shannon", "js", js_div_loss, 7),
+    for name, kind, builtin in (
+        ("KL", "forward_kl", kl_div_loss),
+        ("Jensen-Shannon", "js", js_div_loss),
     ):
-        yield of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2, passes)._replace(
+        yield of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2)._replace(
             tolerance=_TOLERANCE
         )
         yield linear(

@@ -36,7 +36,7 @@ def _cross_entropy(name: str, cap: float | None) -> Case:
     )
 
 
-def of_logits(name: str, ours: Function, builtin: Function, sides: int, passes: int) -> Case:
+def of_logits(name: str, ours: Function, builtin: Function, sides: int) -> Case:
     """A loss of one array of logits or two, of which the first is differentiated."""
     shape = fit(2048, 151936)
     return Case(
@@ -47,7 +47,6 @@ def of_logits(name: str, ours: Function, builtin: Function, sides: int, passes: 
         lambda: normals(mx.float32, shape[:1]) + normals(mx.bfloat16, *[shape] * sides),
         mx.compile(with_backward(ours)),
         mx.compile(with_backward(builtin)),
-        passes,
         batch=3,
         memory=True,
     )
@@ -87,7 +86,7 @@ def _linear_cross_entropy(trained: bool, training: bool) -> Case:
 def loss_cases() -> Iterator[Case]:
     yield _cross_entropy("cross_entropy + backward", None)
     yield _cross_entropy("capped cross_entropy + backward", _CAP)
-    yield of_logits("entropy", mlx_ops.entropy, stock.entropy, 1, 3)
+    yield of_logits("entropy", mlx_ops.entropy, stock.entropy, 1)
     for training in (True, False):
         yield from (_linear_cross_entropy(trained, training) for trained in (False, True))
     for name, cap in (("log-probabilities", _CAP), ("log-probabilities, no cap", None)):

@@ -44,20 +44,21 @@ def _headline(results: list[Result]) -> str:
         return f"{speedup(case):.2f}x, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
 
     trained = "attention + backward"
+    models = ("Gemma 3 1B", "Qwen 3 1.7B", "Gemma 2 2B")
+    packing = next(r for r in results if r["group"] == "packing")
     rows = [
+        *((f"{model}: a LoRA step", lean(f"{model}, LoRA step")) for model in models),
+        ("Qwen 3 1.7B: packed documents of mixed length", lean(packing["name"])),
+        ("Gemma 3 1B: prefill of 8,192 tokens", times("Gemma 3 1B, prefill")),
         ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
         ("Training attention: a window of 1,024", lean("Window of 1,024", trained)),
-        ("Training attention: a softcap", lean("Softcap 50", trained)),
-        ("Training attention: 8,160 tokens", lean("Ragged", trained)),
         (
             "Decoding from a 4-bit cache, against bfloat16",
             times("4 bits, against a bfloat16 cache"),
         ),
         ("Softmax, geometric mean of 18 shapes and types", mean("forward")),
-        ("The same with the backward pass", mean("backward")),
-        ("Scale, cap, causal mask and softmax", times("scale, cap, causal")),
-        ("Capped cross entropy with backward", times("capped cross_entropy + backward")),
-        ("Projection and loss, frozen head", lean("linear_cross_entropy, frozen head")),
+        ("Projection and capped loss, frozen head", lean("cross entropy, frozen head")),
+        ("Distillation: projections and KL divergence", lean("KL", "linear")),
     ]
     return tables.markdown(["Case", "Speed over stock MLX"], rows, left=2)
 
@@ -71,7 +72,11 @@ def _blocks() -> dict[str, str]:
         return tables.table([{k: v for k, v in r.items() if k not in without} for r in members])
 
     def title(r: Result) -> str:
-        return f"{r['group']}, {r['name']}" if "flops" in r or r["group"] == "decode" else r["name"]
+        return (
+            f"{r['group']}, {r['name']}"
+            if "flops" in r or r["group"] in ("decode", "linear")
+            else r["name"]
+        )
 
     memory, times = ("ours_mib", "kernel_mib", "stock_mib"), ("ours_us", "kernel_us", "stock_us")
     over_flex = statistics.geometric_mean(
@@ -94,7 +99,9 @@ def _blocks() -> dict[str, str]:
         ),
         **{name: group(name, "name") for name in ("forward", "backward")},
         "small": group("small"),
-        **{name: group(name, "dtype") for name in ("rows", "decode", "large")},
+        **{name: group(name, "dtype") for name in ("rows", "decode", "large", "models", "packing")},
+        "distributions": group("distributions", "shape", "dtype", "copy_us"),
+        "linear": group("linear", "shape", "dtype"),
         "attention": group("attention", "shape", "dtype", *memory),
         "attention backward": group("attention + backward", "shape", "dtype", *memory),
         "attention memory": group("attention + backward", "shape", "dtype", "rivals", *times),

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import mlx.nn as nn
-from mlx_lm.models import gemma2, gemma3_text
+from mlx_lm.models import gemma2, gemma3_text, switch_layers
 
 from mlx_ops.lm import _gemma2, _rebind
 from mlx_ops.lm._activations import Gemma3MLP
@@ -57,6 +57,8 @@ def _ours(cls: type) -> tuple[type, list[str]]:
     """The class that takes the place of a stock one, and what it changes."""
     if cls in _ADAPTERS:
         return _ADAPTERS[cls][0], [_ADAPTERS[cls][1]]
+    if cls is switch_layers.SwiGLU:  # All mixtures of experts share one, as a default argument.
+        return cls, []
     return _rebind.patched(cls), sorted(_rebind.uses(cls))
 
 

@@ -33,7 +33,8 @@ class Pacer:
     encodes up to 11 buffers ahead of the GPU. On Metal any large op ends its buffer, so few tiles
     are alive at a time. On CUDA a buffer may take inputs of 2^30 elements, and 11 of those are
     more than the array that tiling is meant to avoid. So there we end buffers early, with a kernel
-    that does nothing but name a tile as its input many times over.
+    that does nothing but name a tile as its input many times over. That is enough for a tile
+    of 2^25 elements. Tiles of half that size may hold twice their allowance.
     """
 
     def __init__(self, context: Context, allowance: float, *start: mx.array) -> None:

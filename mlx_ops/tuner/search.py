@@ -136,7 +136,7 @@ def _prepared(
     passed: list[tuple[Any, Run]] = [(None, default)]
     for choice in trial.candidates:
         if time.time() > deadlines.compiling:
-            break
+            return lambda: None
         run = _under({**earlier, family: {trial.shape: choice}}, trial.function)
         try:
             error = error_of(run)

@@ -79,7 +79,10 @@ def outcome(name):
         step = training_step(model, default_loss)
     except (ValueError, AttributeError):  # mlx-lm cannot train this model.
         step = None
+    other = tiny(name)
+    kinds = [type(module) for module in other.modules()]
     lm.patch(model)
+    assert [type(module) for module in other.modules()] == kinds
     assert_sums_close(model(batch), logits, 2e-4)
     assert_sums_close(in_pieces(model), cached, 2e-4)
     with warnings.catch_warnings():

@@ -79,9 +79,10 @@ def test_paced_tiles_are_freed_in_turn(backend):
         release()
         return max(peak_bytes(tiles, [allowance]) for _ in range(3))
 
-    assert peak(allowance) < 2 * allowance, CHANGED
+    # It takes two of the pacer's kernels to end a buffer with tiles this small.
+    assert peak(allowance) < 2.25 * allowance, CHANGED
     if mlx_ops.backend() == "cuda":
-        assert peak(math.inf) > 2 * allowance, f"pacing is no longer needed. {CHANGED}"
+        assert peak(math.inf) > peak(allowance), f"pacing is no longer needed. {CHANGED}"
 
 
 def test_a_trace_is_made_again_for_each_default_stream_and_type():

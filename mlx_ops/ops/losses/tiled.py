@@ -18,7 +18,7 @@ from mlx_ops.runtime.launch import Arrays
 
 TILE_ELEMENTS = 1 << 26  # at most
 TILE_ROWS = 8192
-ONLINE_ROWS = 2048  # Wide tiles make fewer partial gradients to add up.
+ONLINE_ROWS = 4096  # Wide tiles make fewer partial gradients to add up.
 LEAST_KEPT_ROWS = 256  # below which a matmul mostly waits for the head to be read
 _KEPT_TILES = 4
 _TILES_IN_FLIGHT = 4
