@@ -112,16 +112,21 @@ def depends_on(result: mx.array, source: mx.array) -> bool:
     return result is source or '"source" ->' in _graph(result, source=source)
 
 
-def _is_never_replayed(array: mx.array) -> bool:
-    """Whether `mx.compile` calls a function each time on `array`, as it does on a tracer."""
+def _is_never_replayed(*arrays: mx.array) -> bool:
+    """Whether `mx.compile` calls a function each time on `arrays`, as it does on a tracer."""
     calls: list[int] = []
-    counted = mx.compile(lambda _: calls.append(1))
-    counted(array), counted(array)
+    counted = mx.compile(lambda *_: calls.append(1))
+    counted(*arrays), counted(*arrays)
     return len(calls) == 2
 
 
 def compile_is_enabled() -> bool:
-    return not _is_never_replayed(mx.array(0))
+    return not _is_never_replayed()
+
+
+def _is_recomputing() -> bool:
+    """While `mx.checkpoint` runs its function again, even a new array counts as a tracer."""
+    return _is_never_replayed(mx.array(0)) and compile_is_enabled()
 
 
 def may_be_differentiated(array: mx.array) -> bool:
@@ -131,6 +136,8 @@ def may_be_differentiated(array: mx.array) -> bool:
     The answer errs towards True.
     """
     ops = re.findall(r'label ="(\w+)"', _graph(array))
+    if _is_recomputing() and "Copy" not in ops:
+        return False  # The recomputed function's own arguments are copies.
     if not ops:
         try:
             mx.async_eval(array)  # It has no op to run, so this only asks whether it has data.

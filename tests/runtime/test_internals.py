@@ -48,18 +48,20 @@ def test_a_wanted_gradient_is_signalled_before_the_vjp(argnums, events, transfor
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, mx.compile], ids=["plain", "compiled"])
-def test_the_arguments_of_a_gradient_can_be_told_from_other_arrays(transform):
-    seen = []
+@pytest.mark.parametrize("inner", [lambda f: f, mx.checkpoint], ids=["kept", "recomputed"])
+def test_the_arguments_of_a_gradient_can_be_told_from_other_arrays(transform, inner):
+    seen, constant = set(), mx.array([3.0])
 
     def step(x, other):
         def loss(x):
-            seen.extend(map(may_be_differentiated, (x, x.T * 2, mx.stop_gradient(x), other)))
+            arrays = (x, x.T * 2, mx.stop_gradient(x), other, constant)
+            seen.add(tuple(map(may_be_differentiated, arrays)))
             return x.sum()
 
-        return mx.grad(loss)(x)
+        return mx.grad(inner(loss))(x)
 
     transform(step)(mx.array([1.0]), mx.array([2.0]))
-    assert seen == [True, True, False, False], CHANGED
+    assert seen == {(True, True, False, False, False)}, CHANGED
 
 
 @pytest.mark.gpu

@@ -274,6 +274,7 @@ def test_a_head_gradient_that_was_made_in_vain_is_reported(backend):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         mx.grad(lambda h, w: op(h, mx.stop_gradient(w), targets))(hidden, weight)
+        mx.grad(mx.checkpoint(lambda h: op(h, weight, targets)))(hidden)
 
 
 @pytest.mark.parametrize(
