@@ -72,8 +72,9 @@ def _pair(shape: Shape, lora: bool) -> list[nn.Module]:
             stock, min(16, len(stock.layers)), {"rank": 8, "scale": 20.0, "dropout": 0.0}
         )
     mx.eval(stock.parameters())
+    # Both are copies, since Python calls a copied model about 1% more slowly than its original.
     lm.patch(patched := copy.deepcopy(stock))
-    return [patched, stock]
+    return [patched, copy.deepcopy(stock)]
 
 
 def _prefill(model: nn.Module, tokens: mx.array) -> Any:

@@ -14,10 +14,9 @@ from mlx_ops.runtime.matrix import WIDTHS
 _DECODE_QUERIES = 8
 
 
-def _mlx_is_faster(queries: mx.array, values: mx.array, mask: Mask) -> bool:
+def _gains_nothing(queries: mx.array, values: mx.array, mask: Mask) -> bool:
     """We have no kernel for wider heads, and no gain from a mask array without a gradient."""
-    _, _, length, size = queries.shape
-    if length <= _DECODE_QUERIES or max(size, values.shape[3]) > WIDTHS[-1]:
+    if max(queries.shape[3], values.shape[3]) > WIDTHS[-1]:
         return True
     return isinstance(mask, mx.array) and not may_be_transformed()
 
@@ -46,9 +45,12 @@ def attend(
     if (packed := packing.get()) is not None:
         packed.masks.append(mask)
     quantized = hasattr(cache, "bits")  # This is how mlx-lm tells a quantized cache.
-    if not quantized and softcap is None and _mlx_is_faster(queries, values, mask):
+    plain = not quantized and softcap is None
+    # A decode step comes this way in every layer, where each Python call counts.
+    if plain and (queries.shape[2] <= _DECODE_QUERIES or _gains_nothing(queries, values, mask)):
+        stock = None if mask is None else as_stock(mask)
         return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask=as_stock(mask), sinks=sinks
+            queries, keys, values, scale=scale, mask=stock, sinks=sinks
         )
 
     options: Any = {"scale": float(scale), "mask": mask, "sinks": sinks, "softcap": softcap}
