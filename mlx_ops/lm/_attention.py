@@ -48,9 +48,8 @@ def attend(
     plain = not quantized and softcap is None
     # A decode step comes this way in every layer, where each Python call counts.
     if plain and (queries.shape[2] <= _DECODE_QUERIES or _gains_nothing(queries, values, mask)):
-        stock = None if mask is None else as_stock(mask)
         return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask=stock, sinks=sinks
+            queries, keys, values, scale=scale, mask=as_stock(mask), sinks=sinks
         )
 
     options: Any = {"scale": float(scale), "mask": mask, "sinks": sinks, "softcap": softcap}

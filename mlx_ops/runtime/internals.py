@@ -136,7 +136,7 @@ def may_be_differentiated(array: mx.array) -> bool:
     The answer errs towards True.
     """
     ops = re.findall(r'label ="(\w+)"', _graph(array))
-    if _is_recomputing() and "Copy" not in ops:
+    if "Copy" not in ops and _is_recomputing():
         return False  # The recomputed function's own arguments are copies.
     if not ops:
         try:
