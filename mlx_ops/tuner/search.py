@@ -1,5 +1,6 @@
 """Checks the candidates for a class of shape, times them, and picks one."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime import tuned
-from mlx_ops.runtime.launch import Arrays, after
+from mlx_ops.runtime.launch import Arrays
 from mlx_ops.testing import measure, parallel
 
 Run = Callable[..., Any]
@@ -85,12 +86,15 @@ def _under(choices: tuned.Choices, function: Run) -> Run:
 
 
 def _chained(run: Run) -> Run:
-    """Each call waits for the one before, as those of a model do, or the GPU would overlap them."""
-    previous: Arrays = []
+    """Each call is sent off by itself, and so runs after the one before, as those of a model do.
 
-    def call(*inputs: mx.array) -> Arrays:
-        previous[:] = run(*inputs[:-1], after(inputs[-1], previous) if previous else inputs[-1])
-        return list(previous)
+    Calls in one command buffer overlap, even under `mx.depends`. A launch that is too small for
+    the GPU then fills it with its neighbours, shares their reads, and seems the fastest of all.
+    """
+
+    def call(*inputs: mx.array) -> Any:
+        mx.async_eval(results := run(*inputs))
+        return results
 
     return call
 
@@ -158,7 +162,9 @@ def _prepare(
     rank: int,
     jobs: int,
 ) -> Iterator[parallel.Timer[Finding | None]]:
-    for family in families()[rank::jobs]:
+    # The costliest families come first, so dealing them back and forth evens out the processes.
+    ranks = itertools.cycle([*range(jobs), *reversed(range(jobs))])
+    for family in itertools.compress(families(), (each == rank for each in ranks)):
         for trial in family.trials:
             yield _prepared(family.name, trial, earlier, deadlines)
 

@@ -115,7 +115,9 @@ class Compiler:
         if library is not None:
             self._clang.append(f'-DEMULATOR_LIBRARY="{library}"')
             tools.append(library)
-        version = hashlib.sha256(repr((self._clang, metadata.version("mlx"))).encode())
+        # Kernels are built for this processor, and a cache may be restored on another.
+        features = re.findall(r"(?m)^(?:flags|Features).*", Path("/proc/cpuinfo").read_text())[:1]
+        version = hashlib.sha256(repr((self._clang, metadata.version("mlx"), features)).encode())
         for path in tools:
             version.update(f"{path.stat().st_mtime_ns}".encode())
         self._folder = Path(cache, version.hexdigest()[:12])
