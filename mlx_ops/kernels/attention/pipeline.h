@@ -18,6 +18,11 @@ struct Pipeline {
   enum { WORDS = C::STAGES * (TILE_WORDS + (C::BY_KEYS ? STATISTICS * C::BLOCK : 0)) };
   enum { WRITES_AHEAD = C::STAGES == 2 && !Loader::THROUGH_REGISTERS };
 
+  // Half the simdgroups dequantize before their products and half after, so that the matrix units
+  // have work meanwhile. The first half fetch two blocks ahead, and wider codes would spill there.
+  enum { STAGGERED = C::STAGES == 2 && Loader::THROUGH_REGISTERS && C::BITS <= 4 };
+  static_assert(!STAGGERED || !C::SEGMENTS, "the block after the next must be known");
+
   thread const Args& args;
   Problem<C> problem;
   Place place;
@@ -34,24 +39,29 @@ struct Pipeline {
 
   inline Stage<C> stage() const thread { return stage(current); }
 
+  // Four simdgroups stay together, since on Hopper they make each product as one.
+  inline bool writes_first() const thread { return STAGGERED && (place.simdgroup & 4) != 0; }
+
   inline void begin(Span candidates) thread {
     blocks.begin(candidates);
     block = blocks.from(candidates.begin, args, problem, place);
     current = 0;
     fetch(block);
     write(block, current);
+    if (writes_first()) fetch({block.index + 1, false});
   }
 
   // Waits for the block, and says whether there is one.
   inline bool wait() thread {
     next = blocks.from(block.index + 1, args, problem, place);
     wait_for_tiles();
+    if (writes_first()) write(next, current ^ 1);
     return block.index < blocks.span.end;
   }
 
   // Every thread is past the barrier in wait(), so none still reads the other stage.
   inline void prefetch() thread {
-    fetch(next);
+    fetch({next.index + int(writes_first()), next.mixed});
     if (WRITES_AHEAD) write(next, current ^ 1);
   }
 
@@ -59,7 +69,7 @@ struct Pipeline {
     block = next;
     if (C::STAGES == 2) current ^= 1;
     else threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (!WRITES_AHEAD) write(block, current);
+    if (!WRITES_AHEAD && !writes_first()) write(block, current);
   }
 
   inline void fetch(Block which) thread {

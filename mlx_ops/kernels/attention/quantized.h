@@ -8,11 +8,10 @@
 
 namespace ops {
 
-// A thread's share of a block with COLUMNS columns, of which the first SIZE exist. It is made of
-// runs of 32 codes, since a run fills whole words and lies in one group.
-template <typename C, int SIZE, int COLUMNS>
+// A thread's share of a block. It is made of runs of 32 codes, since a run fills whole words and lies
+// in one group. The block has COLUMNS columns, of which the first SIZE exist.
+template <typename C, int PASSES>
 struct QuantizedRuns {
-  enum { RUNS = C::BLOCK * COLUMNS / 32, PASSES = (RUNS + C::THREADS - 1) / C::THREADS };
   enum { PACK = C::BITS % 4 == 0 ? 4 : C::BITS % 2 == 0 ? 2 : 1, PACKS = C::BITS / PACK };
 
   Pack<uint, PACK> words[PASSES][PACKS];
@@ -22,12 +21,22 @@ struct QuantizedRuns {
   static inline int row(int run) { return uint(run) % C::BLOCK; }
   static inline int column(int run) { return uint(run) / C::BLOCK * 32; }
 
+  // Beside two stages of products there are no registers to keep addresses in, so they are made again.
+  static inline int afresh(int index) { return C::STAGES == 2 ? not_hoisted(index) : index; }
+
+  template <int COLUMNS>
+  static inline bool is_past_the_end(int pass, int run) {
+    const int runs = C::BLOCK * COLUMNS / 32;
+    return pass * C::THREADS >= runs || ((pass + 1) * C::THREADS > runs && run >= runs);
+  }
+
   // Rows past the end repeat the last, and the mask hides them.
-  template <typename Codes, typename Scales, typename Biases>
+  template <int SIZE, int COLUMNS, typename Codes, typename Scales, typename Biases>
   inline void fetch(bool wide, Codes codes, Scales scales, Biases biases, int first, int index) thread {
+    index = afresh(index);
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const int run = pass * C::THREADS + index, key = first + row(run);
-      if (RUNS % C::THREADS != 0 && run >= RUNS) continue;
+      if (is_past_the_end<COLUMNS>(pass, run)) continue;
       const int start = least(column(run), SIZE - 32), group = quotient(start, int(C::GROUP_SIZE));
       UNROLL for (int p = 0; p < PACKS; ++p) {
         const int word = start / 32 * C::BITS + p * PACK;
@@ -49,11 +58,12 @@ struct QuantizedRuns {
     return as_type<float>(and_or(bits, ((1u << C::BITS) - 1) << top, 0x3f800000u));
   }
 
-  template <typename Tile>
+  template <int SIZE, int COLUMNS, typename Tile>
   inline void write(Tile to, int index) const thread {
+    index = afresh(index);
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const int run = pass * C::THREADS + index;
-      if (RUNS % C::THREADS != 0 && run >= RUNS) continue;
+      if (is_past_the_end<COLUMNS>(pass, run)) continue;
       const bool exists = SIZE == COLUMNS || column(run) < SIZE;
       const float slope = exists ? float(scale[pass]) * (1 << C::BITS) : 0.0f;
       const float offset = exists ? float(bias[pass]) - slope : 0.0f;
@@ -69,9 +79,13 @@ struct QuantizedRuns {
 template <typename C>
 struct QuantizedLoader {
   enum { THROUGH_REGISTERS = true };
-  typedef QuantizedRuns<C, C::KEY_SIZE, C::KEY_COLUMNS> Keys;
-  Keys keys;
-  QuantizedRuns<C, C::VALUE_SIZE, C::VALUE_COLUMNS> values;
+  enum { WIDEST = int(C::KEY_COLUMNS) > int(C::VALUE_COLUMNS) ? int(C::KEY_COLUMNS) : int(C::VALUE_COLUMNS) };
+  enum { RUNS = C::BLOCK * WIDEST / 32 };
+  typedef QuantizedRuns<C, (RUNS + C::THREADS - 1) / C::THREADS> Runs;
+
+  // If no thread has both keys and values, they take the same registers.
+  enum { KEYS = 0, VALUES = 2 * RUNS > C::THREADS };
+  Runs runs[VALUES + 1];
 
   // Where there are fewer runs than threads, this gives the values to those without keys.
   static inline int value_index(Place place) { return uint(place.index() + C::THREADS / 2) % C::THREADS; }
@@ -79,24 +93,26 @@ struct QuantizedLoader {
   // One test serves all loads. A test before each would make it wait for the one before.
   template <typename Args>
   inline void fetch(thread const Args& args, Problem<C> p, int first, Place place) thread {
-    const bool wide = allows_wide_loads<4 * Keys::PACK>(key_input<1>(p, args.k, args.k_strides)) &&
-                      allows_wide_loads<4 * Keys::PACK>(key_input<1>(p, args.v, args.v_strides));
+    const bool wide = allows_wide_loads<4 * Runs::PACK>(key_input<1>(p, args.k, args.k_strides)) &&
+                      allows_wide_loads<4 * Runs::PACK>(key_input<1>(p, args.v, args.v_strides));
     if (wide) fetch_both(true, args, p, first, place);
     else fetch_both(false, args, p, first, place);
   }
 
   template <typename Args>
   inline void fetch_both(bool wide, thread const Args& args, Problem<C> p, int first, Place place) thread {
-    keys.fetch(wide, key_input<1>(p, args.k, args.k_strides), key_input<1>(p, args.k_scales, args.k_scales_strides),
-               key_input<1>(p, args.k_biases, args.k_biases_strides), first, place.index());
-    values.fetch(wide, key_input<1>(p, args.v, args.v_strides), key_input<1>(p, args.v_scales, args.v_scales_strides),
-                 key_input<1>(p, args.v_biases, args.v_biases_strides), first, value_index(place));
+    runs[KEYS].template fetch<C::KEY_SIZE, C::KEY_COLUMNS>(
+        wide, key_input<1>(p, args.k, args.k_strides), key_input<1>(p, args.k_scales, args.k_scales_strides),
+        key_input<1>(p, args.k_biases, args.k_biases_strides), first, place.index());
+    runs[VALUES].template fetch<C::VALUE_SIZE, C::VALUE_COLUMNS>(
+        wide, key_input<1>(p, args.v, args.v_strides), key_input<1>(p, args.v_scales, args.v_scales_strides),
+        key_input<1>(p, args.v_biases, args.v_biases_strides), first, value_index(place));
   }
 
   template <typename Args>
   inline void write(Stage<C> to, thread const Args&, Problem<C>, int, Place place) const thread {
-    keys.write(to.key_sized, place.index());
-    values.write(to.value_sized, value_index(place));
+    runs[KEYS].template write<C::KEY_SIZE, C::KEY_COLUMNS>(to.key_sized, place.index());
+    runs[VALUES].template write<C::VALUE_SIZE, C::VALUE_COLUMNS>(to.value_sized, value_index(place));
   }
 };
 

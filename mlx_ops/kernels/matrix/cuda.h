@@ -34,6 +34,12 @@ inline uint and_or(uint bits, uint kept, uint set) {
   return bits;
 }
 
+// The compiler cannot see through this, so what depends on it is made anew in each pass of a loop.
+inline int not_hoisted(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // A tile is a series of panels, each 128 bytes wide. In a panel's row, the 16-byte chunks are
 // permuted by the row's number, so that the same chunk of 8 rows falls into 8 different banks.
 template <typename T, int ROWS, int COLUMNS, int THREADS>

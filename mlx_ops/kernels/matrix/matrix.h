@@ -13,7 +13,7 @@
 //   lane_row(), lane_column() where the lane's first element is
 //   INDEPENDENT_SIMDGROUPS    whether one may skip a product that the others make
 //
-// For loaders of their own, kernels also get allows_wide_loads(), load_wide() and and_or().
+// For loaders of their own, kernels also get allows_wide_loads(), load_wide(), and_or() and not_hoisted().
 #pragma once
 
 #include "../common/arguments.h"

@@ -31,6 +31,8 @@ inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from);
 
 inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
 
+inline int not_hoisted(int x) { return x; }
+
 // It lives in registers, which leaves Metal's 32 KB to the shared tiles.
 template <typename T, int ROWS, int COLUMNS, int THREADS>
 struct ResidentTile {

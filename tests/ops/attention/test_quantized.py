@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.runtime import attention_tuning
 from mlx_ops.testing.attention_oracle import Attention
 from mlx_ops.testing.measure import peak_bytes
 from mlx_ops.testing.oracle import exact, numpy_options
@@ -65,6 +66,21 @@ def test_every_option_at_once(backend, queries, keys, kind):
     arrays = qkv(queries, keys + 5, 2, 1, 32, mx.float16, 1)
     options = {"softcap": 2.0, "sinks": normal((2,)), "window_size": keys - 60}
     check(arrays, mask=masks.get(kind, kind), **options)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("bits", "value_size"), [(4, 32), (3, 160), (8, 32)])
+def test_two_stages(backend, programs, monkeypatch, bits, value_size):
+    """Metal's own tilings have one, so this is how the emulator sees the staggered loads."""
+    monkeypatch.setattr(attention_tuning, "tiling_for", lambda *_: attention_tuning.Tiling(8, 16))
+    check(qkv(70, 130, 2, 1, 32, mx.float16, 1, value_size), bits, mask="causal", window_size=50)
+    assert all("STAGES = 2" in program.definitions for program in programs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("bits", "size"), [(4, 128), (8, 128), (4, 256)])
+def test_many_tiles_and_blocks(backend, bits, size):
+    check(qkv(300, 900, 4, 2, size, mx.bfloat16, 1), bits, 64, mask="causal")
 
 
 @pytest.mark.parametrize(
