@@ -227,4 +227,5 @@ def maps() -> Iterator[Case]:
 
 
 def op_cases() -> list[Case]:
-    return [*softmaxes(), *masked(), *maps(), *loss_cases(), *attention_cases()]
+    near_ties = [case._replace(repeats=2) for case in maps()]
+    return [*softmaxes(), *masked(), *near_ties, *loss_cases(), *attention_cases()]

@@ -39,6 +39,7 @@ def awkward_calls():
     for length in (9, 50, 700, 2000, 4000, 5000):
         x = normal((length, 72), mx.bfloat16)
         yield with_backward(lambda x: mlx_ops.softmax(x, 0)), (x, x)
+    yield mlx_ops.tanh, (normal((1 << 19,))[3:],)  # long enough to prefetch
     for view in LAYOUTS.values():
         yield with_backward(mlx_ops.tanh), (view(normal), view(normal))
         yield (lambda x, m: mlx_ops.softmax(x, -1, mask=m)), (view(normal), view(coins))

@@ -32,6 +32,7 @@ def _program(
     dtype: mx.Dtype,
     settings: tuple[tuple[str, bool], ...],
     packs: int,
+    prefetch: int,
     large_array: bool,
 ) -> Program:
     inputs = tuple(f"in{k}" for k in range(len(formula.variables)))
@@ -47,7 +48,12 @@ def _program(
             "Unsigned": "uint64_t" if dtype.size == 8 else "uint32_t",
             "Offset": "int64_t" if large_array else "int",
         },
-        {"WIDTH": 16 // dtype.size, "PACKS": packs, "TO_HALF": dtype.size == 2},
+        {
+            "WIDTH": 16 // dtype.size,
+            "PACKS": packs,
+            "PREFETCH_DISTANCE": prefetch // (dtype.size * len(inputs)),
+            "TO_HALF": dtype.size == 2,
+        },
         "template <typename A> static inline void apply(\n"
         "thread const A& args, thread const Number* in, thread Number* out) {\n"
         + "\n".join(lines)
@@ -83,7 +89,7 @@ class MapKernel:
         self._settings = [packed.array] if settings else []
         self._dtypes = [dtype] * len(formula.results)
         self._group_elements = threads * packs * 16 // dtype.size
-        self._key = (context.backend, formula, dtype, packed.fields, packs)
+        self._key = (context.backend, formula, dtype, packed.fields, packs, table.map_prefetch)
 
     def __call__(self, arrays: Arrays) -> Arrays:
         shape, size, stream = arrays[0].shape, arrays[0].size, self._context.stream

@@ -62,6 +62,7 @@ class Tuning(NamedTuple):
         split: Takes over when there are under `few_rows` rows of over `long_row` elements.
         map_threads: The threads in a threadgroup of an elementwise map.
         map_packs: The 16-byte loads for each of them, over all inputs.
+        map_prefetch: The bytes by which its prefetch runs ahead of the reads, over all inputs.
     """
 
     forward: Tiers
@@ -75,6 +76,7 @@ class Tuning(NamedTuple):
     long_row: int
     map_threads: int
     map_packs: int
+    map_prefetch: int = 0
 
     @property
     def strided_backward(self) -> Tiers:
@@ -172,6 +174,7 @@ HOPPER = Tuning(
     long_row=32768,
     map_threads=256,
     map_packs=4,
+    map_prefetch=_MIB,
 )
 HOPPER_HALF = HOPPER._replace(
     strided=_strided(32),

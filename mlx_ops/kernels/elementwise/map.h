@@ -4,6 +4,7 @@
 //   Stored, Number         the arrays' element type, and the type to compute in;
 //   Offset                 an integer type that can count their elements;
 //   WIDTH, PACKS           the shape of a tile;
+//   PREFETCH_DISTANCE      the elements by which a prefetch runs ahead of the reads, or 0;
 //   apply(args, in, out)   the function, from one element of each input to one of each output.
 // All arrays have one shape, of at most four axes. The outputs are row-major.
 #pragma once
@@ -86,6 +87,14 @@ inline void map_elements(thread const Args& args, Place place, Shape shape,
   const int packed = in_packs && count > 0 ? count - count % WIDTH : 0;
   const int limit = packed - place.index() * WIDTH;
   Number in[INPUTS], out[OUTPUTS];
+
+  // One thread asks for what a later threadgroup will read, so that memory works while this one computes.
+  const Offset ahead = start + Map::PREFETCH_DISTANCE;
+  if (Map::PREFETCH_DISTANCE != 0 && place.index() == place.width - 1 && ahead + step * PACKS <= layouts[0].size) {
+    UNROLL for (int k = 0; k < INPUTS; ++k) {
+      if (layouts[k].linear && layouts[k].strides[0] == 1) prefetch(inputs[k].data + ahead, step * PACKS);
+    }
+  }
 
   if (limit > 0) {
     const Offset first = start + place.index() * WIDTH;
