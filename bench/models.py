@@ -176,6 +176,6 @@ def model_cases() -> Iterator[Case]:
         yield _case(f"{name}, LoRA step", shape, (rows, length // cut + 1), _train, _steps)
         yield _case(f"{name}, prefill", shape, (1, rows * length // cut), _prefill, models)
         yield _case(f"{name}, decoding", shape, (1, 16), _decode, models)._replace(
-            repeats=4, memory=False
+            repeats=6, memory=False
         )
     yield _packing()

@@ -4,20 +4,45 @@ import mlx.core as mx
 from mlx_lm.models import activations, gemma3_text
 
 import mlx_ops
-from mlx_ops.runtime.internals import may_be_transformed
+from mlx_ops.runtime.autodiff import Pullback, differentiable
+from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.internals import end_buffer, may_be_transformed
+from mlx_ops.runtime.launch import Arrays, after
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own is the cheapest.
 LEAST_ELEMENTS = 1 << 18
+LEAST_PACED_ELEMENTS = 1 << 24
+
+
+def _paced(x: mx.array) -> mx.array:
+    """`x`. If it is large, a command buffer ends after it and another after its gradient.
+
+    On CUDA, the buffers that the host encodes ahead would otherwise hold the dead arrays of about
+    ten layers, which take as much memory as all that the backward pass needs. See `Pacer`.
+    """
+    if x.size < LEAST_PACED_ELEMENTS or (context := context_of(None)).backend != "cuda":
+        return x
+
+    def ended(arrays: Arrays) -> Arrays:
+        return [after(arrays[0], end_buffer(context, arrays[0]))]
+
+    backward = Pullback((0,), lambda _, cotangents, __: ended(cotangents))
+    return differentiable(context.stream, ended, list, [backward])([x])[0]
 
 
 def swiglu(gate: mx.array, x: mx.array) -> mx.array:
     """mlx-lm's is one kernel too, so ours gains only where a gradient may follow."""
-    ours = gate.size >= LEAST_ELEMENTS and may_be_transformed()
-    result: mx.array = (mlx_ops.swiglu if ours else activations.swiglu)(gate, x)
+    if gate.size >= LEAST_ELEMENTS and may_be_transformed():
+        return _paced(mlx_ops.swiglu(gate, x))
+    result: mx.array = activations.swiglu(gate, x)
     return result
+
+
+def geglu(gate: mx.array, x: mx.array) -> mx.array:
+    return _paced(mlx_ops.geglu(gate, x))
 
 
 class Gemma3MLP(gemma3_text.MLP):
     def __call__(self, x: mx.array) -> mx.array:
-        result: mx.array = self.down_proj(mlx_ops.geglu(self.gate_proj(x), self.up_proj(x)))
+        result: mx.array = self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
         return result

@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_lm.models import gemma2
 
 import mlx_ops
+from mlx_ops.lm._activations import geglu
 from mlx_ops.lm._attention import attend
 from mlx_ops.lm._masks import Mask, create_mask
 
@@ -32,7 +33,7 @@ class Attention(gemma2.Attention):
 
 class MLP(gemma2.MLP):
     def __call__(self, x: mx.array) -> mx.array:
-        result: mx.array = self.down_proj(mlx_ops.geglu(self.gate_proj(x), self.up_proj(x)))
+        result: mx.array = self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
         return result
 
 

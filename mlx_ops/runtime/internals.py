@@ -26,15 +26,29 @@ def _end_buffer_program() -> Program:
     return Program("end_buffer", (), "", "args.token[0] = 0;\n", inputs, ("token",))
 
 
+def end_buffer(context: Context, array: mx.array) -> Arrays:
+    """A token from a CUDA kernel that ends its command buffer, if `array` has 2^25 elements.
+
+    The kernel does nothing but name the array as its input many times over.
+    """
+    return launch.kernel("cuda", _end_buffer_program)(
+        inputs=[array] * _MENTIONS,
+        output_shapes=[(1,)],
+        output_dtypes=[mx.uint32],
+        grid=(1, 1, 1),
+        threadgroup=(1, 1, 1),
+        stream=context.stream,
+    )
+
+
 class Pacer:
     """Puts the tiles of a tiled op in order, and lets each be freed before many more are made.
 
     MLX frees an op's inputs only when the command buffer that holds the op has finished, and it
     encodes up to 11 buffers ahead of the GPU. On Metal any large op ends its buffer, so few tiles
     are alive at a time. On CUDA a buffer may take inputs of 2^30 elements, and 11 of those are
-    more than the array that tiling is meant to avoid. So there we end buffers early, with a kernel
-    that does nothing but name a tile as its input many times over. That is enough for a tile
-    of 2^25 elements. Tiles of half that size may hold twice their allowance.
+    more than the array that tiling is meant to avoid. So there we end buffers early. Tiles of half
+    the size that `end_buffer` needs may hold twice their allowance.
     """
 
     def __init__(self, context: Context, allowance: float, *start: mx.array) -> None:
@@ -53,17 +67,10 @@ class Pacer:
         if self._context.backend != "cuda":
             return
         self._buffers_due += _BUFFERS_IN_FLIGHT * min(scratch / self._allowance, 1)
-        mentions = [after(tile, results)] * _MENTIONS
+        finished = after(tile, results)
         while self._buffers_due >= 1:
             self._buffers_due -= 1
-            self._previous += launch.kernel("cuda", _end_buffer_program)(
-                inputs=mentions,
-                output_shapes=[(1,)],
-                output_dtypes=[mx.uint32],
-                grid=(1, 1, 1),
-                threadgroup=(1, 1, 1),
-                stream=self._context.stream,
-            )
+            self._previous += end_buffer(self._context, finished)
 
 
 def _identity(backward: Callable[[Arrays], Arrays], *extra: mx.array) -> Function:

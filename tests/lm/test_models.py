@@ -29,6 +29,7 @@ FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "coh
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._activations.LEAST_PACED_ELEMENTS", 1)
     monkeypatch.setattr(tiled, "TILE_ELEMENTS", 24 * 64)
 
 
