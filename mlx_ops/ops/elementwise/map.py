@@ -180,7 +180,7 @@ def publish(entry: Map, doc: str) -> MapOp:
     count, names = len(entry.inputs), set(entry.parameters)
 
     def op(*inputs: Any, stream: StreamOrDevice = None, **keywords: Any) -> mx.array:
-        if len(inputs) != count or ((keywords or names) and keywords.keys() != names):
+        if len(inputs) != count or keywords.keys() != names:
             try:
                 inputs = signature.bind(*inputs, **keywords).args
             except TypeError as error:

@@ -113,11 +113,10 @@ def softmax_step(
     else:
         fields = _fields(op, "state", (-math.inf, 0.0) if state is None else state)
         arrays = [x, *_checked(op, fields, x.shape[:-1], stream)]
-    mask, causal = (None, False) if mask is None else check.mask(op, mask, x.shape, stream)
-    if mask is not None:
-        arrays.append(mask)
-    results = run(_step_plan, (scale, softcap, causal, dtype), stream, *arrays)
-    return results[0], results[1], SoftmaxState(results[2], results[3])
+    mask, causal = check.mask(op, mask, x.shape, stream)
+    arrays += [] if mask is None else [mask]
+    p, correction, *new = run(_step_plan, (scale, softcap, causal, dtype), stream, *arrays)
+    return p, correction, SoftmaxState(*new)
 
 
 def _step_reference(arrays: Arrays, scoring: Scoring, dtype: mx.Dtype) -> Arrays:
