@@ -49,6 +49,8 @@ def number(op: str, name: str, value: Any) -> float:
 
 
 def integer(op: str, name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"[{op}] {name} must be an int, got {type(value).__name__}.")
     return operator.index(value)

@@ -178,8 +178,13 @@ def publish(entry: Map, doc: str) -> MapOp:
         + [Parameter("stream", Parameter.KEYWORD_ONLY, default=None)]
     )
     count, names = len(entry.inputs), set(entry.parameters)
+    unary, options = count == 1 and not names, (entry,)
 
     def op(*inputs: Any, stream: StreamOrDevice = None, **keywords: Any) -> mx.array:
+        # The usual call has nothing to check or convert, and Python is much of its time.
+        if unary and not keywords and len(inputs) == 1 and type(inputs[0]) is mx.array:
+            result: mx.array = run(_plan, options, stream, inputs[0])
+            return result
         if len(inputs) != count or keywords.keys() != names:
             try:
                 inputs = signature.bind(*inputs, **keywords).args

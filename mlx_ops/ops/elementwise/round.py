@@ -69,9 +69,11 @@ def round(a: mx.array, /, decimals: int = 0, stream: StreamOrDevice = None) -> m
     Returns:
         An array of the same shape and type.
     """
-    a, decimals = check.array("round", "the input", a), check.integer("round", "decimals", decimals)
+    if (decimals := check.integer("round", "decimals", decimals)) == 0:
+        return _WHOLE.apply(stream, a)
+    a = check.array("round", "the input", a)
     integers = not mx.issubdtype(a.dtype, mx.inexact)
-    if decimals == 0 or (integers and decimals > 0):
+    if integers and decimals > 0:
         return _WHOLE.apply(stream, a)
     entry: Map = cached(_to_decimals, decimals, integers)
     return entry.apply(stream, a)
