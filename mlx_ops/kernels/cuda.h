@@ -120,6 +120,8 @@ inline void store(T* to, const U (&values)[N]) {
   *(decltype(words)*)to = words;
 }
 
+// Each copy brings its whole line of 128 bytes into L2. A threadgroup of strided rows may need only
+// half of a line, and its neighbour then finds the other half there.
 template <typename T, int N, int P, typename I>
 inline void start_copies(Pack<T, N> (&packs)[P], uint* to, int pitch, const T* from, I step, I limit) {
   const bool direct = sizeof(packs[0]) == 16 && size_t(from) % 16 == 0;
@@ -127,7 +129,7 @@ inline void start_copies(Pack<T, N> (&packs)[P], uint* to, int pitch, const T* f
   UNROLL for (int p = 0; p < P; ++p) {
     const uint address = __cvta_generic_to_shared(to + p * pitch);
     if (p * step >= limit) continue;
-    if (direct) asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from + p * step) : "memory");
+    if (direct) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from + p * step) : "memory");
     else *(Words<sizeof(T) * N / 4>*)(to + p * pitch) = as_type<Words<sizeof(T) * N / 4>>(packs[p]);
   }
 }
