@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import mlx.nn as nn
 from mlx_lm.models import gemma2, gemma3_text, switch_layers
+from mlx_lm.tuner import lora
 
-from mlx_ops.lm import _gemma2, _rebind
+from mlx_ops.lm import _gemma2, _lora, _rebind
 from mlx_ops.lm._activations import Gemma3MLP
 from mlx_ops.lm._head import find_head
 
@@ -17,6 +18,7 @@ _ADAPTERS: dict[type, tuple[type, str]] = {
     gemma2.MLP: (_gemma2.MLP, "geglu"),
     gemma3_text.MLP: (Gemma3MLP, "geglu"),
     gemma2.Model: (_gemma2.Model, "final softcap"),
+    lora.LoRALinear: (_lora.LoRALinear, "LoRA"),
 }
 _ADAPTED = {ours: stock for stock, (ours, _) in _ADAPTERS.items()}
 
@@ -66,7 +68,8 @@ def patch(model: nn.Module) -> Report:
     """Make this one model use our kernels. No class, module or other model is touched.
 
     Weights and their names, KV caches, LoRA layers, quantization and gradient checkpointing work
-    as before, whether they come before or after the patch.
+    as before, whether they come before or after the patch. LoRA layers get faster only if they
+    are there by then, so patch again after adding them.
 
     Args:
         model: An mlx-lm model of any architecture.

@@ -9,7 +9,9 @@ import mlx.nn as nn
 import numpy as np
 
 import mlx_ops
+from mlx_ops.ops.lora import low_rank
 from mlx_ops.ops.losses import tiled
+from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Shape
 from mlx_ops.runtime.tuning import tuning_for
 from mlx_ops.testing import attention_oracle, oracle, stock
@@ -259,6 +261,23 @@ def _maps() -> Iterator[Check]:
         )
 
 
+def _lora() -> Check:
+    def ours(y: mx.array, a: mx.array, b: mx.array, x: mx.array) -> mx.array:
+        return low_rank.add_low_rank(context_of(None), y, x, a, b, 2.0)
+
+    def builtin(y: mx.array, a: mx.array, b: mx.array, x: mx.array) -> mx.array:
+        return y + (2 * (x @ a @ b)).astype(x.dtype)
+
+    def true(g: Floats, y: Floats, a: Floats, b: Floats, x: Floats) -> list[Floats]:
+        low, to_low = 2 * x @ a, 2 * g @ b.T
+        return [y + low @ b, g, x.T @ to_low, low.T @ g, to_low @ a.T]
+
+    inputs = [_normal((300, 640), mx.bfloat16) for _ in "gy"]
+    inputs += [_normal(shape, mx.float32, 0.1) for shape in ((1028, 8), (8, 640))]
+    inputs += [_normal((300, 1028), mx.bfloat16)]
+    return Check("LoRA update", inputs, with_backward(ours, 4), with_backward(builtin, 4), true)
+
+
 def checks(backend: str) -> Iterator[Check]:
     mx.random.seed(0)
     yield from _softmaxes(backend)
@@ -267,3 +286,5 @@ def checks(backend: str) -> Iterator[Check]:
     yield from (_attention(), _decoding(), _quantized_attention())
     yield from _losses(backend)
     yield from _maps()
+    if backend != "reference":  # Without kernels, a LoRA layer keeps mlx-lm's own formula.
+        yield _lora()

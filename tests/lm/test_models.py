@@ -30,6 +30,7 @@ FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "coh
 def small_tiles(monkeypatch):
     monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.lm._activations.LEAST_PACED_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
     monkeypatch.setattr(tiled, "TILE_ELEMENTS", 24 * 64)
 
 
@@ -266,4 +267,30 @@ def test_adapters_and_quantization(backend, family, keys, quantized, dora):
 
     want = training_step(adapted(False), default_loss)
     assert want[2]
-    assert_same_step(training_step(adapted(True), lm.loss), want, 1e-3)
+    assert_same_step(training_step(model := adapted(True), lm.loss), want, 1e-3)
+    lm.patch(model)  # This time it finds the adapters.
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+
+
+@pytest.mark.parametrize(("rank", "ours"), [(8, True), (32, False)])
+def test_lora_layers_with_dropout(backend, programs, rank, ours):
+    def step():
+        mx.random.seed(0)
+        return training_step(model, default_loss)
+
+    model = tiny("llama").freeze()
+    linear_to_lora_layers(model, 2, {"rank": rank, "scale": 2, "dropout": 0.3})
+    model.update(tree_map(lambda w: normal(w.shape, std=0.1), model.trainable_parameters()))
+    want, kinds = step(), [type(m) for m in model.modules()]
+    assert "LoRA (x14)" in lm.patch(model).changed
+    assert_same_step(step(), want, 1e-3)
+    launched = {program.name for program in programs if program.name.startswith("lora")}
+    assert len(launched) == (3 if ours and backend != "reference" else 0)
+    lm.unpatch(model)
+    assert [type(m) for m in model.modules()] == kinds
+
+
+def test_a_patched_lora_head_needs_no_logits():
+    model = tiny("llama").freeze()
+    linear_to_lora_layers(model, 2, {"rank": 2, "scale": 2.0, "dropout": 0.0, "keys": ["lm_head"]})
+    assert re.search("LoRA.*needs no logits", str(lm.patch(model)))

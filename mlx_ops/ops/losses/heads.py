@@ -14,7 +14,11 @@ from mlx_ops.runtime.launch import Arrays
 # Exact types: a subclass may compute something else. mlx-lm's are named, since it is optional.
 _DENSE = (nn.Linear, nn.Embedding)
 _QUANTIZED = (nn.QuantizedLinear, nn.QuantizedEmbedding)
-_LORA = {"mlx_lm.tuner.lora.LoRALinear": "linear", "mlx_lm.tuner.lora.LoRAEmbedding": "embedding"}
+_LORA = {
+    "mlx_lm.tuner.lora.LoRALinear": "linear",
+    "mlx_lm.tuner.lora.LoRAEmbedding": "embedding",
+    "mlx_ops.lm._lora.LoRALinear": "linear",
+}
 
 QUANTIZATION_ARRAYS = ("scales", "biases")
 

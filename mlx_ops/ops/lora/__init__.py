@@ -1,0 +1,1 @@
+"""The low-rank update of a LoRA layer."""
