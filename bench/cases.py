@@ -227,5 +227,5 @@ def maps() -> Iterator[Case]:
 
 
 def op_cases() -> list[Case]:
-    near_ties = [case._replace(repeats=2) for case in maps()]
+    near_ties = [case._replace(repeats=6) for case in maps()]
     return [*softmaxes(), *masked(), *near_ties, *loss_cases(), *attention_cases()]

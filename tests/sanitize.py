@@ -1,4 +1,4 @@
-"""Launches every tier of every row op, the map loop and attention, for `make sanitize` to watch.
+"""Launches every tier of every row op, the maps, attention and LoRA, for `make sanitize` to watch.
 
 It only launches: the suite judges the values, and would take far too long under a sanitizer.
 """
@@ -9,6 +9,8 @@ from functools import partial
 import mlx.core as mx
 
 import mlx_ops
+from mlx_ops.ops.lora.low_rank import add_low_rank
+from mlx_ops.runtime.backends import context_of
 from mlx_ops.testing.cases import checks
 from mlx_ops.testing.oracle import MAPS
 from mlx_ops.testing.stock import with_backward
@@ -61,6 +63,14 @@ def attention_calls():
         yield partial(mlx_ops.quantized_attention, scale=0.1, bits=bits), (q, triple, triple)
 
 
+def lora_calls():
+    """Odd offsets, with a last tile and a last block that are not full."""
+    update = partial(add_low_rank, context_of(None), scale=2.0)
+    y, x = (normal((1 + 67 * n,), mx.bfloat16)[1:].reshape(67, n) for n in (516, 36))
+    for rank in (3, 16):
+        yield with_backward(update, 4), (y, y, x, normal((36, rank)), normal((rank, 516)))
+
+
 def main(tool):
     for check in checks(mlx_ops.backend()):
         repeat = check.name in MAPS and check.name not in ("tanh", "sin", "abs")  # one loop for all
@@ -69,7 +79,7 @@ def main(tool):
         if not repeat and not matmuls:
             mx.eval(check.ours(*check.inputs))
             print(check.name, check.inputs[-1].shape, flush=True)
-    for function, inputs in (*awkward_calls(), *attention_calls()):
+    for function, inputs in (*awkward_calls(), *attention_calls(), *lora_calls()):
         mx.eval(function(*inputs))
     print("launched everything")
 
