@@ -46,12 +46,13 @@ def fine_tuned(name, folder, patched):
     return model, losses, mx.array([data[0][0]])
 
 
-def test_the_loss_curves_agree_and_stock_mlx_lm_loads_the_adapters(request, tmp_path):
+def test_the_loss_curves_agree_and_stock_mlx_lm_loads_the_adapters(request, tmp_path, monkeypatch):
     if not (name := request.config.getoption("pretrained")):
         pytest.skip("needs --pretrained=HuggingFaceTB/SmolLM2-135M-Instruct, or another model")
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # Compiling the step would take far longer than running it.
         request.addfinalizer(mx.enable_compile)
+    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 1)  # These batches are short.
     _, want, _ = fine_tuned(name, tmp_path / "stock", patched=False)
     model, got, tokens = fine_tuned(name, tmp_path / "ours", patched=True)
     print(f"from {got[0]:.4f} to {got[-1]:.4f}, within {np.abs(np.subtract(got, want)).max():.1e}")
