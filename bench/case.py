@@ -54,6 +54,11 @@ def batch_of(case: Case) -> int:
     return max(min(case.batch, int(gpu_memory() / 5 / each)), 1) if each else case.batch
 
 
+def rounds_of(case: Case, rounds: int) -> int:
+    """How many rounds to time. On the CPU no case is short enough to need more than the usual."""
+    return rounds if mx.default_device().type == mx.cpu else rounds * case.repeats
+
+
 def fit(*shape: int) -> tuple[int, ...]:
     """`shape`, with its first axis cut to what there is room for."""
     return (max(min(shape[0], room() // math.prod(shape[1:])), 1), *shape[1:])

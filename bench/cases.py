@@ -107,11 +107,12 @@ def softmaxes() -> Iterator[Case]:
         for shape, batch in itertools.product(SMALL, (1, 10, 200)):
             name = "softmax, alone" if batch == 1 else f"softmax, {batch} at once"
             case = _plain("small", name, fit(*shape), dtype, _softmax, _builtin_softmax, 0)
-            yield case._replace(batch=batch, repeats=5)
+            # A round of a few calls is over so soon that one delay on the host can double it.
+            yield case._replace(batch=batch, repeats=max(400 // batch, 5))
         for shape in SMALL[1:3]:
             chains = _chained(_softmax), _chained(_builtin_softmax)
             case = _plain("small", "softmax, chained", fit(*shape), dtype, *chains, 0)
-            yield case._replace(batch=1, repeats=5, calls=CHAIN)
+            yield case._replace(batch=1, repeats=400 // CHAIN, calls=CHAIN)
     yield _new_lengths()
 
     shape = fit(2048, 262144)

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from bench.case import Case, batch_of, leaves
+from bench.case import Case, batch_of, leaves, rounds_of
 from bench.tables import Result
 from mlx_ops.testing import measure
 from mlx_ops.testing.oracle import exact
@@ -60,7 +60,7 @@ def measured(case: Case, rounds: int) -> Result:
         calls["copy"] = (mx.negative, [mx.random.normal((elements,)).astype(case.dtype)])
     mx.eval([arrays for _, arrays in calls.values()])
     result["batch"] = batch = batch_of(case)
-    times = measure.seconds(list(calls.values()), batch, rounds * case.repeats)
+    times = measure.seconds(list(calls.values()), batch, rounds_of(case, rounds))
     return result | {
         f"{who}_us": round(time * 1e6 / case.calls, 2)
         for who, time in zip(calls, times, strict=True)
