@@ -93,17 +93,10 @@ def _new_lengths() -> Case:
 def softmaxes() -> Iterator[Case]:
     for dtype in (mx.float32, BF16):
         for shape in (fit(*shape) for shape in GRID):
-            yield _plain("forward", "softmax", shape, dtype, _softmax, _builtin_softmax)
-            yield _plain(
-                "backward",
-                "softmax + backward",
-                shape,
-                dtype,
-                _trained(_softmax),
-                _trained(_builtin_softmax),
-                5,
-                2,
-            )
+            forward = _plain("forward", "softmax", shape, dtype, _softmax, _builtin_softmax)
+            trained = _trained(_softmax), _trained(_builtin_softmax)
+            backward = _plain("backward", "softmax + backward", shape, dtype, *trained, 5, 2)
+            yield from (case._replace(repeats=3) for case in (forward, backward))
         for shape, batch in itertools.product(SMALL, (1, 10, 200)):
             name = "softmax, alone" if batch == 1 else f"softmax, {batch} at once"
             case = _plain("small", name, fit(*shape), dtype, _softmax, _builtin_softmax, 0)
