@@ -24,6 +24,10 @@ GRID = [
 SMALL = [(1024, 4096), (1, 262144), (8, 262144), (4, 1024)]
 CHAIN = 20
 
+# A round of a few small calls is over so soon that one delay on the host can double it. So such a
+# round is repeated until it has made this many.
+LEAST_CALLS = 400
+
 Function = Callable[..., Any]
 
 
@@ -100,12 +104,11 @@ def softmaxes() -> Iterator[Case]:
         for shape, batch in itertools.product(SMALL, (1, 10, 200)):
             name = "softmax, alone" if batch == 1 else f"softmax, {batch} at once"
             case = _plain("small", name, fit(*shape), dtype, _softmax, _builtin_softmax, 0)
-            # A round of a few calls is over so soon that one delay on the host can double it.
-            yield case._replace(batch=batch, repeats=max(400 // batch, 5))
+            yield case._replace(batch=batch, repeats=max(LEAST_CALLS // batch, 5))
         for shape in SMALL[1:3]:
             chains = _chained(_softmax), _chained(_builtin_softmax)
             case = _plain("small", "softmax, chained", fit(*shape), dtype, *chains, 0)
-            yield case._replace(batch=1, repeats=400 // CHAIN, calls=CHAIN)
+            yield case._replace(batch=1, repeats=LEAST_CALLS // CHAIN, calls=CHAIN)
     yield _new_lengths()
 
     shape = fit(2048, 262144)
