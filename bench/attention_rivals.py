@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.attention import Shape
 from bench.rivals import seconds
+from mlx_ops.testing.families.attention.benchmarks import Shape
 
 Function = Callable[..., Any]
 

@@ -6,8 +6,9 @@ from functools import partial
 from mlx_lm.tuner.losses import js_div_loss, kl_div_loss
 
 import mlx_ops
-from bench.case import Case
-from bench.losses import linear, of_logits
+from mlx_ops.testing.families.benchmark import Case
+from mlx_ops.testing.families.linear_losses.benchmarks import linear
+from mlx_ops.testing.families.losses.benchmarks import of_logits
 
 _TOLERANCE = 0.5  # mlx-lm's round the log-probabilities to bfloat16, and then subtract them.
 

@@ -6,13 +6,31 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
-from bench.case import Case, batch_of, leaves, rounds_of
 from bench.tables import Result
 from mlx_ops.testing import measure
+from mlx_ops.testing.families.benchmark import Case
 from mlx_ops.testing.oracle import exact
 
 Timer = Callable[[], Result]
+
+
+def batch_of(case: Case) -> int:
+    """The calls in one round: no more than leave their results in a fifth of the memory."""
+    if mx.default_device().type == mx.cpu:
+        return 1
+    each = math.prod(case.shape) * case.dtype.size * case.passes / 2
+    return max(min(case.batch, int(measure.gpu_memory() / 5 / each)), 1) if each else case.batch
+
+
+def rounds_of(case: Case, rounds: int) -> int:
+    """How many rounds to time. On the CPU no case is short enough to need more than the usual."""
+    return rounds if mx.default_device().type == mx.cpu else rounds * case.repeats
+
+
+def leaves(tree: Any) -> list[mx.array]:
+    return list(dict(tree_flatten(tree)).values())
 
 
 def _distance(ours: mx.array, stock: mx.array) -> float:

@@ -15,8 +15,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss, iterate_batches
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from bench.case import Case, leaves, length_cut
+from bench.harness import leaves
 from mlx_ops import lm
+from mlx_ops.testing.families.benchmark import Case, length_cut
 
 Function = Callable[..., Any]
 
@@ -126,6 +127,7 @@ def _case(name: str, shape: Shape, size: tuple[int, int], run: Function, sides: 
         lambda _, stock, tokens: run(stock, tokens),
         batch=1,
         memory=True,
+        exclusive=True,
         tolerance=0.25,  # two orders of rounding, through dozens of bfloat16 layers
     )
 
@@ -165,6 +167,7 @@ def _packing() -> Case:
         lambda _, stock, __, by_length: _epoch(stock, by_length),
         batch=1,
         memory=True,
+        exclusive=True,
         tokens=tokens,
     )
 

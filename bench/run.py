@@ -15,23 +15,19 @@ import mlx.core as mx
 
 import mlx_ops
 from bench import harness, tables
-from bench.attention import SHAPES
-from bench.case import Case
-from bench.cases import op_cases
 from mlx_ops.testing import measure, parallel
+from mlx_ops.testing.families import FAMILIES
+from mlx_ops.testing.families.attention.benchmarks import SHAPES
+from mlx_ops.testing.families.benchmark import Case
 
 
 def _stage(case: Case) -> str:
     """The case's group, if that takes too much memory for several processes to share."""
-    return (
-        case.group
-        if case.group in ("large", "distributions", "linear", "models", "packing")
-        else ""
-    )
+    return case.group if case.exclusive else ""
 
 
 def _cases(options: argparse.Namespace, every: bool = False) -> list[Case]:
-    cases = op_cases()
+    cases = [case for family in FAMILIES for case in family.benchmarks()]
     if options.models:
         from bench.distillation import divergence_cases
         from bench.models import model_cases

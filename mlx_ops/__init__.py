@@ -50,12 +50,12 @@ from mlx_ops.ops.elementwise.maps import (
     tanh,
 )
 from mlx_ops.ops.elementwise.round import round
+from mlx_ops.ops.linear_losses.cross_entropy import linear_cross_entropy
+from mlx_ops.ops.linear_losses.divergence import linear_divergence
+from mlx_ops.ops.linear_losses.logprobs import linear_logprobs
 from mlx_ops.ops.losses.cross_entropy import cross_entropy
 from mlx_ops.ops.losses.divergence import divergence
 from mlx_ops.ops.losses.entropy import entropy
-from mlx_ops.ops.losses.linear_cross_entropy import linear_cross_entropy
-from mlx_ops.ops.losses.linear_divergence import linear_divergence
-from mlx_ops.ops.losses.linear_logprobs import linear_logprobs
 from mlx_ops.ops.softmax.online import SoftmaxState, merge_states, softmax_step
 from mlx_ops.ops.softmax.softmax import log_softmax, logsumexp, softmax
 from mlx_ops.runtime.backends import backend, use_backend

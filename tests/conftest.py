@@ -14,7 +14,7 @@ import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_ops.runtime import backends, cache, launch, tuned
+from mlx_ops.runtime import backends, cache, launch, tuning_file
 from mlx_ops.testing.emulator import Emulator
 
 GPU = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
@@ -108,25 +108,25 @@ def _emulated_contexts():
 
 @pytest.fixture
 def programs(backend, monkeypatch):
-    """The programs that this test launches."""
-    seen, kernel = [], launch.kernel
+    """The kernels that this test launches."""
+    seen, call = [], launch.Launcher.__call__
 
-    def recording(backend, describe, *key):
-        seen.append(describe(*key))
-        return kernel(backend, describe, *key)
+    def recording(launcher, *arguments):
+        seen.append(launcher.kernel)
+        return call(launcher, *arguments)
 
     monkeypatch.setattr(cache, "CALLS_BEFORE_TRACING", math.inf)  # A replay would go unseen.
-    monkeypatch.setattr(launch, "kernel", recording)
-    cache.cached.cache_clear()
+    monkeypatch.setattr(launch.Launcher, "__call__", recording)
+    cache.clear()
     yield seen
-    cache.cached.cache_clear()  # The test may have planned with another tuning table.
+    cache.clear()  # The test may have planned with another tuning table.
 
 
 @pytest.fixture
 def tuning_folder(monkeypatch, tmp_path):
     """An empty folder for tuning files, in this process and those that it starts."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    tuned.stored.cache_clear()
+    tuning_file.stored.cache_clear()
     yield
-    tuned.stored.cache_clear()
-    cache.cached.cache_clear()
+    tuning_file.stored.cache_clear()
+    cache.clear()

@@ -93,16 +93,3 @@ def differences(function, arrays, step=1e-6):
             gradient[index] = (above - function(*arrays)) / (2 * step)
             array[index] = kept
     return gradients
-
-
-# Each makes a view of shape (6, 24) that is not a fresh row-major array.
-LAYOUTS = {
-    "transposed": lambda make: make((24, 6)).T,
-    "reversed": lambda make: make((6, 24))[::-1, ::-1],
-    "broadcast rows": lambda make: mx.broadcast_to(make((24,)), (6, 24)),
-    "broadcast columns": lambda make: mx.broadcast_to(make((6, 1)), (6, 24)),
-    "broadcast scalar": lambda make: mx.broadcast_to(make(()), (6, 24)),
-    "strided": lambda make: make((12, 72))[::2, ::3],
-    "column slice": lambda make: make((6, 31))[:, 5:29],
-    "odd offset": lambda make: make((145,))[1:].reshape(6, 24),
-}

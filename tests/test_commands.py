@@ -13,8 +13,8 @@ import pytest
 
 import mlx_ops
 from bench import harness, report, run
-from bench.case import Case
 from mlx_ops.testing import check_map
+from mlx_ops.testing.families.benchmark import Case
 from mlx_ops.testing.self_check import main
 
 ROOT = Path(__file__).parents[1]
@@ -26,12 +26,9 @@ def _compile_again():
     mx.enable_compile()
 
 
-@pytest.mark.parametrize("text", ["softmax", "attention", "entropy", "divergence", "glu"])
-def test_the_self_check_passes(backend, monkeypatch, capsys, text):
-    monkeypatch.setattr("mlx_ops.ops.losses.tiled.TILE_ELEMENTS", 1 << 17)
-    if (backend, text) == ("emulator", "softmax"):
-        text = "softmax "  # The rest take minutes there, and test_tiers.py has their shapes.
-    assert main(["-k", text, "--jobs", "1"]) == 0
+def test_the_self_check_passes(backend, capsys):
+    """tests/testing/test_families.py runs the rest of its checks."""
+    assert main(["-k", "glu", "--jobs", "1"]) == 0
     printed = capsys.readouterr()
     assert f"backend: {mlx_ops.backend()}" in printed.out
     assert "100%" in printed.err

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.ops.losses import gradients
+from mlx_ops.ops.linear_losses import gradients
 from tests.helpers import normal
-from tests.ops.losses import test_cross_entropy, test_linear_cross_entropy
+from tests.ops.linear_losses import test_cross_entropy as test_linear_cross_entropy
+from tests.ops.losses import test_cross_entropy
 from tests.rows import OPS, check_row_op
 
 

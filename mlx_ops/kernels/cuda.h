@@ -120,6 +120,11 @@ inline void store(T* to, const U (&values)[N]) {
   *(decltype(words)*)to = words;
 }
 
+template <int N, typename T>
+inline void copy_pack(T* to, const T* from) {
+  *(Words<sizeof(T) * N / 4>*)to = *(const Words<sizeof(T) * N / 4>*)from;
+}
+
 // Each copy brings its whole line of 128 bytes into L2. A threadgroup of strided rows may need only
 // half of a line, and its neighbour then finds the other half there.
 template <typename T, int N, int P, typename I>

@@ -74,6 +74,12 @@ inline void store(device T* to, thread const U (&values)[N]) {
   UNROLL for (int i = 0; i < N; ++i) to[i] = T(values[i]);
 }
 
+// Copies N elements out of threadgroup memory, unchanged. Both addresses are multiples of N elements.
+template <int N, typename T>
+inline void copy_pack(device T* to, threadgroup const T* from) {
+  UNROLL for (int i = 0; i < N; ++i) to[i] = from[i];
+}
+
 // Starts to copy the packs that load_packs would read into threadgroup memory, where they take
 // 16 bytes each and lie `pitch` words apart. `packs` is scratch space.
 template <typename T, int N, int P, typename Pointer, typename I>

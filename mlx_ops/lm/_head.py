@@ -10,7 +10,7 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.lm._probe import copied, intercepted, remembered, without_weights
-from mlx_ops.ops.losses.heads import classes_of, is_head
+from mlx_ops.ops.linear_losses.heads import read_module
 from mlx_ops.runtime.internals import depends_on
 from mlx_ops.runtime.launch import Arrays
 
@@ -31,6 +31,12 @@ class Found(NamedTuple):
 
     name: str | None
     reason: str = ""
+
+
+def _classes_of(module: nn.Module) -> int:
+    head = read_module(module)
+    assert head is not None
+    return head.classes
 
 
 def _intercepting(head: nn.Module, project: Callable[[mx.array], mx.array]) -> nn.Module:
@@ -59,7 +65,7 @@ def _scale_and_cap(output: Any, classes: int) -> tuple[float, float | None] | No
 
 def _with_test_logits(model: nn.Module, head: nn.Module, tokens: mx.array) -> tuple[Any, Arrays]:
     """The model's output when `head` gives the test logits, and what the head was called on."""
-    logits, seen = mx.array(_test_logits(classes_of(head)))[None, None], []
+    logits, seen = mx.array(_test_logits(_classes_of(head)))[None, None], []
 
     def project(hidden: mx.array) -> mx.array:
         seen.append(hidden)
@@ -78,10 +84,10 @@ def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
             calls.append(node)
             return getattr(node, "as_linear", node)(hidden)
 
-        return _intercepting(node, project) if is_head(node) else None
+        return _intercepting(node, project) if read_module(node) else None
 
     classes = copied(model, recording)(tokens).shape[-1]
-    return next((head for head in reversed(calls) if classes_of(head) == classes), None)
+    return next((head for head in reversed(calls) if _classes_of(head) == classes), None)
 
 
 def _find(model: nn.Module) -> Found:
@@ -94,7 +100,7 @@ def _find(model: nn.Module) -> Found:
             output, _ = _with_test_logits(probe, head, tokens)
     except Exception as error:  # The model's own call will raise it, if it is a real fault.
         return Found(None, f"it could not be run on two tokens ({type(error).__name__})")
-    if depends_on(output, marker) or _scale_and_cap(output, classes_of(head)) is None:
+    if depends_on(output, marker) or _scale_and_cap(output, _classes_of(head)) is None:
         return Found(None, "more than a scale or a softcap follows its head")
     return Found(next(name for name, module in probe.named_modules() if module is head))
 
@@ -120,7 +126,7 @@ def forward(model: Any, tokens: mx.array) -> Parts | mx.array:
     if (name := find_head(model).name) is not None:
         head = dict(model.named_modules())[name]
         output, seen = _with_test_logits(model, head, tokens)
-        if len(seen) == 1 and (scoring := _scale_and_cap(output, classes_of(head))) is not None:
+        if len(seen) == 1 and (scoring := _scale_and_cap(output, _classes_of(head))) is not None:
             return Parts(seen[0], head, *scoring)
     elif isinstance(model, nn.Module):
         remembered(model, _say_why)

@@ -1,8 +1,11 @@
-"""mlx-lm's LoRA layer, with its update on our kernels."""
+"""mlx-lm's LoRA layers: the update on our kernels, and their form as the head of a loss."""
+
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.tuner import lora
 
+from mlx_ops.ops.linear_losses.heads import READERS, Head, read_module
 from mlx_ops.ops.lora import low_rank
 from mlx_ops.runtime.backends import context_of
 
@@ -21,3 +24,21 @@ class LoRALinear(lora.LoRALinear):
             return low_rank.add_low_rank(context, y, kept, a, b, self.scale)
         result = y + (self.scale * (kept @ a @ b)).astype(x.dtype)
         return result
+
+
+def _as_head(layer: Any) -> Head | None:
+    """The head inside a LoRA layer, plus the product of the features `low_rank` and `lora`."""
+    if "embedding" in layer:  # Used as a linear layer, an embedding applies its factors in reverse.
+        base, down, up, name = layer.embedding, layer.lora_b.T, layer.lora_a, "lora_a"
+    else:
+        base, down, up, name = layer.linear, layer.lora_a, layer.lora_b.T, "lora_b"
+    if (head := read_module(base)) is None or head.trained is None or "lora" in head.arrays:
+        return None
+    return head._replace(
+        arrays=head.arrays | {"lora": up},
+        trained=head.trained | ({"lora"} if name in layer.trainable_parameters() else set()),
+        features=lambda x: {"hidden": x, "low_rank": layer.scale * (layer.dropout(x) @ down)},
+    )
+
+
+READERS.update(dict.fromkeys((lora.LoRALinear, lora.LoRAEmbedding, LoRALinear), _as_head))

@@ -7,9 +7,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_ops.ops.scores import Scoring
 from mlx_ops.runtime.backends import StreamOrDevice
 from mlx_ops.runtime.launch import Shape
-from mlx_ops.runtime.row_program import Scoring
 
 Mask = mx.array | str | None
 

@@ -1,11 +1,24 @@
 """The steps that all row ops share, in plain MLX: scale, cap, mask, and the shifted sum."""
 
 import math
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime.row_program import Scoring
-from mlx_ops.runtime.rows import Axes
+Axes = tuple[int, ...]
+
+
+class Scoring(NamedTuple):
+    """The first step of every row op: scale, cap, mask."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    causal: bool = False
+
+    def settings(self) -> dict[str, float]:
+        """What `kernels/common/scores.h` reads at run time."""
+        cap = self.cap or 1.0
+        return {"scale": self.scale, "cap": cap, "inverse_cap": 1 / cap}
 
 
 def widen(x: mx.array) -> mx.array:
@@ -38,7 +51,7 @@ def scores(x: mx.array, mask: mx.array | None, scoring: Scoring) -> mx.array:
 
     keep, z = visible(x, mask, scoring), widen(x)
     if keep is not None:
-        z = mx.where(keep, z, 0)  # or a hidden NaN would reach the gradient
+        z = mx.where(keep, z, 0)  # Otherwise a hidden NaN would reach the gradient.
     if scoring.scale != 1:
         z = z * scoring.scale
     if scoring.cap is not None:
@@ -58,7 +71,7 @@ def largest(z: mx.array, axes: Axes) -> mx.array:
 
 
 def finite(values: mx.array) -> mx.array:
-    """`values` with infinities pulled in, so that subtracting them never gives inf - inf."""
+    """`values` with infinities clamped, so that subtracting them never gives inf - inf."""
     limit = mx.array(mx.finfo(values.dtype).max, values.dtype)
     return mx.where(mx.isinf(values), mx.where(values > 0, limit, -limit), values)
 

@@ -12,6 +12,7 @@ import mlx.core as mx
 
 StreamOrDevice: TypeAlias = "mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None"
 
+MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 BACKENDS = ("metal", "cuda", "reference")
 KERNEL_FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 
@@ -26,7 +27,7 @@ class Context:
 
     backend: str
     stream: mx.Stream
-    chosen: bool  # by the user, rather than from the device
+    chosen: bool  # whether the user named the backend
 
     def has_kernels(self, *dtypes: mx.Dtype) -> bool:
         """Whether floats of these types go to a kernel rather than to the reference."""
@@ -51,6 +52,18 @@ state = ThreadState()
 @cache
 def _gpu_backend() -> str | None:
     return "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
+
+
+@cache
+def compute_capability() -> tuple[int, int]:
+    """The major and minor version of the NVIDIA GPU."""
+    device = mx.device_info(mx.gpu)
+    return int(device["compute_capability_major"]), int(device["compute_capability_minor"])
+
+
+def is_hopper(backend: str) -> bool:
+    """Whether the GPU has the L2 prefetch and the 227 KiB of threadgroup memory of an H100."""
+    return backend == "cuda" and compute_capability()[0] in (9, 10)
 
 
 def _device_backend(device: mx.Device) -> str:

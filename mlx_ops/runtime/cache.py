@@ -1,4 +1,4 @@
-"""The cache of plans. The cache of kernels is in `launch.py`.
+"""The cache of plans. Kernels are cached in `launch.py`, and on disk in `kernel_cache.py`.
 
 A plan is an op with its options, types and context fixed: its arguments are checked, and its
 derivative rules are attached. It serves arrays of any size.
@@ -16,7 +16,7 @@ from mlx_ops.runtime.internals import Trace, may_be_transformed
 
 T = TypeVar("T")
 
-# Tracing a call costs what a few replays save.
+# A trace costs about as much time as a few replays save, so a shape must recur before it gets one.
 CALLS_BEFORE_TRACING = 4
 
 
@@ -57,15 +57,25 @@ class _Replay:
         self.trace: Trace | None = None
 
 
+_replay_of = lru_cache(4096)(_Replay)
+
+
+def clear() -> None:
+    """Forget all plans, which hold on to the tuned choices that they were made with."""
+    cached.cache_clear()
+    _replay_of.cache_clear()
+
+
 def _plan_for(build: Build, options: tuple[Any, ...], arrays: tuple[mx.array, ...]) -> Plan:
-    dtypes = tuple([array.dtype for array in arrays])
-    return cached(build, backends.context_of(None), arrays[0].ndim, dtypes, *options)
+    x = arrays[0]
+    dtypes = (x.dtype,) if len(arrays) == 1 else tuple([array.dtype for array in arrays])
+    return cached(build, backends.context_of(None), x.ndim, dtypes, *options)
 
 
 def _traced(build: Build, options: tuple[Any, ...]) -> Trace:
-    """The op, traced. A replay need not look at the stream or the types, since MLX does.
+    """The op, traced. MLX keeps a trace for each stream and type, so a replay checks neither.
 
-    It gives None for any of those whose plan is not only kernels.
+    The trace gives None where the plan holds more than kernels, which `mx.compile` might fuse.
     """
 
     def trace(*arrays: mx.array) -> Any:
@@ -83,7 +93,7 @@ def run(build: Build, options: tuple[Any, ...], stream: StreamOrDevice, *arrays:
     if stream is not None:
         with mx.stream(stream):
             return run(build, options, None, *arrays)
-    replay = cached(_Replay, arrays[0].shape, backends.state.choice, build, options)
+    replay = _replay_of(arrays[0].shape, backends.state.choice, build, options)
     if replay.trace is not None and (result := replay.trace.replay(*arrays)) is not None:
         return result
     plan = _plan_for(build, options, arrays)

@@ -13,17 +13,13 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import Arrays, Function, Program, after
+from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, after, launch
+from mlx_ops.runtime.program import Kernel
 
 _BUFFERS_IN_FLIGHT = 11
 _MENTIONS = 32
-
-
-def _end_buffer_program() -> Program:
-    inputs = tuple(f"in{k}" for k in range(_MENTIONS))
-    return Program("end_buffer", (), "", "args.token[0] = 0;\n", inputs, ("token",))
+_END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
 
 
 def end_buffer(context: Context, array: mx.array) -> Arrays:
@@ -31,14 +27,8 @@ def end_buffer(context: Context, array: mx.array) -> Arrays:
 
     The kernel does nothing but name the array as its input many times over.
     """
-    return launch.kernel("cuda", _end_buffer_program)(
-        inputs=[array] * _MENTIONS,
-        output_shapes=[(1,)],
-        output_dtypes=[mx.uint32],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-        stream=context.stream,
-    )
+    inputs, outputs = {f"in{k}": array for k in range(_MENTIONS)}, {"token": ((1,), mx.uint32)}
+    return [launch(context, _END_BUFFER, inputs, outputs, ONE_THREAD)["token"]]
 
 
 class Pacer:
@@ -136,6 +126,11 @@ def _is_recomputing() -> bool:
     return _is_never_replayed(mx.array(0)) and compile_is_enabled()
 
 
+def is_traced(array: mx.array) -> bool:
+    """Whether `array` comes from an argument of an active transform. It errs towards True."""
+    return _is_never_replayed(array)
+
+
 def may_be_differentiated(array: mx.array) -> bool:
     """Whether `array` comes from an argument of a function whose gradient is being taken.
 
@@ -150,7 +145,7 @@ def may_be_differentiated(array: mx.array) -> bool:
             mx.async_eval(array)  # It has no op to run, so this only asks whether it has data.
         except (ValueError, RuntimeError):
             return False  # It is an input of mx.compile, and no gradient has copied it.
-    return _is_never_replayed(array) and ops[-1:] != ["StopGradient"]
+    return is_traced(array) and ops[-1:] != ["StopGradient"]
 
 
 class Trace:

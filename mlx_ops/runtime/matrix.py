@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime import tuning
-from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime import backends
 
 # A tile is padded to one of these widths, for which every GPU has instructions.
 WIDTHS = (16, 32, 64, 80, 96, 128, 192, 256)
@@ -31,7 +30,7 @@ class MatrixUnits(NamedTuple):
         return rows * -(-columns * itemsize // 128) * 32
 
     def resident_words(self, rows: int, columns: int, itemsize: int) -> int:
-        """That of a `ResidentTile`."""
+        """The threadgroup memory of a `ResidentTile`."""
         return 0 if self == SIMDGROUP_MATRIX else self.shared_words(rows, columns, itemsize)
 
 
@@ -43,10 +42,13 @@ WGMMA = MatrixUnits("matrix/cuda_wgmma.h", 16, 227 * _KIB)
 
 
 def units_for(backend: str, dtype: mx.Dtype) -> MatrixUnits | None:
-    """The fastest units for a type. NVIDIA GPUs before compute capability 8 have none for us."""
+    """The fastest units for operands of one type. Those for float32 also take mixed types.
+
+    NVIDIA GPUs before compute capability 8 have none that we can use.
+    """
     if backend == "metal":
         return SIMDGROUP_MATRIX
-    capability = cached(tuning.compute_capability)
+    capability = backends.compute_capability()[0]
     if capability < 8:
         return None
     return TF32 if dtype == mx.float32 else WGMMA if capability == 9 else MMA

@@ -1,6 +1,8 @@
 """Finds kernel text in `mlx_ops/kernels/`, and joins it for each GPU's compiler."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 KERNELS = Path(__file__).resolve().parents[1] / "kernels"
@@ -23,10 +25,16 @@ def _lines(path: Path, seen: set[Path]) -> Iterator[str]:
             yield code + "\n"
 
 
-def expanded(names: Sequence[str]) -> str:
+@cache
+def expanded(names: tuple[str, ...]) -> str:
     """The files and all that they include, once each and without comments.
 
     Metal's run-time compiler cannot be relied on to find files.
     """
     seen: set[Path] = set()
     return "".join(line for name in names for line in _lines(KERNELS / name, seen))
+
+
+def digest(names: tuple[str, ...], *more: object) -> str:
+    """A hash of the files' code and of `more`. An edit to a comment does not change it."""
+    return hashlib.sha256(f"{expanded(names)}{more}".encode()).hexdigest()[:16]

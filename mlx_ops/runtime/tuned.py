@@ -1,179 +1,190 @@
-"""The choices that `python -m mlx_ops tune` has made for this device, and the file that holds them.
+"""Gives ops the choices that `python -m mlx_ops tune` has made for this device.
 
-A family is a kind of op in one type, and has a choice for some of its classes of shape. A class
-without one runs as it does untuned.
+Shapes fall into buckets, and a kernel has at most one choice for each bucket and type. A bucket
+without a choice runs with the default.
 """
 
-import hashlib
-import json
-import os
-import re
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
-from importlib.metadata import version
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import mlx.core as mx
-from platformdirs import user_cache_path
 
-from mlx_ops.runtime import source
+from mlx_ops.runtime import backends, cache, source, tuning_file
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.matrix import MatrixUnits
+from mlx_ops.runtime.tuning_file import Entries, Entry
 
-Choices = Mapping[str, Mapping[str, Any]]
+T = TypeVar("T")
 
-FORMAT = 1
 BUILTIN, KERNEL = "mlx", "ours"
+LARGE = 1 << 22  # the elements from which a call's time is no longer mostly the host's
 
-LENGTHS = tuple(1 << power for power in range(6, 19))  # the longest row of each class
-LARGE = 1 << 22  # elements, from which a call is no longer mostly the host's time
-
-_trials: list[Choices] = []
-
-
-def length_class(length: int) -> int:
-    return min(max(1 << (length - 1).bit_length(), LENGTHS[0]), LENGTHS[-1])
+# For each of the tuner's trials in progress, the choices that replace stored ones, by their key.
+_overrides: list[Mapping[str, Mapping[str, Any]]] = []
 
 
-def size_class(x: mx.array) -> str:
+@dataclass(frozen=True, eq=False)
+class Tunable(Generic[T]):
+    """A kernel's launch config, which the tuner may choose for each element size and bucket.
+
+    Attributes:
+        name: Its name in the tuning file and in the tuner's output.
+        files: The kernel's files in `kernels/`. An edit to their code discards its choices.
+        parse: Makes a config from the backend, the type, a bucket and a stored choice. It raises
+            ValueError or TypeError for one that the kernel cannot run with.
+        units: Gives its matrix units for a backend and a type. Their file counts among its own.
+    """
+
+    name: str
+    files: tuple[str, ...]
+    parse: Callable[[str, mx.Dtype, str, Any], T]
+    units: Callable[[str, mx.Dtype], MatrixUnits | None] = lambda backend, dtype: None
+
+    def key(self, dtype: mx.Dtype) -> str:
+        return f"{self.name}, {8 * dtype.size}-bit"
+
+    def choices(self, context: Context, dtype: mx.Dtype) -> Mapping[str, T]:
+        """The config of each bucket that has one."""
+        found: Mapping[str, T] = cached(Tunable._load, self, context, dtype)
+        return found
+
+    def _digest(self, backend: str, dtype: mx.Dtype) -> str:
+        units = self.units(backend, dtype)
+        return source.digest((f"{backend}.h", *([units.header] if units else []), *self.files))
+
+    def _applies(self, entry: Entry, backend: str, dtype: mx.Dtype) -> bool:
+        return entry.kernel in (None, self._digest(backend, dtype))
+
+    def entry(self, entries: Entries, backend: str, dtype: mx.Dtype) -> Entry | None:
+        """The stored entry for the kernel as it is today, if there is one."""
+        found = entries.get(self.key(dtype), [])
+        return next((entry for entry in found if self._applies(entry, backend, dtype)), None)
+
+    def _stored(self, context: Context, dtype: mx.Dtype) -> Mapping[str, Any]:
+        key, entries = self.key(dtype), tuning_file.stored(context.stream.device.type)
+        if (entry := self.entry(entries, context.backend, dtype)) is not None:
+            return entry.choices
+        if any(entry.choices for entry in entries.get(key, [])):
+            _warn(key, "were made for another version of its kernel or of MLX")
+        return {}
+
+    def _load(self, context: Context, dtype: mx.Dtype) -> dict[str, T]:
+        if not context.has_kernels():
+            return {}
+        key, configs = self.key(dtype), {}
+        stored = _overrides[-1].get(key) if _overrides else None
+        for bucket, choice in (self._stored(context, dtype) if stored is None else stored).items():
+            try:
+                configs[bucket] = self.parse(context.backend, dtype, bucket, choice)
+            except (ValueError, TypeError) as error:
+                if stored is not None:
+                    raise
+                _warn(key, f"hold one for {bucket!r} that does not fit the kernel ({error})")
+        return configs
+
+    def edit(self, context: Context, dtype: mx.Dtype, change: Callable[[Entry], None]) -> None:
+        """Change the entry in the tuning file. Those of other kernels stay as they are."""
+
+        def change_entry(entries: Entries) -> None:
+            old = self.entry(entries, context.backend, dtype) or Entry(None, "", {}, [])
+            new = old._replace(
+                kernel=self._digest(context.backend, dtype), mlx=backends.MLX_VERSION
+            )
+            change(new)
+            others = [entry for entry in entries.get(self.key(dtype), []) if entry is not old]
+            entries[self.key(dtype)] = [new, *(entry for entry in others if entry.kernel)]
+
+        tuning_file.update(context.stream.device.type, change_entry)
+        cache.clear()
+
+    def save(self, context: Context, dtype: mx.Dtype, bucket: str, choice: Any) -> None:
+        """Store the choice for a bucket that has been timed. None stands for the default."""
+
+        def change(entry: Entry) -> None:
+            entry.choices.pop(bucket, None)
+            entry.choices.update({} if choice is None else {bucket: choice})
+            entry.timed[:] = sorted({*entry.timed, bucket})
+
+        self.edit(context, dtype, change)
+
+
+def _warn(key: str, problem: str) -> None:
+    warnings.warn(
+        f"[mlx_ops] the tuned choices for {key!r} {problem}, so the default is in use. "
+        f"Run python -m mlx_ops tune -k {key!r}.",
+        stacklevel=1,
+    )
+
+
+def _parse_route(backend: str, dtype: mx.Dtype, bucket: str, choice: Any) -> str:
+    require(choice in (BUILTIN, KERNEL), f"it must be {BUILTIN!r} or {KERNEL!r}")
+    return str(choice)
+
+
+@dataclass(frozen=True, eq=False)
+class Route(Tunable[str]):
+    """The choice between our kernel and MLX's. It holds for one type and one version of MLX."""
+
+    parse: Callable[[str, mx.Dtype, str, Any], str] = _parse_route
+
+    def key(self, dtype: mx.Dtype) -> str:
+        return f"{self.name}, {str(dtype).rpartition('.')[2]}"
+
+    def _applies(self, entry: Entry, backend: str, dtype: mx.Dtype) -> bool:
+        return entry.mlx == backends.MLX_VERSION and super()._applies(entry, backend, dtype)
+
+    def either(
+        self,
+        context: Context,
+        dtype: mx.Dtype,
+        ours: Function,
+        builtin: Callable[[mx.array], mx.array],
+        bucket_of: Callable[[mx.array], str],
+    ) -> Function:
+        """`ours`, except in the buckets of its one array where MLX's kernel was found faster."""
+        buckets = {name for name, to in self.choices(context, dtype).items() if to == BUILTIN}
+
+        def routed(arrays: Arrays) -> Arrays:
+            x = arrays[0]
+            return [builtin(x)] if x.ndim and bucket_of(x) in buckets else ours(arrays)
+
+        return routed if buckets else ours
+
+
+def require(condition: object, rule: str) -> None:
+    """For a `parse` function: raise ValueError with the rule that a choice breaks."""
+    if not condition:
+        raise ValueError(rule)
+
+
+def require_counts(*values: Any, least: int = 1) -> None:
+    require(
+        all(type(value) is int and value >= least for value in values),
+        f"its sizes must be integers of at least {least}",
+    )
+
+
+def most_threads(backend: str) -> int:
+    """The threads that a threadgroup may have. Not every Apple GPU allows more than 256."""
+    return 1024 if backend == "cuda" else 256
+
+
+def size_bucket(x: mx.array) -> str:
     return "small" if x.size < LARGE else "large"
 
 
-def row_class(x: mx.array) -> str:
-    return f"{length_class(x.shape[-1])} {size_class(x)}"
-
-
-def width_class(key: int, value: int) -> str:
-    return f"{key} {value}"
-
-
-def family_name(kind: str, dtype: mx.Dtype | int) -> str:
-    """Launch configs go by the size of an element, and MLX's kernels by its type."""
-    return (
-        f"{kind}, {8 * dtype}-bit"
-        if isinstance(dtype, int)
-        else f"{kind}, {str(dtype).rpartition('.')[2]}"
-    )
-
-
-def family(context: Context, kind: str, dtype: mx.Dtype | int) -> Mapping[str, Any]:
-    """The choice for each tuned class of a family."""
-    if not context.has_kernels():
-        return {}
-    choices = _trials[-1] if _trials else stored(context.stream.device.type)
-    return choices.get(family_name(kind, dtype), {}) if choices else {}
-
-
-def or_builtin(
-    context: Context,
-    kind: str,
-    dtype: mx.Dtype,
-    ours: Function,
-    builtin: Callable[[mx.array], mx.array],
-    classify: Callable[[mx.array], str],
-) -> Function:
-    """`ours`, except on the classes of one array where MLX's own kernel was found faster."""
-    classes = {name for name, choice in family(context, kind, dtype).items() if choice == BUILTIN}
-
-    def either(arrays: Arrays) -> Arrays:
-        x = arrays[0]
-        return [builtin(x)] if x.ndim and classify(x) in classes else ours(arrays)
-
-    return either if classes else ours
-
-
 @contextmanager
-def trying(choices: Choices) -> Iterator[None]:
-    """Put these in place of the stored choices. Plans hold on to choices, so they are dropped."""
-    _trials.append(choices)
-    cached.cache_clear()
+def trying(choices: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
+    """Put these choices in place of the stored ones that have the same keys."""
+    _overrides.append(choices)
+    cache.clear()
     try:
         yield
     finally:
-        _trials.pop()
-        cached.cache_clear()
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-def _checksum(choices: Any) -> str:
-    return _digest(json.dumps(choices, sort_keys=True).encode())
-
-
-def _identity(device: mx.DeviceType) -> dict[str, str]:
-    """What a choice holds for."""
-    return {
-        "device": re.sub(r"\W+", "_", str(mx.device_info(device)["device_name"])),
-        "mlx": version("mlx"),
-        "kernels": _digest(
-            b"".join(file.read_bytes() for file in sorted(source.KERNELS.rglob("*.h")))
-        ),
-    }
-
-
-def folder() -> Path:
-    return user_cache_path("mlx_ops") / "tuning"
-
-
-def path(device: mx.DeviceType) -> Path:
-    return folder() / f"{'-'.join(_identity(device).values())}.json"
-
-
-def save(device: mx.DeviceType, choices: Choices) -> Path:
-    """Replace the file in one step, so that a reader or another writer never meets half of it."""
-    record = {
-        "format": FORMAT,
-        **_identity(device),
-        "checksum": _checksum(choices),
-        "choices": choices,
-    }
-    folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder()) as scratch:
-        (draft := Path(scratch, "draft")).write_text(json.dumps(record, indent=1) + "\n")
-        os.replace(draft, path(device))
-    stored.cache_clear()
-    cached.cache_clear()
-    return path(device)
-
-
-def _read(device: mx.DeviceType) -> Choices | str:
-    """The stored choices, or else what is wrong with their file."""
-    stale = "is for another version of MLX or of mlx_ops"
-    if not any(folder().glob("*.json")):
-        return {}
-    identity = _identity(device)
-    try:
-        record = json.loads(path(device).read_bytes())
-        if record["format"] > FORMAT:
-            return "is from a newer release of mlx_ops"
-        if record["checksum"] != _checksum(record["choices"]):
-            return "is damaged"
-        return record["choices"] if identity.items() <= record.items() else stale
-    except FileNotFoundError:
-        return stale if any(folder().glob(f"{identity['device']}-*.json")) else {}
-    except (ValueError, TypeError, KeyError):
-        return "is damaged"
-
-
-@cache
-def stored(device: mx.DeviceType) -> Choices:
-    """The choices for a device, read once in a process."""
-    try:
-        found = _read(device)
-    except OSError as error:
-        found = f"cannot be read ({error.strerror})"
-    if not isinstance(found, str):
-        return found
-    warnings.warn(
-        f"[mlx_ops] the tuning file in {folder()} {found}, so the defaults are in use. "
-        "Run python -m mlx_ops tune again, or delete it.",
-        stacklevel=1,
-    )
-    return {}
+        _overrides.pop()
+        cache.clear()

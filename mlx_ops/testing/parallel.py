@@ -19,7 +19,7 @@ Timer = Callable[[], Result]
 
 
 def default_jobs() -> int:
-    """CUDA takes seconds to compile each kernel, and keeps none, so there every core helps."""
+    """CUDA takes up to a second to compile each kernel, so there every core helps."""
     if mlx_ops.backend() != "cuda":
         return 1
     room = gpu_memory() // _PROCESS_BYTES
@@ -52,8 +52,8 @@ def run(
 ) -> list[Result]:
     """Prepare `count` timers, then run them one at a time.
 
-    `prepare(rank, jobs)` compiles and checks one process's part. NVRTC takes seconds for each
-    kernel, so several processes may do that at once; none is timed until all are idle.
+    `prepare(rank, jobs)` compiles and checks one process's part. Several processes may do that at
+    once, but none is timed until all are idle.
     """
     if jobs == 1:
         return [result for timer in tqdm(prepare(0, 1), total=count) for result in _timed([timer])]

@@ -9,7 +9,8 @@ import mlx.core as mx
 
 import mlx_ops
 from mlx_ops.testing import measure, parallel
-from mlx_ops.testing.cases import Check, checks
+from mlx_ops.testing.families import FAMILIES
+from mlx_ops.testing.families.check import Check
 from mlx_ops.testing.oracle import Floats, exact, relative_error
 
 _ROW = "{:<28}{:<18}{:<10}{:>9}{:>9}{:>11}{:>11}  {}"
@@ -36,7 +37,9 @@ def _timed(number: int, check: Check, errors: list[float]) -> _Verdict:
 
 
 def _selected(text: str) -> Iterator[Check]:
-    return (check for check in checks(mlx_ops.backend()) if text in check.name)
+    mx.random.seed(0)
+    checks = (check for family in FAMILIES for check in family.checks(mlx_ops.backend()))
+    return (check for check in checks if text in check.name)
 
 
 def _prepare(text: str, rank: int, jobs: int) -> Iterator[parallel.Timer[_Verdict]]:

@@ -1,10 +1,10 @@
 """Shapes that reach every tier of a tuning table."""
 
+from mlx_ops.ops.rows.launch_configs import ANY, Table, Tier
 from mlx_ops.runtime.launch import Shape
-from mlx_ops.runtime.tuning import ANY, Tier, Tuning
 
 
-def tier_shapes(table: Tuning, tiers: tuple[Tier, ...]) -> list[Shape]:
+def tier_shapes(table: Table, tiers: tuple[Tier, ...]) -> list[Shape]:
     """(rows, columns) on both sides of each limit, with enough rows not to be split."""
     lengths = set()
     for tier in tiers:
@@ -17,13 +17,13 @@ def tier_shapes(table: Tuning, tiers: tuple[Tier, ...]) -> list[Shape]:
     ]
 
 
-def split_shape(table: Tuning) -> Shape:
+def split_shape(table: Table) -> Shape:
     """Rows so few and long that each is split, into parts of more than one tile."""
     split = table.split
     return 2, split.values * split.threads * split.splits * 9 // 8 + 3
 
 
-def strided_shapes(table: Tuning) -> list[Shape]:
+def strided_shapes(table: Table) -> list[Shape]:
     """(length, inner) on both sides of each limit, for rows along the first axis."""
     limits = sorted({tier.limit for tier in table.strided + table.strided_backward} - {ANY}) or [
         600

@@ -3,57 +3,85 @@
 import argparse
 import statistics
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import mlx.core as mx
 
 import mlx_ops
-from mlx_ops.runtime import tuned
+from mlx_ops.runtime import tuned, tuning_file
+from mlx_ops.runtime.backends import context_of
 from mlx_ops.testing import measure, oracle, parallel
-from mlx_ops.tuner import trials
+from mlx_ops.testing.families import FAMILIES
+from mlx_ops.testing.families.trial import Trial
 from mlx_ops.tuner.search import Deadlines, Finding, search
 
-_ROW = "| {:<34} | {:>7} | {:>7} | {:>9} | {:>9} | {:>11} | {:>14} |"
+Timed = frozenset[tuple[str, str]]  # pairs of a kernel's key and a bucket
 
-# Each step, and the shares of the time by which it stops compiling and stops timing.
+_ROW = "| {:<36} | {:>7} | {:>7} | {:>9} | {:>9} | {:>11} | {:>14} |"
+_RESUME = "Run the same command again to go on with the rest."
+
+# Each step: its title, whether it compares with MLX, and the shares of the time limit by which it
+# stops compiling and stops timing.
 _STEPS = (
-    ("Timing launch configs", trials.launch_families, 0.4, 0.55),
-    ("Timing MLX's own kernels", trials.builtin_families, 0.78, 0.92),
+    ("Timing launch configs", False, 0.45, 0.65),
+    ("Timing MLX's own kernels", True, 0.8, 0.92),
 )
 
 
-def tune(
-    texts: Sequence[str], seconds: float, jobs: int
-) -> tuple[tuned.Choices, list[Finding | None]]:
-    """The choices for the families whose names have one of `texts`, over those already stored."""
-    start, findings = time.time(), []
-    stored = tuned.stored(mx.default_device().type)
-    choices: dict[str, dict[str, Any]] = {
-        name: dict(family) for name, family in stored.items() if not any(t in name for t in texts)
-    }
-    for title, families, *shares in _STEPS:
+def selected(texts: Sequence[str]) -> list[Trial]:
+    """The trials of the kernels whose keys have one of `texts`."""
+    trials = (trial for family in FAMILIES for trial in family.trials(mlx_ops.backend()))
+    return [trial for trial in trials if any(text in trial.key for text in texts)]
+
+
+def _pending(texts: Sequence[str], timed: Timed, routes: bool) -> list[Trial]:
+    return [
+        trial
+        for trial in selected(texts)
+        if isinstance(trial.tunable, tuned.Route) == routes
+        and (trial.key, trial.bucket) not in timed
+    ]
+
+
+def _resume(trials: list[Trial]) -> Timed:
+    """The trials that an unfinished run has timed. After a finished one, all are timed again."""
+    context, entries = context_of(None), tuning_file.stored(mx.default_device().type)
+    timed = frozenset(
+        (trial.key, trial.bucket)
+        for trial in trials
+        if (entry := trial.tunable.entry(entries, context.backend, trial.dtype))
+        and trial.bucket in entry.timed
+    )
+    if len(timed) < len(trials):
+        return timed
+    for trial in {trial.key: trial for trial in trials}.values():
+        trial.tunable.edit(context, trial.dtype, lambda entry: entry.timed.clear())
+    return frozenset()
+
+
+def tune(texts: Sequence[str], seconds: float, jobs: int) -> list[Finding | None]:
+    """Tune the kernels whose keys have one of `texts`."""
+    start, findings, trials = time.time(), [], selected(texts)
+    if timed := _resume(trials):
+        print(f"Resuming: {len(timed)} of {len(trials)} buckets are already timed.")
+    for title, routes, *shares in _STEPS:
         print(title, flush=True)
         deadlines = Deadlines(*(start + share * seconds for share in shares))
-        findings += (found := search(partial(families, texts), choices, deadlines, jobs))
-        for finding in found:
-            if finding is not None and finding.choice is not None:
-                choices.setdefault(finding.family, {})[finding.shape] = finding.choice
-    return choices, findings
+        findings += search(partial(_pending, texts, timed, routes), deadlines, jobs)
+    return findings
 
 
 def table(findings: list[Finding]) -> Iterator[str]:
-    """A line for each family, with the maps together."""
+    """A line for each kernel, with the maps together."""
     groups = defaultdict(list)
     for finding in findings:
-        op, dtype = finding.family.split(", ")
-        groups[f"each map, {dtype}" if op in oracle.MAPS else finding.family].append(finding)
+        op, dtype = finding.key.split(", ")
+        groups[f"each map, {dtype}" if op in oracle.MAPS else finding.key].append(finding)
     yield _ROW.format(
-        "Family", "Classes", "Changed", "Mean gain", "Best gain", "MLX's taken", "Least over MLX"
+        "Kernel", "Buckets", "Changed", "Mean gain", "Best gain", "MLX's taken", "Least over MLX"
     )
     yield _ROW.format("---", *["---:"] * 6)
     for name, group in sorted(groups.items()):
@@ -70,15 +98,10 @@ def table(findings: list[Finding]) -> Iterator[str]:
         )
 
 
-def _check_writable() -> None:
-    tuned.folder().mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=tuned.folder()).close()
-
-
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m mlx_ops tune", description=__doc__)
     parser.add_argument(
-        "-k", metavar="TEXT", action="append", help="only families whose name has TEXT"
+        "-k", metavar="TEXT", action="append", help="only kernels whose name has TEXT"
     )
     parser.add_argument("--minutes", type=float, default=5.0, help="stop after about this long")
     parser.add_argument(
@@ -90,26 +113,34 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("--jobs and --minutes must be positive")
     if mlx_ops.backend() == "reference":
         parser.error("there are no kernels to tune on the reference backend")
+    path = tuning_file.path(mx.default_device().type)
     try:
-        _check_writable()
+        tuning_file.update(mx.default_device().type, lambda _: None)
     except OSError as error:
-        print(f"[tune] cannot write to {tuned.folder()}: {error.strerror}.", file=sys.stderr)
+        print(f"[tune] cannot write to {path.parent}: {error.strerror}.", file=sys.stderr)
         return 1
-    if not any(families(texts) for _, families, *_ in _STEPS):
-        parser.error(f"no family has any of {texts} in its name")
+    except tuning_file.NewerFormatError as error:
+        print(
+            f"[tune] {path} {error}, so it is left alone. Upgrade, or delete it.", file=sys.stderr
+        )
+        return 1
+    if not selected(texts):
+        parser.error(f"no kernel has any of {texts} in its name")
 
-    choices, findings = tune(texts, 60 * options.minutes, options.jobs)
-    path, timed = tuned.save(mx.default_device().type, choices), list(filter(None, findings))
+    try:
+        findings = tune(texts, 60 * options.minutes, options.jobs)
+    except KeyboardInterrupt:
+        print(f"\nInterrupted. What was timed is saved in {path}. {_RESUME}", file=sys.stderr)
+        return 130
+    timed = list(filter(None, findings))
     print(
         "\n" + ", ".join(f"{key}: {value}" for key, value in measure.environment().items()) + "\n"
     )
     print(*table(timed), sep="\n")
     for finding in timed:
         for failure in finding.failures:
-            print(f"Left out of {finding.family}, class {finding.shape}: {failure}")
+            print(f"Left out of {finding.key}, bucket {finding.bucket}: {failure}")
     if untimed := len(findings) - len(timed):
-        print(
-            f"\nTime ran out for {untimed} of {len(findings)} classes, which keep their defaults."
-        )
+        print(f"\nTime ran out for {untimed} of {len(findings)} buckets. {_RESUME}")
     print(f"\nSaved to {path}")
     return 0

@@ -1,66 +1,42 @@
-"""Checks the candidates for a class of shape, times them, and picks one."""
+"""Checks the candidates for a bucket of shapes, times them, and stores the best."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_ops.runtime import tuned
+from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.testing import measure, parallel
+from mlx_ops.testing.families.trial import Run, Trial
 
-Run = Callable[..., Any]
-
-_MARGIN = 1.01  # by which a launch config must beat the default, so that noise changes little
+_MARGIN = 1.01  # A launch config must beat the default by this, so that noise changes little.
 _WRONG = 0.1  # an error that no rounding explains
 _ROUNDS = 5
 _FINALISTS = 3
-
-
-class Trial(NamedTuple):
-    """One class of shape.
-
-    Attributes:
-        shape: The class, as `runtime/tuned.py` names it.
-        candidates: The choices to try beside the default.
-        inputs: Makes arrays of the class.
-        function: Runs the op on them.
-        judge: From inputs, makes the function that gives a candidate's error against float64.
-    """
-
-    shape: str
-    candidates: Sequence[Any]
-    inputs: Callable[[], Arrays]
-    function: Run
-    judge: Callable[[Arrays], Callable[[Run], float]]
-
-
-class Family(NamedTuple):
-    """Trials whose kernels are much the same, and so are best compiled by one process."""
-
-    name: str
-    trials: Sequence[Trial]
 
 
 class Finding(NamedTuple):
     """The outcome of a trial. Times are in seconds.
 
     Attributes:
-        family: Its family's name.
-        shape: Its class.
+        key: The kernel and type that it tuned.
+        bucket: Its bucket.
         choice: The fastest candidate that is as accurate as the default, or None for the default.
         before: The time of the default.
-        after: That of the choice.
-        builtin: That of MLX's own kernel, if it was a candidate and is as accurate.
+        after: The time of the choice.
+        builtin: The time of MLX's own kernel, if it was a candidate and is as accurate.
         failures: Why any launch configs were thrown out.
     """
 
-    family: str
-    shape: str
+    key: str
+    bucket: str
     choice: Any
     before: float
     after: float
@@ -75,12 +51,13 @@ class Deadlines(NamedTuple):
     timing: float
 
 
-def _under(choices: tuned.Choices, function: Run) -> Run:
-    """`function`, traced with these choices, so that calls of different ones can take turns."""
+def _under(trial: Trial, choice: Any) -> Run:
+    """The trial's function, traced with one choice, so that several choices can take turns."""
+    choices = {trial.key: {} if choice is None else {trial.bucket: choice}}
 
     def call(*inputs: mx.array) -> Any:
         with tuned.trying(choices):
-            return function(*inputs)
+            return trial.function(*inputs)
 
     return mx.compile(call)
 
@@ -102,7 +79,7 @@ def _chained(run: Run) -> Run:
 def _times(runs: list[Run], inputs: Arrays) -> list[float]:
     """All are timed briefly, and then the default and the fastest few with care."""
     # Small arrays are bound by the host, whose noise takes more calls to average out.
-    batch = 8 if inputs[-1].size >= tuned.LARGE else 40
+    batch = 8 if max(array.size for array in inputs) >= tuned.LARGE else 40
     times = measure.seconds([(_chained(run), inputs) for run in runs], batch, 1)
     finalists = sorted({0, *sorted(range(len(runs)), key=times.__getitem__)[:_FINALISTS]})
     careful = measure.seconds([(_chained(runs[i]), inputs) for i in finalists], batch, _ROUNDS)
@@ -111,7 +88,7 @@ def _times(runs: list[Run], inputs: Arrays) -> list[float]:
 
 
 def _finding(
-    family: str, trial: Trial, passed: list[tuple[Any, Run]], failures: list[str], deadline: float
+    trial: Trial, passed: list[tuple[Any, Run]], failures: list[str], deadline: float
 ) -> Finding | None:
     if time.time() > deadline:
         return None
@@ -121,18 +98,17 @@ def _finding(
     if choices[best] != tuned.BUILTIN and times[best] * _MARGIN > times[0]:
         best = 0
     builtin = times[choices.index(tuned.BUILTIN)] if tuned.BUILTIN in choices else None
+    trial.tunable.save(context_of(None), trial.dtype, trial.bucket, choices[best])
     return Finding(
-        family, trial.shape, choices[best], times[0], times[best], builtin, tuple(failures)
+        trial.key, trial.bucket, choices[best], times[0], times[best], builtin, tuple(failures)
     )
 
 
-def _prepared(
-    family: str, trial: Trial, earlier: tuned.Choices, deadlines: Deadlines
-) -> parallel.Timer[Finding | None]:
+def _prepared(trial: Trial, deadlines: Deadlines) -> parallel.Timer[Finding | None]:
     """Compile and check each candidate. One that is less accurate than the default is not timed."""
     if time.time() > deadlines.compiling:
         return lambda: None
-    error_of, default = trial.judge(trial.inputs()), _under(earlier, trial.function)
+    error_of, default = trial.judge(trial.inputs()), _under(trial, None)
     limit, failures = error_of(default), []
     if not limit <= _WRONG:  # No candidate can be judged against it.
         failures.append(f"every candidate, since the default's own error is {limit:.1e}")
@@ -141,7 +117,7 @@ def _prepared(
     for choice in trial.candidates:
         if time.time() > deadlines.compiling:
             return lambda: None
-        run = _under({**earlier, family: {trial.shape: choice}}, trial.function)
+        run = _under(trial, choice)
         try:
             error = error_of(run)
         except (RuntimeError, ValueError) as refusal:  # The device cannot compile or launch it.
@@ -152,29 +128,35 @@ def _prepared(
         elif choice != tuned.BUILTIN:
             failures.append(f"{choice}: its error is {error:.1e}, and the default's {limit:.1e}")
     measure.release()
-    return partial(_finding, family, trial, passed, failures, deadlines.timing)
+    return partial(_finding, trial, passed, failures, deadlines.timing)
+
+
+def _by_kernel(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """The trials of one kernel share most of their compiling, and so go to one process."""
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[trial.key].append(trial)
+    return list(groups.values())
 
 
 def _prepare(
-    families: Callable[[], list[Family]],
-    earlier: tuned.Choices,
-    deadlines: Deadlines,
-    rank: int,
-    jobs: int,
+    trials: Callable[[], list[Trial]], deadlines: Deadlines, rank: int, jobs: int
 ) -> Iterator[parallel.Timer[Finding | None]]:
-    # The costliest families come first, so dealing them back and forth evens out the processes.
+    # Dealing the kernels back and forth evens out the processes.
     ranks = itertools.cycle([*range(jobs), *reversed(range(jobs))])
-    for family in itertools.compress(families(), (each == rank for each in ranks)):
-        for trial in family.trials:
-            yield _prepared(family.name, trial, earlier, deadlines)
+    for group in itertools.compress(_by_kernel(trials()), (each == rank for each in ranks)):
+        for trial in group:
+            yield _prepared(trial, deadlines)
 
 
 def search(
-    families: Callable[[], list[Family]], earlier: tuned.Choices, deadlines: Deadlines, jobs: int
+    trials: Callable[[], list[Trial]], deadlines: Deadlines, jobs: int
 ) -> list[Finding | None]:
-    """A finding for each trial, or None where time ran out. `earlier` choices are in force."""
-    if not (sizes := [len(family.trials) for family in families()]):
+    """A finding for each trial, or None where time ran out. Each is stored as soon as it is made.
+
+    `trials` is a function, so that each process can make them for itself.
+    """
+    if not (groups := _by_kernel(trials())):
         return []
-    return parallel.run(
-        partial(_prepare, families, earlier, deadlines), sum(sizes), min(jobs, len(sizes))
-    )
+    count = sum(map(len, groups))
+    return parallel.run(partial(_prepare, trials, deadlines), count, min(jobs, len(groups)))

@@ -18,7 +18,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_ops
 from mlx_ops import lm
-from mlx_ops.ops.losses import tiled
+from mlx_ops.ops.linear_losses import launch_configs as tiles
 from tests.helpers import assert_sums_close, normal
 from tests.lm.architectures import WINDOW, tiny, tokens
 from tests.lm.survey import assert_same_step, in_pieces, training_step
@@ -31,7 +31,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.lm._activations.LEAST_PACED_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
-    monkeypatch.setattr(tiled, "TILE_ELEMENTS", 24 * 64)
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 24 * 64)
 
 
 def greedy(model):

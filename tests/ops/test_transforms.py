@@ -1,124 +1,32 @@
 """Every op under every transform, against differences of the float64 oracle."""
 
-from typing import NamedTuple
-
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_ops
 from mlx_ops.ops.attention import reference as _attention
-from mlx_ops.ops.losses import tiled
+from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.runtime import cache
 from mlx_ops.testing import oracle
-from mlx_ops.testing.oracle import MAPS, exact
+from mlx_ops.testing.families import FAMILIES
+from mlx_ops.testing.families.check import EXAMPLE_SHAPE
+from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, differences, normal
-from tests.ops.elementwise.test_define_map import softplus
 
-SHAPE = (8, 4)
-KEEP = np.arange(32).reshape(SHAPE) % 3 > 0
-TARGETS = np.array([0, 3, 2, 1, 1, 0, 3, 2], np.int32)
-SCORING = {"scale": 0.7, "softcap": 2.0}
-LOSS = {"softcap": 2.0, "label_smoothing": 0.1, "z_loss": 0.01, "ignore_index": 2}
-
-
-class Case(NamedTuple):
-    """Two functions of (x, y), both of SHAPE."""
-
-    ours: object
-    true: object
-
-
-def scored(x, mask=None):
-    return oracle.scores(x, **SCORING, mask=mask)[0]
-
-
-def folded(x, y):
-    p, correction, state = mlx_ops.softmax_step(y, mlx_ops.softmax_step(x, **SCORING)[2], **SCORING)
-    return p + (correction + mlx_ops.merge_states(state, state).logsumexp)[:, None]
-
-
-def true_folded(x, y):
-    both = scored(np.concatenate([x, y], -1))
-    top = both.max(-1, keepdims=True)
-    return (
-        np.exp(scored(y) - top)
-        + np.exp(scored(x).max(-1, keepdims=True) - top)
-        + oracle.logsumexp(both)[:, None]
-        + np.log(2)
-    )
-
-
-CASES = {
-    "softmax": Case(
-        lambda x, y: mlx_ops.softmax(x, -1, **SCORING, mask=y, sinks=y[:, 0]),
-        lambda x, y: oracle.softmax(scored(x, y), sinks=y[:, 0]),
-    ),
-    "softmax over axis 0": Case(
-        lambda x, y: mlx_ops.softmax(x * y, 0), lambda x, y: oracle.softmax(x * y, 0)
-    ),
-    "log_softmax": Case(
-        lambda x, y: mlx_ops.log_softmax(x * y), lambda x, y: oracle.log_softmax(x * y)
-    ),
-    "logsumexp": Case(
-        lambda x, y: mlx_ops.logsumexp(x * y, -1, **SCORING, mask=mx.array(KEEP)),
-        lambda x, y: oracle.logsumexp(scored(x * y, KEEP)),
-    ),
-    "softcap": Case(lambda x, y: mlx_ops.softcap(x * y, 2), lambda x, y: 2 * np.tanh(x * y / 2)),
-    "gelu": Case(lambda x, y: mlx_ops.gelu(3 * x * y), lambda x, y: MAPS["gelu"][0](3 * x * y)),
-    "a user's map": Case(lambda x, y: softplus(x * y), lambda x, y: np.logaddexp(x * y, 0)),
-    "swiglu": Case(mlx_ops.swiglu, lambda x, y: MAPS["silu"][0](x) * y),
-    "softmax_step": Case(folded, true_folded),
-    "attention": Case(
-        lambda x, y: mlx_ops.attention(
-            x[None, None], y[None, None], y[None, None], mask="causal", **SCORING
-        ),
-        lambda x, y: oracle.attention(
-            x[None, None], y[None, None], y[None, None], mask="causal", **SCORING
-        ),
-    ),
-    "cross_entropy": Case(
-        lambda x, y: mlx_ops.cross_entropy(x * y, mx.array(TARGETS), **LOSS),
-        lambda x, y: oracle.cross_entropy(x * y, TARGETS, **LOSS)[0],
-    ),
-    "linear_cross_entropy": Case(
-        lambda x, y: mlx_ops.linear_cross_entropy(x, y, mx.array(TARGETS), **LOSS),
-        lambda x, y: oracle.cross_entropy(x @ y.T, TARGETS, **LOSS)[0],
-    ),
-    "linear_cross_entropy, training": Case(
-        lambda x, y: mlx_ops.linear_cross_entropy(
-            x, y, mx.array(TARGETS), reduction="sum", training=True, **LOSS
-        ),
-        lambda x, y: oracle.cross_entropy(x @ y.T, TARGETS, **LOSS)[0].sum(),
-    ),
-    "linear_logprobs": Case(
-        lambda x, y: sum(
-            mlx_ops.linear_logprobs(x, y, mx.array(TARGETS), return_entropy=True, training=True)
-        ),
-        lambda x, y: oracle.entropy(x @ y.T)[0] - oracle.cross_entropy(x @ y.T, TARGETS)[0],
-    ),
-    "entropy": Case(
-        lambda x, y: mlx_ops.entropy(x * y, **SCORING),
-        lambda x, y: oracle.entropy(x * y, **SCORING)[0],
-    ),
-    "divergence": Case(mlx_ops.divergence, lambda x, y: oracle.divergence(x, y)[0]),
-    "linear_divergence": Case(
-        lambda x, y: mlx_ops.linear_divergence(x, y, y, x, kind="js", training=True),
-        lambda x, y: oracle.divergence(x @ y.T, y @ x.T, "js")[0],
-    ),
-}
+CASES = {name: example for family in FAMILIES for name, example in family.examples.items()}
 
 
 @pytest.fixture(params=CASES)
 def case(request, monkeypatch):
     monkeypatch.setattr(_attention, "TILE_ELEMENTS", 1)
     monkeypatch.setattr(_attention, "LEAST_QUERIES", 4)
-    monkeypatch.setattr(tiled, "TILE_ELEMENTS", 32)
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 32)
     return CASES[request.param]
 
 
 def inputs(*leading, seed=0):
-    return [normal((*leading, *SHAPE), std=1.0, seed=seed + k) for k in (0, 1)]
+    return [normal((*leading, *EXAMPLE_SHAPE), std=1.0, seed=seed + k) for k in (0, 1)]
 
 
 def scalar(function):

@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_ops
-from mlx_ops.runtime import launch, source
+from mlx_ops.runtime import source
 
 PACKAGE = Path(mlx_ops.__file__).parent
 HEADERS = sorted(
@@ -18,37 +18,21 @@ HEADERS = sorted(
 
 
 def test_each_file_is_expanded_once():
-    text = source.expanded(["softmax/softmax.h", "rows/split.h", "rows/whole.h"])
+    text = source.expanded(("softmax/softmax.h", "rows/split.h", "rows/whole.h"))
     assert text.count("struct Score {") == text.count("struct Row {") == 1
     assert not re.search(r"#include|#pragma once|//", text)
 
 
 @pytest.mark.parametrize("header", HEADERS)
 def test_each_file_includes_what_it_uses(emulator, header):
-    text = source.expanded(
-        ["metal.h", *["matrix/metal.h"] * header.startswith("attention"), header]
-    )
+    multiplies = '"../matrix/' in (source.KERNELS / header).read_text()
+    multiplies |= header.startswith(("attention", "matrix"))
+    text = source.expanded(("metal.h", *["matrix/metal.h"] * multiplies, header))
     kernel = emulator.metal_kernel(
         name="alone", input_names=["x"], output_names=["y"], source="y[0] = x[0];", header=text
     )
     call = {"output_shapes": [(1,)], "output_dtypes": [mx.float32], "threadgroup": (1, 1, 1)}
     assert kernel(inputs=[mx.ones(1)], grid=(1, 1, 1), **call)[0].item() == 1
-
-
-@pytest.mark.kernels
-def test_settings_arrive_by_name(backend):
-    settings = launch.Settings(rate=0.5, big=-(2**40), flag=True, last=-2.0)
-    body = "y[0] = x[0] * args.rate; y[1] = args.big; y[2] = args.flag; y[3] = args.last;"
-    program = launch.Program("settings", (), "", body, ("x",), ("y",), settings=settings.fields)
-    (got,) = launch.build(mlx_ops.backend(), program)(
-        inputs=[mx.array([6.0]), settings.array],
-        output_shapes=[(4,)],
-        output_dtypes=[mx.float32],
-        grid=(1, 1, 1),
-        threadgroup=(1, 1, 1),
-        stream=mx.default_stream(mx.default_device()),
-    )
-    assert got.tolist() == [3, -(2**40), 1, -2]
 
 
 @pytest.mark.parametrize(
@@ -58,3 +42,9 @@ def test_settings_arrive_by_name(backend):
 def test_nothing_imports_what_is_above_it(folder, above):
     for path in (PACKAGE / folder).rglob("*.py"):
         assert not re.search(rf"(from|import) mlx_ops(\.| import )({above})\b", path.read_text())
+
+
+def test_the_runtime_names_no_op():
+    ops = "softmax|attention|lora|entropy|divergence|logsumexp"
+    for path in (PACKAGE / "runtime").glob("*.py"):
+        assert not re.search(ops, path.read_text(), re.IGNORECASE), path.name

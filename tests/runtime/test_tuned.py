@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -13,10 +14,16 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.runtime import tuned
-from mlx_ops.runtime.attention_tuning import Tiling
-from mlx_ops.runtime.tuning import ANY, Tier
+from mlx_ops.ops.attention import launch_configs as attention
+from mlx_ops.ops.elementwise.launch_configs import TUNABLE as MAPS
+from mlx_ops.ops.elementwise.map import route
+from mlx_ops.ops.linear_losses.launch_configs import TUNABLE as LINEAR
+from mlx_ops.ops.lora import launch_configs as lora
+from mlx_ops.ops.rows.launch_configs import ANY, TUNABLES, Tier
+from mlx_ops.runtime import backends, cache, source, tuning_file
+from mlx_ops.runtime.backends import Context, context_of
 from mlx_ops.testing import oracle
+from mlx_ops.testing.families import FAMILIES
 from mlx_ops.testing.oracle import exact
 from mlx_ops.tuner import command
 from tests.helpers import assert_close, normal, pull
@@ -24,28 +31,127 @@ from tests.ops.attention import checking
 from tests.ops.losses import test_cross_entropy
 from tests.rows import check_row_op
 
-CHOICES = {"maps, 32-bit": {"any": [128, 2]}, "exp, float32": {"small": "mlx"}}
-
 pytestmark = pytest.mark.usefixtures("tuning_folder")
+
+# Reading and writing choices launches nothing, so any machine can do it for Metal.
+METAL = Context("metal", mx.default_stream(mx.cpu), False)
+TIER = Tier(ANY, "threadgroup", 8, 64)._asdict()
+
+
+def in_use(tunable, dtype=mx.float32):
+    """The choices that a new process would find."""
+    tuning_file.stored.cache_clear(), cache.clear()
+    return tunable.choices(METAL, dtype)
+
+
+def saved():
+    MAPS.save(METAL, mx.float32, "any", [128, 2])
+    TUNABLES["forward"].save(METAL, mx.float32, "512", TIER)
+    route("exp").save(METAL, mx.float32, "small", "mlx")
+    return tuning_file.path(mx.cpu)
 
 
 def test_a_round_trip():
-    assert tuned.stored(mx.cpu) == {}
-    path = tuned.save(mx.cpu, CHOICES)
-    assert tuned.stored(mx.cpu) == CHOICES
-    assert json.loads(path.read_text())["format"] == 1
-    assert list(path.parent.iterdir()) == [path]
+    assert in_use(MAPS) == {}
+    assert json.loads(saved().read_text())["format"] == 2
+    assert (in_use(MAPS), in_use(route("exp"))) == ({"any": (128, 2)}, {"small": "mlx"})
+    assert in_use(MAPS, mx.float16) == {}
+    MAPS.save(METAL, mx.float32, "any", None)
+    assert in_use(MAPS) == {}
 
 
-def test_a_file_of_format_1_opens():
-    """This text is what releases have written, so it must keep working."""
-    record = json.loads(
-        '{"format": 1, "checksum": "55c6b7df86713bf1", '
-        '"choices": {"exp, float32": {"small": "mlx"}}}'
+def of_format_1(device=mx.cpu):
+    """A file that the last release of format 1 wrote, as if on this device and this MLX."""
+    record = json.loads((Path(__file__).parent / "data/tuning-format-1.json").read_text())
+    own = tuning_file.path(device)
+    record |= {"device": own.stem, "mlx": backends.MLX_VERSION}
+    path = own.with_name(f"{own.stem}-{record['mlx']}-{record['kernels']}.json")
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps(record))
+    return path, record["choices"]
+
+
+def test_a_file_of_format_1_keeps_every_choice_through_its_migration():
+    def everything():
+        found = {
+            tunable.key(dtype): in_use(tunable, dtype)
+            for family in FAMILIES
+            for tunable in family.tunables
+            for dtype in (mx.float32, mx.float16)
+        }
+        return {key: choices for key, choices in found.items() if choices}
+
+    def values(choice):
+        return tuple(choice.values() if isinstance(choice, dict) else choice)
+
+    path, choices = of_format_1()
+    text, before = path.read_text(), everything()
+    assert before.keys() == choices.keys()
+    for key, buckets in choices.items():
+        assert {b: values(c) for b, c in buckets.items()} == {
+            b: values(c) for b, c in before[key].items()
+        }
+    TUNABLES["forward"].save(METAL, mx.float32, "64", TIER)
+    before["forward, 32-bit"]["64"] = Tier(**TIER)
+    assert path.read_text() == text  # The earlier release can still read it.
+    path.unlink()
+    assert everything() == before
+
+
+def test_an_edit_to_one_kernel_discards_only_its_own_choices(monkeypatch, tmp_path):
+    def edit(text):
+        with (kernels / "rows/whole.h").open("a") as file:
+            file.write(text)
+        source.expanded.cache_clear()
+
+    saved()
+    monkeypatch.setattr(
+        source, "KERNELS", kernels := shutil.copytree(source.KERNELS, tmp_path / "k")
     )
-    tuned.folder().mkdir(parents=True)
-    tuned.path(mx.cpu).write_text(json.dumps(record | tuned._identity(mx.cpu)))
-    assert tuned.stored(mx.cpu) == {"exp, float32": {"small": "mlx"}}
+    try:
+        edit("// A comment changes no kernel.\n")
+        assert in_use(TUNABLES["forward"])
+        edit("enum { EDITED };\n")
+        with pytest.warns(UserWarning, match="'forward, 32-bit' were made for another version"):
+            assert in_use(TUNABLES["forward"]) == {}
+        assert (in_use(MAPS), in_use(route("exp"))) == ({"any": (128, 2)}, {"small": "mlx"})
+    finally:
+        source.expanded.cache_clear()
+
+
+def test_another_mlx_discards_only_the_comparisons_with_it(monkeypatch):
+    saved()
+    monkeypatch.setattr(backends, "MLX_VERSION", "0.32.99")
+    with pytest.warns(UserWarning, match="'exp, float32' were made for another version"):
+        assert in_use(route("exp")) == {}
+    assert in_use(MAPS) == {"any": (128, 2)}
+
+
+TILING = attention.Tiling(4, 16, 1)._asdict()
+
+
+@pytest.mark.parametrize(
+    ("tunable", "bucket", "choice"),
+    [
+        (MAPS, "any", [0, 2]),
+        (MAPS, "any", [1024, 2]),
+        (MAPS, "any", "mlx"),
+        (TUNABLES["forward"], "512", TIER | {"threads": 0}),
+        (TUNABLES["forward"], "512", TIER | {"schedule": "cooperative", "splits": 8}),
+        (TUNABLES["forward"], "512", TIER | {"cached_tiles": 99}),
+        (TUNABLES["forward"], "512", TIER | {"colour": 1}),
+        (TUNABLES["strided"], "512", TIER),
+        (attention.TUNABLES["forward"], "64 64", TILING | {"simdgroups": 0}),
+        (attention.TUNABLES["forward"], "256 256", TILING | {"block": 64}),
+        (lora.TUNABLES["project_up"], "8", {"simdgroups": 0, "block": 64}),
+        (LINEAR, "any", {"elements": 0, "rows": 8, "online_rows": 8}),
+        (route("exp"), "small", 7),
+    ],
+)
+def test_a_choice_that_does_not_fit_gives_a_warning_and_the_default(tunable, bucket, choice):
+    tunable.save(METAL, mx.float32, bucket, choice)
+    with pytest.warns(UserWarning, match=f"{tunable.name}.*'{bucket}' that does not fit"):
+        assert in_use(tunable) == {}
 
 
 def edited(**changes):
@@ -58,66 +164,76 @@ def edited(**changes):
         (lambda path: path.write_bytes(path.read_bytes()[:90]), "is damaged"),
         (lambda path: path.write_bytes(b"\xff\x00"), "is damaged"),
         (lambda path: path.write_text("[]"), "is damaged"),
-        (edited(choices={"maps, 32-bit": {"any": [7, 2]}}), "is damaged"),
-        (edited(format=2), "newer release"),
-        (edited(kernels="0"), "another version"),
-        (lambda path: path.rename(path.with_stem(path.stem[:-4])), "another version"),
+        (edited(entries={}), "is damaged"),
+        (edited(format=3), "newer release"),
         (lambda path: (path.unlink(), path.mkdir()), "cannot be read"),
     ],
-    ids=["cut", "binary", "a list", "edited", "newer", "copied", "stale", "a folder"],
+    ids=["cut", "binary", "a list", "edited", "newer", "a folder"],
 )
 def test_a_bad_file_gives_the_defaults_and_one_warning(spoil, message):
-    spoil(tuned.save(mx.cpu, CHOICES))
+    spoil(saved())
     with pytest.warns(UserWarning, match=message) as caught:
-        assert [tuned.stored(mx.cpu), tuned.stored(mx.cpu)] == [{}, {}]
+        assert [in_use(MAPS), route("exp").choices(METAL, mx.float32)] == [{}, {}]
     assert len(caught) == 1
 
 
 def test_the_file_of_another_device_is_ignored():
-    path = tuned.save(mx.cpu, CHOICES)
-    path.rename(path.with_name(f"Other{path.name}"))
+    path = saved()
+    path.rename(path.with_name(f"{path.stem}_Pro.json"))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert tuned.stored(mx.cpu) == {}
+        assert in_use(MAPS) == {}
+
+
+@pytest.mark.kernels
+def test_a_newer_file_is_left_alone(backend, capsys):
+    path = tuning_file.path(mx.default_device().type)
+    path.parent.mkdir(parents=True)
+    path.write_text(text := '{"format": 3}')
+    with pytest.raises(tuning_file.NewerFormatError):
+        MAPS.save(context_of(None), mx.float32, "any", [128, 2])
+    assert command.main(["-k", "maps", "--jobs", "1"]) == 1
+    assert "newer release" in capsys.readouterr().err
+    assert path.read_text() == text
 
 
 WRITER = """
 import sys
 import mlx.core as mx
-from mlx_ops.runtime import tuned
+from mlx_ops.ops.elementwise.map import route
+from mlx_ops.runtime.backends import Context
+context, own = Context("metal", mx.default_stream(mx.cpu), False), route(sys.argv[1])
 print(flush=True)
 input()
-for _ in range(100):
-    tuned.save(mx.cpu, {"family": dict.fromkeys(map(str, range(2000)), sys.argv[1])})
-    assert len(set(tuned.stored(mx.cpu)["family"].values())) == 1
+for count in range(1, 41):
+    own.save(context, mx.float32, str(count), "mlx")
+    assert len(own.choices(context, mx.float32)) == count
 """
 
 
-def test_two_processes_write_and_read_at_once():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    writers = [subprocess.Popen([sys.executable, "-c", WRITER, name], **pipes) for name in "ab"]
+def test_two_processes_that_tune_at_once_both_keep_their_results():
+    pipes, names = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}, ("exp", "log")
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, name], **pipes) for name in names]
     for writer in writers:
         writer.stdout.readline()
     for writer in writers:
         writer.stdin.write(b"\n")
         writer.stdin.close()
     assert [writer.wait() for writer in writers] == [0, 0]
-    assert set(tuned.stored(mx.cpu)["family"].values()) in ({"a"}, {"b"})
-    assert len(list(tuned.folder().iterdir())) == 1
+    assert [len(in_use(route(name))) for name in names] == [40, 40]
 
 
 @pytest.mark.kernels
 def test_a_read_only_folder_is_read_but_not_tuned_into(backend, monkeypatch, capsys):
     device, user = mx.default_device().type, os.geteuid()
     with tempfile.TemporaryDirectory() as name:
-        monkeypatch.setattr(tuned, "folder", lambda: Path(name))
-        identity = tuned._identity(device)
-        monkeypatch.setattr(tuned, "_identity", lambda _: identity)
-        tuned.save(device, CHOICES)
-        Path(name).chmod(0o555)
+        monkeypatch.setattr(tuning_file, "folder", lambda: Path(name))
+        MAPS.save(context_of(None), mx.float32, "any", [128, 2])
+        for path in [*Path(name).iterdir(), Path(name)]:
+            path.chmod(0o555)
         os.seteuid(user or 65534)  # Permissions do not bind root.
         try:
-            assert tuned.stored(device) == CHOICES
+            assert tuning_file.stored(device)["maps, 32-bit"][0].choices == {"any": [128, 2]}
             assert command.main(["-k", "maps", "--jobs", "1"]) == 1
         finally:
             os.seteuid(user)
@@ -125,15 +241,12 @@ def test_a_read_only_folder_is_read_but_not_tuned_into(backend, monkeypatch, cap
 
 
 @pytest.mark.kernels
-def test_stored_launch_configs_serve_their_classes(programs):
-    tier = Tier(ANY, "threadgroup", 8, 64)._asdict()
-    families = {f"{kind}, 32-bit": {"512": tier} for kind in ("forward", "backward")}
-    families["attention forward, 16-bit"] = {"64 64": Tiling(4, 16, 1)._asdict()}
-    tuned.save(mx.default_device().type, families | CHOICES)
+def test_stored_launch_configs_serve_their_buckets(programs):
+    of_format_1(mx.default_device().type)
     for columns, is_tuned in ((256, False), (257, True), (512, True), (513, False)):
         programs.clear()
         check_row_op("softmax", normal((3, columns)))
-        assert {program.threads == 64 for program in programs} == {is_tuned}
+        assert {"PACKS = 2" in program.definitions for program in programs} == {is_tuned}
     assert_close(mlx_ops.abs(x := normal((3000,))), np.abs(exact(x)))
     assert "PACKS = 2" in programs[-1].definitions
     checking.check(checking.qkv(70, 70, 2, 1, 64, mx.float16, 1), softcap=5.0)
@@ -141,11 +254,17 @@ def test_stored_launch_configs_serve_their_classes(programs):
 
 
 @pytest.mark.kernels
+def test_an_op_runs_with_the_default_in_place_of_a_config_of_no_threads(backend):
+    TUNABLES["forward"].save(context_of(None), mx.float32, "512", TIER | {"threads": 0})
+    with pytest.warns(UserWarning, match="does not fit"):
+        check_row_op("softmax", normal((3, 300)))
+
+
+@pytest.mark.kernels
 def test_mlx_takes_only_the_calls_that_it_was_chosen_for(programs):
-    families = {
-        f"{op}, float32": {"64 small": "mlx"} for op in ("softmax", "logsumexp", "cross_entropy")
-    }
-    tuned.save(mx.default_device().type, families | CHOICES)
+    routes = {tunable.name: tunable for family in FAMILIES for tunable in family.tunables}
+    for op in ("softmax", "logsumexp", "cross_entropy", "exp"):
+        routes[op].save(context_of(None), mx.float32, "64 " * (op != "exp") + "small", "mlx")
     x, targets = normal((3, 40)), test_cross_entropy.labels((3,), 40)
 
     def launched(result):

@@ -1,27 +1,43 @@
 """`python -m mlx_ops tune`. Its clock is replaced, so that no test depends on speed."""
 
+import itertools
 import math
 
 import mlx.core as mx
 import pytest
 
 import mlx_ops
-from mlx_ops.runtime import tuned
-from mlx_ops.tuner import command, search, trials
+from mlx_ops.ops.elementwise.map import route
+from mlx_ops.ops.linear_losses import launch_configs as tiles
+from mlx_ops.ops.rows import launch_configs as rows
+from mlx_ops.runtime import tuned, tuning_file
+from mlx_ops.runtime.backends import context_of
+from mlx_ops.testing.families import FAMILIES, trial
+from mlx_ops.testing.families.attention import trials as attention
+from mlx_ops.testing.families.elementwise.trials import map_trial
+from mlx_ops.tuner import command, search
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("tuning_folder")]
 
 NEVER = search.Deadlines(math.inf, math.inf)
+LAUNCH_CONFIGS = [
+    tunable.name
+    for family in FAMILIES
+    for tunable in family.tunables
+    if not isinstance(tunable, tuned.Route)
+]
 
 
 @pytest.fixture(autouse=True)
-def small_classes(monkeypatch):
-    monkeypatch.setattr(tuned, "LENGTHS", (1024,))
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(rows, "LENGTHS", (1024,))
     monkeypatch.setattr(tuned, "LARGE", 8192)
-    monkeypatch.setattr(trials, "large_size", lambda: 8192)
-    monkeypatch.setattr(trials, "_SMALL", 4096)
-    monkeypatch.setattr(trials, "WIDTHS", (64,))
-    monkeypatch.setattr(trials, "LEAST_PADDED_LENGTH", 40)
+    monkeypatch.setattr(trial, "large_size", lambda: 8192)
+    monkeypatch.setattr(trial, "SMALL_SIZE", 4096)
+    monkeypatch.setattr(attention, "WIDTHS", (64,))
+    monkeypatch.setattr(attention, "LENGTH", 80)
+    monkeypatch.setattr(tiles, "TILE_ELEMENTS", 1 << 14)
+    monkeypatch.setattr(tiles, "TILE_ROWS", 64)
 
 
 def clock(monkeypatch, times):
@@ -32,11 +48,16 @@ def last_is_fastest(count):
     return [2.0] * (count - 1) + [1.0]
 
 
+def stored():
+    entries = tuning_file.stored(mx.default_device().type)
+    return {key: each[0].choices for key, each in entries.items()}
+
+
 def test_the_fastest_is_stored_and_reported(backend, monkeypatch, capsys):
     clock(monkeypatch, last_is_fastest)
-    tuned.save(device := mx.default_device().type, {"abs, float16": {"small": "mlx"}})
+    route("abs").save(context_of(None), mx.float16, "small", "mlx")
     assert command.main(["-k", "maps, 32", "-k", "ceil, float32", "--jobs", "1"]) == 0
-    assert tuned.stored(device) == {
+    assert stored() == {
         "abs, float16": {"small": "mlx"},
         "maps, 32-bit": {"any": [256, 8]},
         "ceil, float32": {"small": "mlx", "large": "mlx"},
@@ -47,34 +68,55 @@ def test_the_fastest_is_stored_and_reported(backend, monkeypatch, capsys):
     assert "100%" in printed.err
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "forward, 32",
-        "masked backward, 16",
-        "reduce, 16",
-        "map, 32",
-        "strided, 16",
-        "attention forward",
-        "attention queries",
-        "attention keys_and_values",
-    ],
-)
-def test_every_candidate_is_right(backend, monkeypatch, name):
-    counts = []
-    clock(monkeypatch, lambda count: counts.append(count) or [1.0] * count)
-    (finding,) = search.search(lambda: trials.launch_families([name]), {}, NEVER, 1)
-    assert (finding.failures, finding.choice) == ((), None)
-    assert counts[0] > 2
+def test_an_interrupted_run_is_resumed_and_a_finished_one_starts_again(
+    backend, monkeypatch, capsys
+):
+    def times(count):
+        if next(timings) == 2:
+            raise KeyboardInterrupt
+        return last_is_fastest(count)
+
+    timings, arguments = itertools.count(), ["-k", "ceil, float", "--jobs", "1"]
+    clock(monkeypatch, times)
+    assert command.main(arguments) == 130
+    assert stored() == {"ceil, float32": {"small": "mlx", "large": "mlx"}}
+    assert command.main(arguments) == 0
+    assert "Resuming: 2 of 4" in capsys.readouterr().out
+    assert (next(timings), len(stored()["ceil, float16"])) == (5, 2)
+    clock(monkeypatch, lambda count: [1.0] + [2.0] * (count - 1))
+    assert command.main(arguments) == 0
+    assert stored() == {"ceil, float32": {}, "ceil, float16": {}}
+
+
+@pytest.mark.parametrize("name", LAUNCH_CONFIGS)
+def test_candidates_are_right_and_take_effect(programs, backend, monkeypatch, name):
+    """A GPU runs every candidate in both sizes. The emulator is slower, and takes a sample."""
+    if name in ("attention keys", "attention values"):
+        monkeypatch.setattr(attention, "WIDTHS", (256,))
+    trials = [each for each in command.selected([name]) if each.tunable.name == name]
+    if backend == "emulator":
+        one = trials[LAUNCH_CONFIGS.index(name) % len(trials)]
+        trials = [one._replace(candidates=[one.candidates[0], one.candidates[-1]])]
+    clock(monkeypatch, lambda count: [1.0] * count)
+    for each in trials:
+        (finding,) = search.search(lambda each=each: [each], NEVER, 1)
+        assert (finding.failures, finding.choice) == ((), None)
+        launched = set()
+        for choice in each.candidates[0], each.candidates[-1]:
+            programs.clear()
+            with tuned.trying({each.key: {each.bucket: choice}}):
+                each.function(*each.inputs())
+            launched.add(tuple(programs))
+        assert len(launched) == min(len(each.candidates), 2)
 
 
 @pytest.mark.parametrize(
     "name", ["softmax, bfloat16", "logsumexp, float16", "cross_entropy, float32"]
 )
-def test_mlx_is_compared_in_each_class(backend, monkeypatch, name):
+def test_mlx_is_compared_in_each_bucket(backend, monkeypatch, name):
     clock(monkeypatch, last_is_fastest)
-    findings = search.search(lambda: trials.builtin_families([name]), {}, NEVER, 1)
-    assert [finding.shape for finding in findings] == ["1024 small", "1024 large"]
+    findings = search.search(lambda: command.selected([name]), NEVER, 1)
+    assert [finding.bucket for finding in findings] == ["1024 small", "1024 large"]
     assert all((each.choice == "mlx") == (each.builtin is not None) for each in findings)
 
 
@@ -82,29 +124,29 @@ def test_a_less_accurate_builtin_is_not_taken(backend, monkeypatch):
     clock(monkeypatch, last_is_fastest)
     accurate = mx.softmax
     monkeypatch.setattr(mx, "softmax", lambda x, **options: accurate(x, **options) * 1.001)
-    findings = search.search(lambda: trials.builtin_families(["softmax, float32"]), {}, NEVER, 1)
+    findings = search.search(lambda: command.selected(["softmax, float32"]), NEVER, 1)
     assert [(finding.choice, finding.builtin) for finding in findings] == [(None, None)] * 2
 
 
 def test_a_wrong_or_refused_launch_config_is_reported(backend, monkeypatch):
     def function(x):
-        choice = tuned._trials[-1].get("planted", {}).get("any")
+        choice = planted.choices(context_of(None), mx.float32).get("any")
         if choice == "refused":
             raise RuntimeError("too many threads")
         return [mlx_ops.abs(x) * (1.01 if choice == "wrong" else 1)]
 
     clock(monkeypatch, last_is_fastest)
-    trial = trials._map_trial("abs", mx.float32, 4096, "any", ["right", "wrong", "refused"])
-    family = search.Family("planted", [trial._replace(function=function)])
-    (finding,) = search.search(lambda: [family], {}, NEVER, 1)
+    planted = tuned.Tunable("planted", (), lambda *arguments: arguments[-1])
+    one = map_trial(planted, "abs", mx.float32, 4096, "any", ["right", "wrong", "refused"])
+    (finding,) = search.search(lambda: [one._replace(function=function)], NEVER, 1)
     assert finding.choice == "right"
     assert [failure.split(":")[0] for failure in finding.failures] == ["wrong", "refused"]
 
 
-def test_classes_that_time_ran_out_for_keep_their_defaults(backend, capsys):
-    assert command.main(["-k", "backward", "--minutes", "1e-9", "--jobs", "1"]) == 0
-    assert "Time ran out for 4 of 4 classes" in capsys.readouterr().out
-    assert tuned.stored(mx.default_device().type) == {}
+def test_buckets_that_time_ran_out_for_keep_their_defaults(backend, capsys):
+    assert command.main(["-k", "masked backward", "--minutes", "1e-9", "--jobs", "1"]) == 0
+    assert "Time ran out for 2 of 2 buckets" in capsys.readouterr().out
+    assert stored() == {}
 
 
 def test_the_reference_backend_is_refused(backend, capsys):

@@ -9,7 +9,8 @@
 
 namespace ops {
 
-// Takes the next axis from a threadgroup's number: one of `count` places, or all if `summed`.
+// Decodes the next axis from a threadgroup's number. It gets one of `count` positions along that
+// axis, or all of them if the axis is `summed`.
 inline Span take_axis(thread uint& index, int count, bool summed) {
   if (summed) return {0, count};
   const int own = index % uint(count);
@@ -23,31 +24,33 @@ inline void add_mask_gradient(thread Accumulator<C::BLOCK>& total, thread const 
   typedef typename Tiles<C>::ResidentKeySized Queries;
   typedef typename Tiles<C>::ResidentValueSized Cotangents;
   enum { RESIDENT_WORDS = Queries::WORDS + Cotangents::WORDS };
-  static_assert(RESIDENT_WORDS + Pipeline<C, Args>::WORDS == C::MEMORY_WORDS, "the layout is not the one planned");
   const Span visible = problem.visible_blocks();
   if (blocks.begin >= visible.end || blocks.end <= visible.begin) return;
 
   Queries q = {memory};
   Cotangents cotangent = {memory + Queries::WORDS};
-  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), place);
-  cotangent.start_load(query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.first_row(), place);
-  Pipeline<C, Args> pipeline = {args, problem, place, memory + RESIDENT_WORDS};
-  pipeline.begin({clamped(visible.begin, blocks.begin, blocks.end), least(visible.end, blocks.end)});
+  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
+  cotangent.start_load(query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.first_row(), 0, place);
+  const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
+  const Span own = {clamped(visible.begin, blocks.begin, blocks.end), least(visible.end, blocks.end)};
+  auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent()), own, args, problem, place);
+  pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);
   RowStatistics statistics;
   statistics.begin(args, mask);
 
   for (; pipeline.wait(); pipeline.advance()) {
-    const Stage<C> stage = pipeline.stage();
-    Accumulator<C::BLOCK> p, to_scores;
-    multiply_transposed(p, q, stage.key_sized, place);
-    multiply_transposed(to_scores, cotangent, stage.value_sized, place);
+    const auto k = stages.key_sized.at(pipeline.stage);
+    const auto v = stages.value_sized.at(pipeline.stage);
+    Accumulator<C::BLOCK> p, ds;
+    multiply(p, q, transposed(k), place);
+    multiply(ds, cotangent, transposed(v), place);
     pipeline.prefetch();
     finish_products(p);
-    finish_products(to_scores);
-    score_gradients<true>(p, to_scores, args, mask, pipeline.block, statistics);
-    EACH_ELEMENT(C::BLOCK, i, r, c) total.at[i][r][c] += to_scores.at[i][r][c];
+    finish_products(ds);
+    score_gradients<true>(p, ds, args, mask, pipeline.block, statistics);
+    EACH_ELEMENT(C::BLOCK, i, r, c) total.at[i][r][c] += ds.at[i][r][c];
   }
 }
 
@@ -78,7 +81,7 @@ inline void attention_backward_mask(thread const Args& args, Place place, thread
   EACH_ELEMENT(C::BLOCK, i, r, c) {
     const int row = tiles.begin * C::ROWS + lane_row(place) + 8 * r;
     const int column = blocks.begin * C::BLOCK + lane_column(place) + 8 * i + c;
-    if (row < rows && column < columns) store_one(args.to_mask + ((matrix * rows + row) * columns + column), total.at[i][r][c]);
+    if (row < rows && column < columns) store_one(args.dmask + ((matrix * rows + row) * columns + column), total.at[i][r][c]);
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace ops {
 
-struct Block {
+struct ScoreBlock {
   int index;
   bool mixed;  // whether the ids of its columns must be compared with those of the rows
 };
@@ -18,22 +18,23 @@ inline uint ballot(bool vote, Place place) {
   return bits;
 }
 
-template <typename C>
-struct Blocks {
+// As EveryBlock in matrix/pipeline.h, but it skips the blocks that share no segment with the tile.
+template <typename C, typename Args>
+struct VisitedBlocks {
+  typedef ScoreBlock Block;
+  thread const Args& args;
+  Problem<C> problem;
+  Place place;
   Span span;
 
   // With segments, the lanes test 32 blocks at once, from `tested` on.
   int tested;
   uint wanted, unmixed;
 
-  inline void begin(Span candidates) thread { span = candidates, tested = span.begin - 32; }
-
-  // The first block to visit from `index` on. If there is none, its index is at least span.end.
-  template <typename Args>
-  inline Block from(int index, thread const Args& args, Problem<C> problem, Place place) thread {
+  inline Block from(int index) thread {
     if (!C::SEGMENTS) return {index, false};
     for (; index < span.end; index = tested + 32) {
-      if (index >= tested + 32) test(index, args, problem, place);
+      if (index >= tested + 32) test(index);
       const uint ahead = wanted >> (index - tested);
       if (ahead == 0) continue;
       index += ctz(int(ahead));
@@ -42,8 +43,7 @@ struct Blocks {
     return {index, false};
   }
 
-  template <typename Args>
-  inline void test(int first, thread const Args& args, Problem<C> problem, Place place) thread {
+  inline void test(int first) thread {
     const int64_t tiles = pieces(problem.rows(), C::ROWS), blocks = pieces(problem.columns(), C::BLOCK);
     Summary<typename C::Id> rows, columns;
     rows.read(args.row_summaries, problem.batch * tiles + problem.tile);
@@ -53,5 +53,12 @@ struct Blocks {
     unmixed = ballot(rows.is_one_segment_with(columns), place);
   }
 };
+
+// A pipeline over those of the `candidates` that the tile must visit.
+template <typename Loader, typename C, typename Args>
+inline auto attention_pipeline(Loader loader, Span candidates, thread const Args& args, Problem<C> problem, Place place) {
+  const VisitedBlocks<C, Args> blocks = {args, problem, place, candidates, candidates.begin - 32};
+  return make_pipeline<C::STAGES>(loader, blocks, place);
+}
 
 }  // namespace ops

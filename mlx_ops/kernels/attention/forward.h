@@ -6,8 +6,9 @@
 // holds all their states and then all their outputs, since each array costs the host time.
 #pragma once
 
+#include "../matrix/store.h"
+#include "loaders.h"
 #include "mask.h"
-#include "pipeline.h"
 #include "softmax.h"
 
 namespace ops {
@@ -20,18 +21,19 @@ inline device float* states_in(device T*, device float* state) { return state; }
 template <typename C, typename Args>
 inline void attention_forward(thread const Args& args, Place place, threadgroup uint* memory) {
   typedef typename Tiles<C>::ResidentKeySized Queries;
-  static_assert(Queries::WORDS + Pipeline<C, Args>::WORDS == C::MEMORY_WORDS, "the layout is not the one planned");
   const int splits = int(args.splits);
   Problem<C> problem;
   problem.begin(args);
   if (!problem.locate(place.group(), splits)) return;
 
   Queries q = {memory};
-  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), place);
-  Pipeline<C, Args> pipeline = {args, problem, place, memory + Queries::WORDS};
+  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
+  const Stages<C> stages = stages_in<C, Queries::WORDS>(memory);
   const Span all = problem.visible_blocks();
   const int each = pieces(all.end - all.begin, splits), first = all.begin + problem.split * each;
-  pipeline.begin({first, least(first + each, all.end)});
+  const Span own = {first, least(first + each, all.end)};
+  auto pipeline = attention_pipeline(key_loader(stages, args, problem, args.k_scales), own, args, problem, place);
+  pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);
   TileSoftmax<C> softmax;
@@ -49,15 +51,14 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
       pipeline.prefetch();
       continue;
     }
-    const Stage<C> stage = pipeline.stage();
     Accumulator<C::BLOCK> scores;
-    multiply_transposed(scores, q, stage.key_sized, place);
+    multiply(scores, q, transposed(stages.key_sized.at(pipeline.stage)), place);
     pipeline.prefetch();
     finish_products(scores);
     scale_and_cap<C>(scores, args);
     mask.apply(scores, args, pipeline.block);
     softmax.step(scores, output);
-    multiply_add(output, scores, stage.value_sized, place);
+    multiply_add(output, scores, stages.value_sized.at(pipeline.stage), place);
     finish_products(output);
   }
 
@@ -70,7 +71,7 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
     const float state[2] = {softmax.max[r], softmax.sum[r]};
     if (lane_column(place) == 0 && mask.row(r) < states.rows) store(states.row(mask.row(r)), state);
   }
-  store_fragments(output, query_output<C::VALUE_SIZE>(problem, args.output + state_floats), mask.row(0), lane_column(place));
+  store_fragments(output, query_output<C::VALUE_SIZE>(problem, args.output + state_floats), problem.first_row(), place);
 }
 
 }  // namespace ops

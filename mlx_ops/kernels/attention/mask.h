@@ -22,7 +22,7 @@ struct Mask {
 
   inline int row(int r) const thread { return problem.first_row() + lane_row(place) + 8 * r; }
 
-  // The id of one of `count` rows or columns, of which each `group` in turn have the same.
+  // The id of one of `count` rows or columns. Each stored id stands for `group` adjacent ones.
   template <typename Pointer>
   inline Id id_of(Pointer ids, int index, int count, int group) const thread {
     return id_at<Id>(ids, int64_t(problem.batch) * quotient(count, group) + quotient(least(index, count - 1), group));
@@ -38,7 +38,7 @@ struct Mask {
   }
 
   template <typename Args>
-  inline void apply(thread Accumulator<C::BLOCK>& z, thread const Args& args, Block block) const thread {
+  inline void apply(thread Accumulator<C::BLOCK>& z, thread const Args& args, ScoreBlock block) const thread {
     const int start = block.index * C::BLOCK, first = start + lane_column(place);
     apply_array(z, args, args.mask, first);
     if (C::SEGMENTS && block.mixed) {

@@ -9,16 +9,13 @@
 // Each kernel takes a struct C of compile-time choices, which ops/attention/kernels.py writes.
 #pragma once
 
+#include "../matrix/loaders.h"
 #include "../matrix/matrix.h"
+#include "../matrix/pipeline.h"
 
 namespace ops {
 
-struct Span {
-  int begin, end;
-};
-
 inline int clamped(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
-inline int pieces(int size, int piece) { return quotient(size + piece - 1, piece); }
 
 template <typename C>
 struct Problem {
@@ -36,7 +33,7 @@ struct Problem {
   }
 
   // Finds the part of threadgroup `index`, and says whether there is one. The tiles with most
-  // to do under a causal mask come first, so that the GPU ends on short ones.
+  // work under a causal mask come first, so that the last threadgroups to run are short ones.
   inline bool locate(uint index, uint splits) thread {
     const uint tiles = pieces(rows(), C::ROWS);
     kv_head = index % uint(kv_heads), index /= uint(kv_heads);
@@ -52,7 +49,7 @@ struct Problem {
   inline int columns() const thread { return C::BY_KEYS ? query_rows() : keys; }
   inline int first_row() const thread { return tile * C::ROWS; }
 
-  // The columns that the causal rule and the window leave to a row.
+  // The columns that a row sees under the causal rule and the window.
   inline Span visible(int row) const thread {
     const int middle = C::BY_KEYS ? row - (keys - queries) : quotient(row, int(C::GROUP)) + (keys - queries);
     const int size = C::BY_KEYS ? queries : keys, each = C::BY_KEYS ? C::GROUP : 1;
@@ -61,7 +58,7 @@ struct Problem {
     return span;
   }
 
-  // The blocks in which some row of the tile has such a column.
+  // The blocks in which some row of the tile sees a column.
   inline Span visible_blocks() const thread {
     const int last_row = least(first_row() + int(C::ROWS), rows()) - 1;
     const Span span = {quotient(visible(first_row()).begin, int(C::BLOCK)), pieces(visible(last_row).end, C::BLOCK)};
@@ -80,7 +77,7 @@ inline DeviceMatrix<Pointer, 1, WIDTH> key_input(Problem<C> p, Pointer array, co
   return {array + (p.batch * strides[0] + p.kv_head * strides[1]), p.keys, strides[2], 0, strides[3]};
 }
 
-// What the kernels write is (batch, length, heads, WIDTH), which a model joins without a copy.
+// The outputs are (batch, length, heads, WIDTH), so that a model can merge the heads without a copy.
 template <int WIDTH, typename C, typename Pointer>
 inline DeviceMatrix<Pointer, C::GROUP, WIDTH> query_output(Problem<C> p, Pointer array) {
   return {array + (int64_t(p.batch) * p.queries * p.heads + p.head) * WIDTH, p.query_rows(), p.heads * WIDTH, WIDTH, 1};
@@ -90,15 +87,5 @@ template <int WIDTH, typename C, typename Pointer>
 inline DeviceMatrix<Pointer, 1, WIDTH> key_output(Problem<C> p, Pointer array) {
   return {array + (int64_t(p.batch) * p.keys * p.kv_heads + p.kv_head) * WIDTH, p.keys, p.kv_heads * WIDTH, 0, 1};
 }
-
-// Tiles of queries and keys have KEY_COLUMNS, which is KEY_SIZE padded with zeros. Those of values
-// and cotangents have VALUE_COLUMNS.
-template <typename C>
-struct Tiles {
-  typedef ResidentTile<typename C::T, C::ROWS, C::KEY_COLUMNS, C::THREADS> ResidentKeySized;
-  typedef ResidentTile<typename C::T, C::ROWS, C::VALUE_COLUMNS, C::THREADS> ResidentValueSized;
-  typedef SharedTile<typename C::T, C::BLOCK, C::KEY_COLUMNS, C::THREADS> KeySized;
-  typedef SharedTile<typename C::T, C::BLOCK, C::VALUE_COLUMNS, C::THREADS> ValueSized;
-};
 
 }  // namespace ops

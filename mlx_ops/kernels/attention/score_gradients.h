@@ -1,8 +1,9 @@
-// What the backward kernels share: a block's probabilities, made again, and the scores' gradients.
+// What the backward kernels share: a block's recomputed probabilities, and the scores' gradients.
 #pragma once
 
+#include "../matrix/store.h"
+#include "loaders.h"
 #include "mask.h"
-#include "pipeline.h"
 #include "softmax.h"
 
 namespace ops {
@@ -24,7 +25,7 @@ struct RowStatistics {
   inline float get(Statistic which, int, int r, int) const thread { return values[r][which]; }
 };
 
-// Those of the lane's columns, where the rows are keys.
+// The statistics of the lane's columns, where the rows are keys.
 struct ColumnStatistics {
   threadgroup uint* first;
 
@@ -37,7 +38,7 @@ struct ColumnStatistics {
 // probabilities and the gradients of the scaled products or, with OF_MASK, of an additive mask.
 template <bool OF_MASK, typename C, typename Args, typename Statistics>
 inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<C::BLOCK>& gradient,
-                            thread const Args& args, thread const Mask<C>& mask, Block block,
+                            thread const Args& args, thread const Mask<C>& mask, ScoreBlock block,
                             thread const Statistics& statistics) {
   EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] -= statistics.get(DELTA, i, r, c);
   if (OF_MASK) scale_and_cap<C>(p, args);

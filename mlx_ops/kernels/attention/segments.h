@@ -34,7 +34,7 @@ struct Summary {
   }
 };
 
-// A thread summarizes `args.rows` rows, of which each `args.group` in turn have one id.
+// A thread summarizes `args.rows` rows. Each stored id stands for `args.group` adjacent rows.
 template <typename Id, typename Args>
 inline void summarize_segments(thread const Args& args, Place place) {
   const int length = args.ids_shape.sizes[1], rows = int(args.rows), group = int(args.group);

@@ -49,14 +49,14 @@ template <typename C>
 struct TileSoftmax {
   float max[LANE_ROWS], sum[LANE_ROWS];
 
-  // A sink is a first score. One lane of the row counts it.
+  // A sink is the row's first score. One lane of the row counts it.
   inline void begin(int r, float sink, Place place) thread {
     const float z = in_base<C>(sink);
     max[r] = fmin(fmax(z, -LARGEST_FLOAT), LARGEST_FLOAT);
     sum[r] = lane_column(place) == 0 ? exponential<C>(z - max[r]) : 0.0f;
   }
 
-  // Replaces scores by their exponentials, and brings `output` to the new max.
+  // Replaces scores by their exponentials, and rescales `output` to the new max.
   template <int N>
   inline void step(thread Accumulator<C::BLOCK>& z, thread Accumulator<N>& output) thread {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {

@@ -40,7 +40,7 @@ inline void attention_statistics(thread const Args& args, Place place) {
 
   const int64_t at = row;
   const float statistics[4] = {args.state[2 * at], normalizer(args.state[2 * at + 1], true),
-                               delta - to_float(args.to_logsumexp[at]), 0.0f};
+                               delta - to_float(args.logsumexp_cotangent[at]), 0.0f};
   if (lane == 0 && index < rows) store(args.statistics + 4 * at, statistics);
 }
 

@@ -68,9 +68,12 @@ inline float float_setting(Pointer words) { return as_type<float>(words[0]); }
 template <typename Pointer>
 inline int64_t integer_setting(Pointer words) { return int64_t(uint64_t(words[1]) << 32 | words[0]); }
 
-// Divides numbers that are not negative, which takes fewer instructions.
+// a / b for numbers that are not negative. Unsigned division takes fewer instructions.
 inline int quotient(int a, int b) { return int(uint(a) / uint(b)); }
 inline int64_t quotient(int64_t a, int64_t b) { return int64_t(uint64_t(a) / uint64_t(b)); }
+
+// How many pieces it takes to cover `size`.
+inline int pieces(int size, int piece) { return quotient(size + piece - 1, piece); }
 
 template <typename I>
 inline I least(I a, I b) { return a < b ? a : b; }

@@ -15,7 +15,7 @@ struct OnlineSoftmax {
   float max = -LARGEST_FLOAT;
   float sum = 0.0f;  // of exp(z - max)
 
-  // Lifts the running max to at least `z`, and returns the factor by which the sum shrank.
+  // Raises the running max to at least `z`, rescales the sum to it, and returns that correction.
   inline float raise(float z) thread {
     const float raised = fmin(fmax(z, max), LARGEST_FLOAT), correction = fast_exp(max - raised);
     max = raised;
@@ -39,7 +39,7 @@ struct OnlineSoftmax {
 
   inline float add(Score score) thread { return add(score.z); }
 
-  // Gives each of `lanes` the state of all of them, and returns the correction of its own part.
+  // Merges the states of `lanes`, and returns the correction that rescales this lane's part.
   template <typename Lanes>
   inline float merge(Lanes lanes) thread {
     const float correction = raise(lanes.max(max));
@@ -48,9 +48,11 @@ struct OnlineSoftmax {
   }
 };
 
-// 1 / sum. It is 0 for a row that a mask has emptied, and NaN for one that holds +inf.
+// 1 / sum. It is 0 for a row that a mask has emptied, and NaN for any other sum of 0 or inf.
+// A finite sum is at least 1, so one Newton step is as accurate as a division, and has no branch.
 inline float normalizer(float sum, bool masked) {
-  return masked && sum == 0.0f ? 0.0f : sum == INFINITY ? NAN : 1.0f / sum;
+  const float estimate = fast_reciprocal(sum);
+  return masked && sum == 0.0f ? 0.0f : fma(estimate, fma(-sum, estimate, 1.0f), estimate);
 }
 
 }  // namespace ops

@@ -1,114 +1,141 @@
 // Matrix products in which one size, the rank, is tiny. They are bound by memory, so each makes
-// one pass over its large array, in that array's own type, and computes in float32.
+// one pass over its large array, in that array's own type, and is as accurate as float32 arithmetic.
 //
-//   x, out    (rows, columns) of Config::Stored, with columns a multiple of WIDTH
+//   x, out    (rows, columns) of C::T
 //   low       (rows, RANK) of float
 //   weight    (RANK, columns) of float
 //
-// The rows may span several axes. A thread takes one pack of columns in ROWS rows at a time.
+// The rows may span several axes. In tiles, the rank is padded with zeros to C::PADDED_RANK.
 #pragma once
 
-#include "../common/tile.h"
+#include "../matrix/loaders.h"
+#include "../matrix/pipeline.h"
+#include "../matrix/store.h"
 
 namespace ops {
 
-// low = scale * x @ weight.T. A threadgroup takes ROWS whole rows.
-template <typename Config, typename Args>
-inline void project_down(thread const Args& args, Place place, threadgroup uint* memory) {
-  enum { RANK = Config::RANK, WIDTH = Config::WIDTH, ROWS = Config::ROWS, SUMS = ROWS * RANK };
-  const int columns = args.x_shape.from_end(0), first = place.group() * ROWS;
-  const int count = least(args.x_shape.template leading<int>(1) - first, int(ROWS));
-  if (count <= 0) return;
+// An array as a matrix whose columns are its last axis.
+template <int WIDTH = ANY_WIDTH, typename Pointer>
+inline DeviceMatrix<Pointer, 1, WIDTH> flattened(Pointer array, Shape shape) {
+  return row_major<WIDTH>(array, shape.leading<int>(1), shape.from_end(0));
+}
 
-  float sums[SUMS] = {};
-  NO_UNROLL for (int column = place.index() * WIDTH; column < columns; column += place.width * WIDTH) {
-    Tile<typename Config::Stored, WIDTH, ROWS> x = {};
-    Tile<float, WIDTH, RANK> weight = {};
-    x.load(args.x + (int64_t(first) * columns + column), columns, count * columns);
-    weight.load(args.weight + column, columns, RANK * columns);
-    UNROLL for (int k = 0; k < SUMS; ++k) {
-      UNROLL for (int i = 0; i < WIDTH; ++i) sums[k] = fma(float(x.at(k / RANK, i)), weight.at(k % RANK, i), sums[k]);
-    }
+// low = scale * x @ weight.T
+//
+// There are too few rows to fill the GPU with tall tiles. So all the simdgroups of a threadgroup take
+// the same rows, each walks over its own share of the columns, and they add their sums at the end.
+template <typename C, typename Args>
+inline void project_down(thread const Args& args, Place place, threadgroup uint* memory) {
+  enum { ROWS = 8 * LANE_ROWS, SUMS = ROWS * C::PADDED_RANK, STEP = C::SIMDGROUPS * C::BLOCK };
+  typedef StagedTiles<SharedTile<typename C::T, ROWS, C::BLOCK, 32>, C::STAGES> XTiles;
+  typedef StagedTiles<SharedTile<float, C::PADDED_RANK, C::BLOCK, 32>, C::STAGES> WeightTiles;
+  enum { OWN_WORDS = XTiles::WORDS + WeightTiles::WORDS };
+  static_assert(C::SIMDGROUPS * OWN_WORDS == C::MEMORY_WORDS, "memory_words() in Python disagrees");
+  const auto x = flattened(args.x, args.x_shape);
+  const int first_row = place.group() * ROWS, first_column = place.simdgroup * C::BLOCK;
+  if (first_row >= x.rows) return;
+
+  Place alone = place;
+  alone.simdgroup = 0;
+  const XTiles x_tiles = {memory + place.simdgroup * OWN_WORDS};
+  const WeightTiles weight_tiles = {x_tiles.end()};
+  const auto weight = row_major(args.weight, C::RANK, x.columns());
+  auto pipeline = make_pipeline<C::STAGES>(both(copy_loader(x_tiles, x, along_the_columns(STEP, first_row, first_column)),
+                                                copy_loader(weight_tiles, weight, along_the_columns(STEP, 0, first_column))),
+                                           EveryBlock{{0, pieces(x.columns(), STEP)}}, alone);
+  Accumulator<C::PADDED_RANK> low;
+  low.clear();
+  for (pipeline.begin(); pipeline.wait(); pipeline.advance()) {
+    pipeline.prefetch();
+    multiply_add(low, x_tiles.at(pipeline.stage), transposed(weight_tiles.at(pipeline.stage)), alone);
+    finish_products(low);
   }
 
+  // The pipeline ended with a barrier, so its tiles may be overwritten.
   threadgroup float* partials = reinterpret_cast<threadgroup float*>(memory);
-  UNROLL for (int k = 0; k < SUMS; ++k) {
-    const float partial = simd_sum(sums[k]);
-    if (place.lane == 0) partials[place.simdgroup * SUMS + k] = partial;
+  EACH_ELEMENT(C::PADDED_RANK, i, r, c) {
+    partials[(lane_row(place) + 8 * r) * C::PADDED_RANK + lane_column(place) + 8 * i + c] = low.at[i][r][c];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  if (place.index() >= count * RANK) return;
-  float total = 0.0f;
-  for (int s = 0; s < place.width / 32; ++s) total += partials[s * SUMS + place.index()];
-  args.low[int64_t(first) * RANK + place.index()] = args.scale * total;
-}
-
-// In the other two kernels a thread keeps its pack of columns through a block of BLOCK_ROWS rows.
-template <typename Config>
-struct Block {
-  int columns, column, first, end;
-
-  inline Block(Shape low, Shape wide, Place place) thread
-      : columns(wide.from_end(0)),
-        column((place.x * place.width + place.index()) * Config::WIDTH),
-        first(place.split_group() * Config::BLOCK_ROWS),
-        end(least(first + Config::BLOCK_ROWS, low.leading<int>(1))) {}
-
-  inline bool is_empty() const thread { return column >= columns || first >= end; }
-  inline int64_t offset(int row) const thread { return int64_t(row) * columns + column; }
-
-  // The limit for loading a tile that starts at `row`.
-  inline int limit(int row) const thread { return (end - row) * columns; }
-};
-
-// out = x + scale * low @ weight, where x may be absent.
-template <typename Config, typename Args>
-inline void project_up(thread const Args& args, Place place, threadgroup uint*) {
-  enum { RANK = Config::RANK, WIDTH = Config::WIDTH, ROWS = Config::ROWS };
-  const Block<Config> block(args.low_shape, args.weight_shape, place);
-  if (block.is_empty()) return;
-
-  Tile<float, WIDTH, RANK> weight = {};
-  weight.load(args.weight + block.column, block.columns, RANK * block.columns);
-  NO_UNROLL for (int row = block.first; row < block.end; row += ROWS) {
-    Tile<typename Config::Stored, WIDTH, ROWS> x = {};
-    x.load(args.x + block.offset(row), block.columns, block.limit(row));
-    float sums[ROWS][WIDTH] = {};
-    UNROLL for (int p = 0; p < ROWS; ++p) {
-      UNROLL for (int r = 0; r < RANK; ++r) {
-        const float low = args.low[int64_t(least(row + p, block.end - 1)) * RANK + r];
-        UNROLL for (int i = 0; i < WIDTH; ++i) sums[p][i] = fma(low, weight.at(r, i), sums[p][i]);
-      }
-    }
-    UNROLL for (int p = 0; p < ROWS; ++p) {
-      UNROLL for (int i = 0; i < WIDTH; ++i) sums[p][i] = fma(args.scale, sums[p][i], to_float(x.at(p, i)));
-      if (row + p < block.end) store(args.out + block.offset(row + p), sums[p]);
-    }
+  for (uint index = place.index(); index < SUMS; index += 32 * C::SIMDGROUPS) {
+    const int row = first_row + index / C::PADDED_RANK, column = index % C::PADDED_RANK;
+    float total = 0.0f;
+    UNROLL for (int s = 0; s < C::SIMDGROUPS; ++s) total += partials[s * SUMS + index];
+    if (row < x.rows && column < C::RANK) args.low[int64_t(row) * C::RANK + column] = args.scale * total;
   }
 }
 
-// partials[block] = scale * low.T @ x, over the rows of each block. Their sum is a weight's gradient.
-template <typename Config, typename Args>
-inline void weight_gradient(thread const Args& args, Place place, threadgroup uint*) {
-  enum { RANK = Config::RANK, WIDTH = Config::WIDTH, ROWS = Config::ROWS };
-  const Block<Config> block(args.low_shape, args.x_shape, place);
-  if (block.is_empty()) return;
+// These start to load a tile of x if there is an x, and say whether there is.
+template <typename Tile, typename Pointer>
+inline bool load_addend(Tile tile, Pointer x, int rows, int columns, int first_row, int first_column, Place place) {
+  tile.start_load(row_major(x, rows, columns), first_row, first_column, place);
+  return true;
+}
 
-  float sums[RANK][WIDTH] = {};
-  NO_UNROLL for (int row = block.first; row < block.end; row += ROWS) {
-    Tile<typename Config::Stored, WIDTH, ROWS> x = {};
-    x.load(args.x + block.offset(row), block.columns, block.limit(row));
-    UNROLL for (int p = 0; p < ROWS; ++p) {
-      UNROLL for (int r = 0; r < RANK; ++r) {
-        const float low = row + p < block.end ? args.low[int64_t(row + p) * RANK + r] : 0.0f;
-        UNROLL for (int i = 0; i < WIDTH; ++i) sums[r][i] = fma(low, float(x.at(p, i)), sums[r][i]);
-      }
-    }
+template <typename Tile>
+inline bool load_addend(Tile, Absent, int, int, int, int, Place) { return false; }
+
+// out = x + scale * low @ weight, where x may be absent. A threadgroup takes one tile of out.
+template <typename C, typename Args>
+inline void project_up(thread const Args& args, Place place, threadgroup uint* memory) {
+  enum { ROWS = C::SIMDGROUPS * 8 * LANE_ROWS, THREADS = 32 * C::SIMDGROUPS };
+  typedef SharedTile<typename C::T, ROWS, C::BLOCK, THREADS> OutTile;
+  typedef SharedTile<float, ROWS, C::PADDED_RANK, THREADS> LowTile;
+  typedef SharedTile<float, C::PADDED_RANK, C::BLOCK, THREADS> WeightTile;
+  static_assert(OutTile::WORDS + LowTile::WORDS + WeightTile::WORDS == C::MEMORY_WORDS, "memory_words() in Python disagrees");
+  const auto low = flattened<C::RANK>(args.low, args.low_shape);
+  const auto weight = flattened(args.weight, args.weight_shape);
+  const int first_row = place.split_group() * ROWS, first_column = place.x * C::BLOCK;
+  if (first_row >= low.rows) return;
+
+  const OutTile out_tile = {memory};
+  const LowTile low_tile = {memory + OutTile::WORDS};
+  const WeightTile weight_tile = {memory + OutTile::WORDS + LowTile::WORDS};
+  const bool adds = load_addend(out_tile, args.x, low.rows, weight.columns(), first_row, first_column, place);
+  low_tile.start_load(low, first_row, 0, place);
+  weight_tile.start_load(weight, 0, first_column, place);
+  wait_for_tiles();
+
+  Accumulator<C::BLOCK> update;
+  multiply(update, low_tile, weight_tile, place);
+  finish_products(update);
+  update.scale(args.scale);
+  if (adds) write_to_tile<true>(update, out_tile, place);
+  else write_to_tile<false>(update, out_tile, place);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  store_tile(out_tile, row_major(args.out, low.rows, weight.columns()), first_row, first_column, place);
+}
+
+// partials[split] = scale * low.T @ x, over the C::SPLIT_BLOCKS blocks of rows in each split. Their
+// sum is a weight's gradient. It is computed as x.T @ low, so that the simdgroups share x's columns.
+template <typename C, typename Args>
+inline void weight_gradient(thread const Args& args, Place place, threadgroup uint* memory) {
+  enum { COLUMNS = C::SIMDGROUPS * 8 * LANE_ROWS, THREADS = 32 * C::SIMDGROUPS };
+  typedef StagedTiles<SharedTile<typename C::T, C::BLOCK, COLUMNS, THREADS>, C::STAGES> XTiles;
+  typedef StagedTiles<SharedTile<float, C::BLOCK, C::PADDED_RANK, THREADS>, C::STAGES> LowTiles;
+  static_assert(XTiles::WORDS + LowTiles::WORDS == C::MEMORY_WORDS, "memory_words() in Python disagrees");
+  const auto x = flattened(args.x, args.x_shape);
+  const int split = place.split_group(), first_column = place.x * COLUMNS;
+  const Span blocks = {split * C::SPLIT_BLOCKS, least((split + 1) * C::SPLIT_BLOCKS, pieces(x.rows, C::BLOCK))};
+  if (blocks.begin >= blocks.end) return;
+
+  const XTiles x_tiles = {memory};
+  const LowTiles low_tiles = {x_tiles.end()};
+  auto pipeline = make_pipeline<C::STAGES>(both(copy_loader(x_tiles, x, down_the_rows(C::BLOCK, first_column)),
+                                                copy_loader(low_tiles, row_major<C::RANK>(args.low, x.rows), down_the_rows(C::BLOCK))),
+                                           EveryBlock{blocks}, place);
+  Accumulator<C::PADDED_RANK> gradient;
+  gradient.clear();
+  for (pipeline.begin(); pipeline.wait(); pipeline.advance()) {
+    pipeline.prefetch();
+    multiply_add(gradient, transposed(x_tiles.at(pipeline.stage)), low_tiles.at(pipeline.stage), place);
+    finish_products(gradient);
   }
-  UNROLL for (int r = 0; r < RANK; ++r) {
-    UNROLL for (int i = 0; i < WIDTH; ++i) sums[r][i] *= args.scale;
-    store(args.partials + block.offset(place.split_group() * RANK + r), sums[r]);
-  }
+
+  gradient.scale(args.scale);
+  device float* own = args.partials + int64_t(split) * C::RANK * x.columns();
+  const DeviceMatrix<device float*, 1, C::RANK> transposed_partial = {own, x.columns(), 1, 0, x.columns()};
+  store_fragments(gradient, transposed_partial, first_column, place);
 }
 
 }  // namespace ops

@@ -1,6 +1,7 @@
 // Fragments and tiles for CUDA, as matrix.h lists them. The products are in the files beside this.
 #pragma once
 
+#include "device_matrix.h"
 #include "matrix.h"
 
 // wgmma's swizzle works on address bits, so tiles must start at multiples of 1024 bytes.
@@ -28,22 +29,27 @@ inline void load_wide(Pack<T, N>& pack, const T* from) {
   pack = as_type<Pack<T, N>>(*(const Words<sizeof(T) * N / 4>*)from);
 }
 
-// Given two constants, the compiler would take two instructions for this.
+// (bits & kept) | set, in one instruction. With two constants the compiler would emit two.
 inline uint and_or(uint bits, uint kept, uint set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(kept), "r"(set));
   return bits;
 }
 
-// The compiler cannot see through this, so what depends on it is made anew in each pass of a loop.
+// Hides a value from the optimizer, so that nothing computed from it is hoisted out of a loop.
 inline int not_hoisted(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
 
+// Tells the compiler that all lanes have the same value, which then needs no register of their own.
+inline int same_in_all_lanes(int x) { return __shfl_sync(~0u, x, 0); }
+
 // A tile is a series of panels, each 128 bytes wide. In a panel's row, the 16-byte chunks are
 // permuted by the row's number, so that the same chunk of 8 rows falls into 8 different banks.
-template <typename T, int ROWS, int COLUMNS, int THREADS>
+template <typename T, int TILE_ROWS, int TILE_COLUMNS, int TILE_THREADS>
 struct SharedTile {
+  typedef T Element;
+  enum { ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, THREADS = TILE_THREADS };
   enum { CHUNK = 16 / sizeof(T), PANELS = (COLUMNS / CHUNK + 7) / 8, PANEL_BYTES = ROWS * 128 };
   enum { WORDS = PANELS * PANEL_BYTES / 4 };
   uint* memory;
@@ -58,36 +64,47 @@ struct SharedTile {
     return (T*)((char*)memory + offset(row, column / CHUNK)) + column % CHUNK;
   }
 
+  inline void load_pair(int row, int column, float (&values)[2]) const {
+    const Pack<T, 2> pair = as_type<Pack<T, 2>>(*(const Words<sizeof(T) / 2>*)pointer(row, column));
+    values[0] = element(pair, 0), values[1] = element(pair, 1);
+  }
+
+  inline void store_pair(int row, int column, const float (&values)[2]) const { store(pointer(row, column), values); }
   inline void store_chunk(int row, int column, const float (&values)[CHUNK]) const { store(pointer(row, column), values); }
 
-  // Takes the rows from `first` on. What lies outside the matrix is zero.
-  template <int GROUP, int WIDTH>
-  inline void start_load(DeviceMatrix<const T*, GROUP, WIDTH> from, int first, Place place) const {
-    if (WIDTH % CHUNK != 0 || !allows_wide_loads<16>(from)) return gather_rows(from, first, place);
+  // Takes the part of a matrix that starts at this row and column. What lies outside it is zero.
+  template <typename Matrix>
+  inline void start_load(Matrix from, int first_row, int first_column, Place place) const {
+    if (from.columns() % CHUNK != 0 || !allows_wide_loads<16>(from.storage())) {
+      return load_elements(from, first_row, first_column, place);
+    }
     const uint chunk = uint(place.index()) % 8;
+    if (COLUMNS < 8 * CHUNK && chunk * CHUNK >= COLUMNS) return;
+    const int width = least(from.columns() - first_column, int(COLUMNS));
     UNROLL for (int pass = 0; pass < ROWS; pass += THREADS / 8) {
       const int row = pass + uint(place.index()) / 8;
       if (pass + THREADS / 8 > ROWS && row >= ROWS) continue;
-      const T* line = from.row(first + row) + chunk * CHUNK;
+      const T* line = from.row(first_row + row) + first_column + chunk * CHUNK;
       UNROLL for (int panel = 0; panel < PANELS; ++panel) {
         const int column = (8 * panel + chunk) * CHUNK;
-        const bool is_column = 8 * (panel + 1) * CHUNK <= WIDTH || column < WIDTH;
-        const T* source = is_column ? line + 8 * panel * CHUNK : from.base;
+        const bool is_column = 8 * (panel + 1) * CHUNK <= width || column < width;
+        const T* source = is_column ? line + 8 * panel * CHUNK : from.storage().base;
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, chunk) + panel * PANEL_BYTES),
-                     "l"(source), "r"(is_column && first + row < from.rows ? 16 : 0) : "memory");
+                     "l"(source), "r"(is_column && first_row + row < from.rows ? 16 : 0) : "memory");
       }
     }
   }
 
   // The same for rows that are strided or misaligned, an element at a time.
-  template <int GROUP, int WIDTH>
-  inline void gather_rows(DeviceMatrix<const T*, GROUP, WIDTH> from, int first, Place place) const {
+  template <typename Matrix>
+  inline void load_elements(Matrix from, int first_row, int first_column, Place place) const {
+    const int64_t stride = from.storage().column_stride;
     NO_UNROLL for (uint index = place.index(); index < ROWS * COLUMNS / CHUNK; index += THREADS) {
       const int row = index / (COLUMNS / CHUNK), column = index % (COLUMNS / CHUNK) * CHUNK;
-      const int count = first + row < from.rows ? WIDTH - column : 0;
-      const T* source = from.row(first + row) + column * from.column_stride;
+      const int count = first_row + row < from.rows ? from.columns() - first_column - column : 0;
+      const T* source = from.row(first_row + row) + (first_column + column) * stride;
       T items[CHUNK];
-      UNROLL for (int i = 0; i < CHUNK; ++i, source += from.column_stride) items[i] = i < count ? *source : T(0.0f);
+      UNROLL for (int i = 0; i < CHUNK; ++i, source += stride) items[i] = i < count ? *source : T(0.0f);
       Words<4> words;
       memcpy(&words, items, 16);
       *(Words<4>*)pointer(row, column) = words;
@@ -101,7 +118,7 @@ using ResidentTile = SharedTile<T, ROWS, COLUMNS, THREADS>;
 inline void wait_for_tiles() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 #if __CUDA_ARCH__ == 900
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // This shows the tiles to wgmma.
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma sees the tiles only after this.
 #endif
   __syncthreads();
 }
@@ -121,5 +138,12 @@ struct HalfOperand {
     }
   }
 };
+
+// A left operand as the half-type instructions take it. A tile already is.
+template <typename T, typename Tile>
+inline Tile as_half_operand(const Tile& a) { return a; }
+
+template <typename T, int K>
+inline HalfOperand<T, K> as_half_operand(const Accumulator<K>& a) { return HalfOperand<T, K>(a); }
 
 }  // namespace ops

@@ -28,32 +28,41 @@ inline void load_transposed_fragments(uint (&to)[4], uint address) {
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
 }
 
-template <typename T, int ROWS, int N, int K, int THREADS>
-inline void multiply_transposed(Accumulator<N>& result, ResidentTile<T, ROWS, K, THREADS> a,
-                                SharedTile<T, N, K, THREADS> b, Place place) {
-  const uint row = place.lane & 15, chunk = place.lane >> 4;
-  result.clear();
-  UNROLL for (int k = 0; k < K / 16; ++k) {
-    uint left[4], right[4];
-    load_fragments(left, a.address(row, 2 * k + chunk) + place.simdgroup * 16 * 128);
-    UNROLL for (int i = 0; i < N / 16; ++i) {
-      load_fragments(right, b.address(row, 2 * k + chunk) + i * 16 * 128);
-      mma(T(), result.at[2 * i], left, right[0], right[2]);
-      mma(T(), result.at[2 * i + 1], left, right[1], right[3]);
-    }
-  }
+// The four fragments of the 16 x 16 block of a tile at this row and column: the upper left, the lower
+// left, the upper right and the lower right.
+template <typename Tile>
+inline void load_block(uint (&to)[4], Tile tile, int row, int column, Place place) {
+  load_fragments(to, tile.address(place.lane & 15, column / 8 + (place.lane >> 4)) + row * 128);
 }
 
-template <typename T, int N, int K, int THREADS>
-inline void multiply_add(Accumulator<N>& total, const Accumulator<K>& a, SharedTile<T, K, N, THREADS> b, Place place) {
-  const uint row = place.lane & 15, chunk = place.lane >> 4;
-  const HalfOperand<T, K> left(a);
-  UNROLL for (int k = 0; k < K / 16; ++k) {
+template <typename Tile>
+inline void load_block(uint (&to)[4], Transposed<Tile> view, int row, int column, Place place) {
+  const uint line = (place.lane & 7) + (place.lane >> 4) * 8, chunk = row / 8 + (place.lane >> 3 & 1);
+  load_transposed_fragments(to, view.tile.address(line, chunk) + column * 128);
+}
+
+// Block k of the simdgroup's rows of a left operand.
+template <typename Tile>
+inline void load_left(uint (&to)[4], Tile a, int k, Place place) { load_block(to, a, 16 * place.simdgroup, 16 * k, place); }
+
+template <typename T, int K>
+inline void load_left(uint (&to)[4], const HalfOperand<T, K>& a, int k, Place) {
+  UNROLL for (int i = 0; i < 4; ++i) to[i] = a.word[k][i];
+}
+
+// The instruction takes the fragments of the right operand transposed.
+template <int N, typename Left, typename Right>
+inline void multiply_add(Accumulator<N>& c, const Left& a, Right b, Place place) {
+  typedef typename Right::Element T;
+  static_assert(int(Left::COLUMNS) == int(Right::ROWS) && Right::COLUMNS == N, "the shapes do not match");
+  const auto operand = as_half_operand<T>(a);
+  UNROLL for (int k = 0; k < Right::ROWS / 16; ++k) {
+    uint left[4], right[4];
+    load_left(left, operand, k, place);
     UNROLL for (int i = 0; i < N / 16; ++i) {
-      uint right[4];
-      load_transposed_fragments(right, b.address(row, 2 * i + chunk) + k * 16 * 128);
-      mma(T(), total.at[2 * i], left.word[k], right[0], right[1]);
-      mma(T(), total.at[2 * i + 1], left.word[k], right[2], right[3]);
+      load_block(right, transposed(b), 16 * i, 16 * k, place);
+      mma(T(), c.at[2 * i], left, right[0], right[2]);
+      mma(T(), c.at[2 * i + 1], left, right[1], right[3]);
     }
   }
 }

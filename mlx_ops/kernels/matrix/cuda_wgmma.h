@@ -28,38 +28,42 @@ enum { INDEPENDENT_SIMDGROUPS = false };
 template <typename T, int N>
 struct Wgmma;
 
-// The first form is d = a x transposed b, added to d if ADD. The second is d += a x b, with a in
-// registers. The last five arguments name the operands that follow the accumulator.
-#define DEFINE_WGMMA_OF(T, type, N, x0, x1, x2, x3, x4)                                        \
-  template <>                                                                                  \
-  struct Wgmma<T, N> {                                                                         \
-    template <int ADD>                                                                         \
-    static inline void transposed(float (*d)[2][2], uint64_t a, uint64_t b) {                  \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type             \
-                   " {" NAMES_##N "}, " x0 ", " x1 ", " x2 ", 1, 1, 0, 0;"                     \
-                   : REGISTERS_##N(0) : "l"(a), "l"(b), "n"(ADD));                             \
-    }                                                                                          \
-    static inline void add(float (*d)[2][2], const uint (&a)[4], uint64_t b) {                 \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type             \
-                   " {" NAMES_##N "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", 1, 1, 1, 1;"   \
-                   : REGISTERS_##N(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));   \
-    }                                                                                          \
+// d = a x b, added to d if ADD. The left operand is a descriptor or registers. An operand is FLIPPED
+// if its tile's rows, not its columns, run along the sum. The macro's last seven arguments name the
+// instruction's operands that follow the accumulator.
+#define DEFINE_WGMMA_OF(T, type, N, x0, x1, x2, x3, x4, x5, x6)                                     \
+  template <>                                                                                       \
+  struct Wgmma<T, N> {                                                                              \
+    template <int ADD, int A_FLIPPED, int B_FLIPPED>                                                \
+    static inline void run(float (*d)[2][2], uint64_t a, uint64_t b) {                              \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                  \
+                   " {" NAMES_##N "}, " x0 ", " x1 ", " x2 ", 1, 1, " x3 ", " x4 ";"                \
+                   : REGISTERS_##N(0) : "l"(a), "l"(b), "n"(ADD), "n"(A_FLIPPED), "n"(B_FLIPPED));  \
+    }                                                                                               \
+    template <int ADD, int, int B_FLIPPED>                                                          \
+    static inline void run(float (*d)[2][2], const uint (&a)[4], uint64_t b) {                      \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" NAMES_##N   \
+                   "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", " x5 ", 1, 1, " x6 ";"             \
+                   : REGISTERS_##N(0)                                                               \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD), "n"(B_FLIPPED)); \
+    }                                                                                               \
   };
 #define DEFINE_WGMMA(...) DEFINE_WGMMA_OF(half, "f16", __VA_ARGS__) DEFINE_WGMMA_OF(bfloat, "bf16", __VA_ARGS__)
-DEFINE_WGMMA(16, "%8", "%9", "%10", "%11", "%12")
-DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20")
-DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28")
-DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36")
-DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68")
+DEFINE_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
+DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
+DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 
-// Describes the part of a tile that starts `offset` bytes in. The low word holds its address and
-// the distance between panels, in units of 16 bytes. The high word says that groups of 8 rows lie
-// 1024 bytes apart, and that rows are swizzled over 128 bytes.
+// The low word of a descriptor of the part of a tile that starts `offset` bytes in: its address, and
+// the distance between panels, in units of 16 bytes.
 template <typename Tile>
-inline uint64_t descriptor(Tile tile, uint offset) {
-  const uint low = (tile.address(0, 0) & 0x3ffff) / 16 + (Tile::PANEL_BYTES / 16 << 16) + offset / 16;
-  return uint64_t(1024 / 16 | 1 << 30) << 32 | low;
+inline uint location(Tile tile, uint offset) {
+  return (tile.address(0, 0) & 0x3ffff) / 16 + (Tile::PANEL_BYTES / 16 << 16) + offset / 16;
 }
+
+// The high word says that groups of 8 rows lie 1024 bytes apart, and that rows are swizzled over 128 bytes.
+inline uint64_t descriptor(uint location) { return uint64_t(1024 / 16 | 1 << 30) << 32 | location; }
 
 // Keeps the compiler from moving any use of the accumulator across this point.
 template <int N>
@@ -70,37 +74,71 @@ inline void pin(Accumulator<N>& accumulator) {
 inline void begin_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <typename T, int ROWS, int N, int K, int THREADS>
-inline void multiply_transposed(Accumulator<N>& result, ResidentTile<T, ROWS, K, THREADS> a,
-                                SharedTile<T, N, K, THREADS> b, Place place) {
-  // The shuffle tells the compiler that all lanes have the same value.
-  const uint own_rows = __shfl_sync(~0u, place.simdgroup / 4, 0) * 64 * 128;
-  begin_batch();
-  Wgmma<T, N>::template transposed<0>(result.at, descriptor(a, own_rows), descriptor(b, 0));
-  UNROLL for (int chunk = 2; chunk < K / 8; chunk += 2) {
-    Wgmma<T, N>::template transposed<1>(result.at, descriptor(a, own_rows + a.offset(0, chunk)),
-                                        descriptor(b, b.offset(0, chunk)));
-  }
-  end_batch();
+// An operand whose columns run along the sum. step(row, k) is 16 of those columns, from a row on.
+template <typename Tile>
+struct Operand {
+  enum { FLIPPED = false };
+  uint start;
+
+  inline Operand(Tile tile, uint first_row) : start(location(tile, first_row * 128)) {}
+  inline uint64_t step(int row, int k) const { return descriptor(start + Tile::offset(row, 2 * k) / 16); }
+};
+
+// Here a row is a multiple of 64, and so starts a panel.
+template <typename Tile>
+struct Operand<Transposed<Tile>> {
+  enum { FLIPPED = true };
+  uint start;
+
+  inline Operand(Transposed<Tile> view, uint first_row) : start(location(view.tile, first_row / 64 * Tile::PANEL_BYTES)) {}
+  inline uint64_t step(int row, int k) const { return descriptor(start + Tile::offset(16 * k, row / 8) / 16); }
+};
+
+template <typename T, int K>
+struct Operand<HalfOperand<T, K>> {
+  enum { FLIPPED = false };
+  HalfOperand<T, K> rounded;
+
+  inline const uint (&step(int, int k) const)[4] { return rounded.word[k]; }
+};
+
+// The warpgroup's 64 rows of a left operand.
+template <typename T, typename Tile>
+inline Operand<Tile> left_operand(const Tile& a, Place place) { return {a, same_in_all_lanes(place.simdgroup / 4) * 64u}; }
+
+template <typename T, int K>
+inline Operand<HalfOperand<T, K>> left_operand(const Accumulator<K>& a, Place) {
+  Operand<HalfOperand<T, K>> left = {as_half_operand<T>(a)};
+  UNROLL for (int i = 0; i < K / 4; ++i) asm volatile("" : "+r"(left.rounded.word[i / 4][i % 4])::"memory");
+  return left;
 }
 
-// Covers the columns from FIRST on with the widest instructions that fit.
-template <int FIRST, typename T, int N, int K, int THREADS>
-inline void add_to_columns(Accumulator<N>& total, const uint (&a)[4], SharedTile<T, K, N, THREADS> b, int row) {
+// Runs step k on the columns from FIRST on, with the widest instructions that fit.
+template <typename T, bool ADD, int FIRST, int N, typename Left, typename Right>
+inline void run_step(Accumulator<N>& c, const Left& a, Right b, int k) {
   constexpr int WIDTH = N - FIRST >= 128 ? 128 : N - FIRST >= 64 ? 64 : N - FIRST;
-  Wgmma<T, WIDTH>::add(total.at + FIRST / 8, a, descriptor(b, b.offset(row, FIRST / 8)));
-  if constexpr (FIRST + WIDTH < N) add_to_columns<FIRST + WIDTH>(total, a, b, row);
+  Wgmma<T, WIDTH>::template run<ADD, Left::FLIPPED, Right::FLIPPED>(c.at + FIRST / 8, a.step(0, k), b.step(FIRST, k));
+  if constexpr (FIRST + WIDTH < N) run_step<T, ADD, FIRST + WIDTH>(c, a, b, k);
 }
 
-template <typename T, int N, int K, int THREADS>
-inline void multiply_add(Accumulator<N>& total, const Accumulator<K>& a, SharedTile<T, K, N, THREADS> b, Place) {
-  HalfOperand<T, K> left(a);
-  UNROLL for (int i = 0; i < K / 4; ++i) asm volatile("" : "+r"(left.word[i / 4][i % 4])::"memory");
-  pin(total);
+template <bool ADD, int N, typename Left, typename Right>
+inline void start_product(Accumulator<N>& c, const Left& a, Right b, Place place) {
+  static_assert(int(Left::COLUMNS) == int(Right::ROWS) && Right::COLUMNS == N, "the shapes do not match");
+  typedef typename Right::Element T;
+  const auto left = left_operand<T>(a, place);
+  const Operand<decltype(transposed(b))> right(transposed(b), 0);
+  if (ADD) pin(c);
   begin_batch();
-  UNROLL for (int k = 0; k < K / 16; ++k) add_to_columns<0>(total, left.word[k], b, 16 * k);
+  run_step<T, ADD, 0>(c, left, right, 0);
+  UNROLL for (int k = 1; k < Right::ROWS / 16; ++k) run_step<T, true, 0>(c, left, right, k);
   end_batch();
 }
+
+template <int N, typename Left, typename Right>
+inline void multiply_add(Accumulator<N>& c, const Left& a, Right b, Place place) { start_product<true>(c, a, b, place); }
+
+template <int N, typename Left, typename Right>
+inline void multiply(Accumulator<N>& c, const Left& a, Right b, Place place) { start_product<false>(c, a, b, place); }
 
 template <int N>
 inline void finish_products(Accumulator<N>& result) {

@@ -1,19 +1,29 @@
-// Matrix products on the matrix units: the types that all GPUs share.
+// A small GEMM library for the matrix units.
 //
-// A threadgroup works on a tile of rows, and each simdgroup takes 8 * LANE_ROWS of them. The runtime
-// puts metal.h, or one of the CUDA files of this folder, before the kernel. Each defines:
+// A threadgroup computes a tile of a product, and each simdgroup holds 8 * LANE_ROWS of its rows in
+// an accumulator. A kernel starts with the file for its GPU and type: metal.h, cuda_wgmma.h,
+// cuda_mma.h or cuda_tf32.h. Each defines:
 //
-//   Accumulator<N>            the simdgroup's rows of a float matrix with N columns
-//   ResidentTile              a left operand that is loaded once
-//   SharedTile                a right operand, in threadgroup memory
-//   wait_for_tiles()          a barrier, after which all loads that were started have arrived
-//   multiply_transposed()     result = resident tile x transposed shared tile
-//   multiply_add()            total += accumulator x shared tile
-//   finish_products()         waits for the products, and must come before their results are used
-//   lane_row(), lane_column() where the lane's first element is
-//   INDEPENDENT_SIMDGROUPS    whether one may skip a product that the others make
+//   Accumulator<N>             the simdgroup's rows of a float matrix with N columns
+//   SharedTile                 an operand in threadgroup memory
+//   ResidentTile               a left operand that is loaded once, and kept wherever suits the GPU
+//   wait_for_tiles()           a barrier, after which all loads that were started have arrived
+//   multiply_add(c, a, b)      c += a x b
+//   finish_products(c)         waits for the products, and must come before c is used
+//   lane_row(), lane_column()  where the lane's first element of an accumulator is
+//   INDEPENDENT_SIMDGROUPS     whether a simdgroup may skip a product that the others make
 //
-// For loaders of their own, kernels also get allows_wide_loads(), load_wide(), and_or() and not_hoisted().
+// The right operand is a SharedTile. The left one is a SharedTile, a ResidentTile or an Accumulator.
+// On either side, a SharedTile may be transposed(). With metal.h and cuda_tf32.h the two may differ
+// in type, and the product is as accurate as float32 arithmetic.
+//
+// The other files of this folder are the same for every GPU:
+//
+//   device_matrix.h  describes matrices in device memory, plain or gathered
+//   loaders.h        copies their blocks into shared tiles
+//   dequantize.h     does that for quantized matrices
+//   pipeline.h       overlaps those loads with the products
+//   store.h          writes accumulators back to device memory
 #pragma once
 
 #include "../common/arguments.h"
@@ -28,52 +38,44 @@
 namespace ops {
 
 // Of each 8 x 8 fragment, a lane holds two adjacent elements of one row.
-template <int COLUMNS, int LANE_ROWS>
+template <int N, int LANE_ROWS>
 struct Fragments {
-  float at[COLUMNS / 8][LANE_ROWS][2];
+  typedef float Element;
+  enum { COLUMNS = N };
+  float at[N / 8][LANE_ROWS][2];
 
   inline void clear() thread {
-    EACH_ELEMENT(COLUMNS, i, r, c) at[i][r][c] = 0.0f;
+    EACH_ELEMENT(N, i, r, c) at[i][r][c] = 0.0f;
   }
 
   inline void scale_row(int r, float factor) thread {
-    UNROLL for (int i = 0; i < COLUMNS / 8; ++i) at[i][r][0] *= factor, at[i][r][1] *= factor;
+    UNROLL for (int i = 0; i < N / 8; ++i) at[i][r][0] *= factor, at[i][r][1] *= factor;
+  }
+
+  inline void scale(float factor) thread {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) scale_row(r, factor);
   }
 };
 
-// A matrix of WIDTH columns in device memory. Its rows come in groups of GROUP, and there is one
-// stride between groups and another inside a group.
-template <typename Pointer, int GROUP, int WIDTH>
-struct DeviceMatrix {
-  Pointer base;
-  int rows;
-  int64_t outer_stride, inner_stride, column_stride;
-
-  // Any index past the end gives the last row.
-  inline Pointer row(int index) const thread {
-    const uint r = least(index, rows - 1);
-    return base + (int64_t(r / GROUP) * outer_stride + int64_t(r % GROUP) * inner_stride);
-  }
+// A view of a shared tile with its rows and columns swapped. Nothing is moved.
+template <typename Tile>
+struct Transposed {
+  typedef typename Tile::Element Element;
+  enum { ROWS = Tile::COLUMNS, COLUMNS = Tile::ROWS };
+  Tile tile;
 };
 
-// Rounds an accumulator into a row-major matrix. `row` and `column` place the lane's first element.
-template <int COLUMNS, int LANE_ROWS, typename T, int GROUP, int WIDTH>
-inline void store_fragments(thread const Fragments<COLUMNS, LANE_ROWS>& from,
-                            DeviceMatrix<device T*, GROUP, WIDTH> to, int row, int column) {
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-    if (row + 8 * r >= to.rows) continue;
-    device T* line = to.row(row + 8 * r);
-    UNROLL for (int i = 0; i < COLUMNS / 8; ++i) {
-      const int at = 8 * i + column;
-      if (WIDTH % 2 == 0) {
-        if (8 * i + 8 <= WIDTH || at < WIDTH) store(line + at, from.at[i][r]);
-      } else {
-        UNROLL for (int c = 0; c < 2; ++c) {
-          if (at + c < WIDTH) line[at + c] = T(from.at[i][r][c]);
-        }
-      }
-    }
-  }
+template <typename Tile>
+inline Transposed<Tile> transposed(Tile tile) { return {tile}; }
+
+template <typename Tile>
+inline Tile transposed(Transposed<Tile> view) { return view.tile; }
+
+// c = a x b. cuda_wgmma.h has a form of its own, which need not clear c first.
+template <typename Result, typename Left, typename Right>
+inline void multiply(thread Result& c, Left a, Right b, Place place) {
+  c.clear();
+  multiply_add(c, a, b, place);
 }
 
 }  // namespace ops

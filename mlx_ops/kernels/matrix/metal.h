@@ -6,6 +6,7 @@
 
 #include <metal_simdgroup_matrix>
 
+#include "device_matrix.h"
 #include "matrix.h"
 
 namespace ops {
@@ -29,57 +30,72 @@ inline bool allows_wide_loads(Matrix matrix) { return matrix.column_stride == 1;
 template <typename T, int N, typename Pointer>
 inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from); }
 
+// These three steer the CUDA compiler, and are plain here.
 inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
-
 inline int not_hoisted(int x) { return x; }
+inline int same_in_all_lanes(int x) { return x; }
 
 // It lives in registers, which leaves Metal's 32 KB to the shared tiles.
-template <typename T, int ROWS, int COLUMNS, int THREADS>
+template <typename T, int TILE_ROWS, int TILE_COLUMNS, int TILE_THREADS>
 struct ResidentTile {
-  enum { WORDS = 0 };
+  enum { COLUMNS = TILE_COLUMNS, WORDS = 0 };
   threadgroup uint* memory;
   T at[COLUMNS / 8][2];
 
-  // Takes the rows from `first` on. What lies outside the matrix is zero.
-  template <typename Pointer, int GROUP, int WIDTH>
-  inline void start_load(DeviceMatrix<Pointer, GROUP, WIDTH> from, int first, Place place) thread {
-    const int row = first + lane_row(place);
-    const Pointer line = from.row(row);
+  // Takes the part of a matrix that starts at this row and column. What lies outside it is zero.
+  template <typename Matrix>
+  inline void start_load(Matrix from, int first_row, int first_column, Place place) thread {
+    const int row = first_row + lane_row(place);
+    const auto line = from.row(row);
     EACH_ELEMENT(COLUMNS, i, r, c) {
-      const int column = lane_column(place) + 8 * i + c;
-      at[i][c] = row < from.rows && column < WIDTH ? line[column * from.column_stride] : T(0.0f);
+      const int column = first_column + lane_column(place) + 8 * i + c;
+      at[i][c] = row < from.rows && column < from.columns() ? line[column * from.storage().column_stride] : T(0.0f);
     }
   }
 };
 
-// Rows are padded by 16 bytes, so that the lanes of a simdgroup read different banks.
-template <typename T, int ROWS, int COLUMNS, int THREADS>
+// TILE_THREADS threads load it together. Rows are padded by 16 bytes, so that the lanes of a
+// simdgroup read different banks.
+template <typename T, int TILE_ROWS, int TILE_COLUMNS, int TILE_THREADS>
 struct SharedTile {
+  typedef T Element;
+  enum { ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, THREADS = TILE_THREADS };
   enum { CHUNK = 8, PITCH = COLUMNS + 16 / sizeof(T), WORDS = ROWS * PITCH * sizeof(T) / 4 };
   threadgroup uint* memory;
 
-  inline threadgroup T* row(int index) const thread {
-    return reinterpret_cast<threadgroup T*>(memory) + index * PITCH;
+  inline threadgroup T* pointer(int row, int column) const thread {
+    return reinterpret_cast<threadgroup T*>(memory) + (row * PITCH + column);
+  }
+
+  // These take two adjacent elements, from an even column.
+  inline void load_pair(int row, int column, thread float (&values)[2]) const thread {
+    UNROLL for (int i = 0; i < 2; ++i) values[i] = float(pointer(row, column)[i]);
+  }
+
+  inline void store_pair(int row, int column, thread const float (&values)[2]) const thread {
+    UNROLL for (int i = 0; i < 2; ++i) pointer(row, column)[i] = T(values[i]);
   }
 
   // Rounds CHUNK values into the tile, at a column that is a multiple of CHUNK.
-  inline void store_chunk(int r, int column, thread const float (&values)[CHUNK]) const thread {
-    UNROLL for (int i = 0; i < CHUNK; ++i) row(r)[column + i] = T(values[i]);
+  inline void store_chunk(int row, int column, thread const float (&values)[CHUNK]) const thread {
+    UNROLL for (int i = 0; i < CHUNK; ++i) pointer(row, column)[i] = T(values[i]);
   }
 
-  template <typename Pointer, int GROUP, int WIDTH>
-  inline void start_load(DeviceMatrix<Pointer, GROUP, WIDTH> from, int first, Place place) const thread {
+  // As for a ResidentTile. The first column is a multiple of 8.
+  template <typename Matrix>
+  inline void start_load(Matrix from, int first_row, int first_column, Place place) const thread {
+    const int64_t stride = from.storage().column_stride;
     for (int index = place.index(); index < ROWS * COLUMNS / 8; index += THREADS) {
-      const int r = index / (COLUMNS / 8), column = index % (COLUMNS / 8) * 8;
-      const int count = first + r < from.rows ? WIDTH - column : 0;
-      const Pointer line = from.row(first + r);
+      const int row = index / (COLUMNS / 8), column = index % (COLUMNS / 8) * 8, start = first_column + column;
+      const int count = first_row + row < from.rows ? from.columns() - start : 0;
+      const auto line = from.row(first_row + row);
       Pack<T, 8> pack;
-      if (count >= 8 && from.column_stride == 1) {
-        load(pack, line + column);
+      if (count >= 8 && stride == 1) {
+        load(pack, line + start);
       } else {
-        for (int i = 0; i < 8; ++i) pack.item[i] = i < count ? line[(column + i) * from.column_stride] : T(0.0f);
+        for (int i = 0; i < 8; ++i) pack.item[i] = i < count ? line[(start + i) * stride] : T(0.0f);
       }
-      UNROLL for (int i = 0; i < 8; ++i) row(r)[column + i] = pack.item[i];
+      UNROLL for (int i = 0; i < 8; ++i) pointer(row, column)[i] = pack.item[i];
     }
   }
 };
@@ -101,28 +117,41 @@ inline void accumulate(thread float (&total)[2], simdgroup_float8x8 a, simdgroup
   total[1] = sum.thread_elements()[1];
 }
 
-template <typename T, int ROWS, int N, int K, int THREADS>
-inline void multiply_transposed(thread Accumulator<N>& result, thread const ResidentTile<T, ROWS, K, THREADS>& a,
-                                SharedTile<T, N, K, THREADS> b, Place place) {
-  threadgroup const T* origin = b.row(lane_column(place)) + row_in_fragment(place);
-  const int pitch = SharedTile<T, N, K, THREADS>::PITCH;
-  result.clear();
-  UNROLL for (int k = 0; k < K / 8; ++k) {
-    const simdgroup_float8x8 left = as_matrix(a.at[k][0], a.at[k][1]);
-    UNROLL for (int i = 0; i < N / 8; ++i) {
-      const int at = 8 * i * pitch + 8 * k;
-      accumulate(result.at[i][0], left, as_matrix(origin[at], origin[at + pitch]));
-    }
-  }
+// The 8 x 8 fragment of a shared tile that starts at this row and column.
+template <typename Tile>
+inline simdgroup_float8x8 fragment_at(Tile tile, int row, int column, Place place) {
+  const auto first = tile.pointer(row + row_in_fragment(place), column + lane_column(place));
+  return as_matrix(first[0], first[1]);
 }
 
-template <typename T, int N, int K, int THREADS>
-inline void multiply_add(thread Accumulator<N>& total, thread const Accumulator<K>& a,
-                         SharedTile<T, K, N, THREADS> b, Place place) {
-  UNROLL for (int k = 0; k < K / 8; ++k) {
-    const simdgroup_float8x8 left = as_matrix(a.at[k][0][0], a.at[k][0][1]);
-    threadgroup const T* line = b.row(8 * k + row_in_fragment(place)) + lane_column(place);
-    UNROLL for (int i = 0; i < N / 8; ++i) accumulate(total.at[i][0], left, as_matrix(line[8 * i], line[8 * i + 1]));
+template <typename Tile>
+inline simdgroup_float8x8 fragment_at(Transposed<Tile> view, int row, int column, Place place) {
+  const auto first = view.tile.pointer(column + lane_column(place), row + row_in_fragment(place));
+  return as_matrix(first[0], first[Tile::PITCH]);
+}
+
+// Fragment k of the simdgroup's rows of a left operand.
+template <typename Tile>
+inline simdgroup_float8x8 left_fragment(thread const Tile& a, int k, Place place) {
+  return fragment_at(a, 8 * place.simdgroup, 8 * k, place);
+}
+
+template <typename T, int ROWS, int K, int THREADS>
+inline simdgroup_float8x8 left_fragment(thread const ResidentTile<T, ROWS, K, THREADS>& a, int k, Place) {
+  return as_matrix(a.at[k][0], a.at[k][1]);
+}
+
+template <int K>
+inline simdgroup_float8x8 left_fragment(thread const Accumulator<K>& a, int k, Place) {
+  return as_matrix(a.at[k][0][0], a.at[k][0][1]);
+}
+
+template <int N, typename Left, typename Right>
+inline void multiply_add(thread Accumulator<N>& c, Left a, Right b, Place place) {
+  static_assert(int(Left::COLUMNS) == int(Right::ROWS) && Right::COLUMNS == N, "the shapes do not match");
+  UNROLL for (int k = 0; k < Right::ROWS / 8; ++k) {
+    const simdgroup_float8x8 left = left_fragment(a, k, place);
+    UNROLL for (int i = 0; i < N / 8; ++i) accumulate(c.at[i][0], left, fragment_at(b, 8 * k, 8 * i, place));
   }
 }
 

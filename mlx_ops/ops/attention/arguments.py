@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.runtime.launch import Arrays, Shape
+from mlx_ops.runtime.launch import Arrays, Named, Shape
 
 UNLIMITED = 1 << 30  # more keys than any call has
-
-Named = dict[str, mx.array]
 
 
 class Options(NamedTuple):
@@ -19,10 +17,10 @@ class Options(NamedTuple):
         scale: Multiplies the products of queries and keys.
         cap: The softcap, if any.
         before: How many keys before its own position a query sees.
-        after: How many after it: 0 under a causal mask.
-        logsumexp: Whether that is a second result.
-        names: Those of the arrays: q, k, v and any scales and biases, then any of sinks, segments
-            and mask. Segments are `(B, S)`, and a mask has four axes.
+        after: How many keys after its own position it sees: 0 under a causal mask.
+        logsumexp: Whether the logsumexp is a second result.
+        names: The names of the arrays: q, k, v and any scales and biases, then any of sinks,
+            segments and mask. Segments are `(B, S)`, and a mask has four axes.
     """
 
     scale: float

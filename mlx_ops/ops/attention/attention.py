@@ -137,8 +137,8 @@ def run(context: Context, options: Options, arrays: Arrays) -> Arrays:
         fused = builtin.with_backward(context.backend, options, arrays) if transformed else []
     if fused:
         return fused
-    # Behind MLX's forward pass, our backward pass must first run ours. That is worth it where
-    # MLX's is much the faster, as on some Macs, and where a gradient is unlikely.
+    # After MLX's forward pass, our backward pass must first repeat it with our kernel. That is
+    # worth it where MLX's is much the faster, as on some Macs, and where a gradient is unlikely.
     decoding = q.shape[2] <= builtin.FEW_QUERIES and sizes[0] <= builtin.WIDEST_DECODED_HEAD
     if not transformed or context.backend == "metal" or decoding:
         fused = builtin.forward(context.backend, options, arrays)

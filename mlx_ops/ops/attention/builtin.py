@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
-from mlx_ops.runtime import tuned
+from mlx_ops.ops.attention.launch_configs import ROUTES, width_bucket
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import Arrays
 
@@ -20,8 +20,7 @@ def tuned_choice(context: Context, options: Options, arrays: Arrays, training: b
     q, _, v, *more = arrays
     if more or options.before < UNLIMITED or q.shape[2] < LEAST_PADDED_LENGTH:
         return None
-    family = tuned.family(context, "attention training" if training else "attention", q.dtype)
-    return family.get(tuned.width_class(q.shape[3], v.shape[3]))
+    return ROUTES[training].choices(context, q.dtype).get(width_bucket((q.shape[3], v.shape[3])))
 
 
 def forward(backend: str, options: Options, arrays: Arrays) -> Arrays:

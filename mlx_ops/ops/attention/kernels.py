@@ -1,28 +1,22 @@
 """Describes the kernels of `kernels/attention/` to the runtime."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime.attention_tuning import BY_KEYS, FORWARD, Kernel, Tiling, memory_words
-from mlx_ops.runtime.launch import SIMD, TYPE_NAMES, Program, struct
+from mlx_ops.ops.attention.launch_configs import BY_KEYS, FILES, FORWARD, Pass, Tiling, memory_words
+from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.matrix import MatrixUnits, padded_width
-
-Fields = tuple[tuple[str, bool], ...]
+from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 SCALES_AND_BIASES = ("k_scales", "k_biases", "v_scales", "v_biases")
-SEGMENT_INPUTS = ("row_ids", "row_summaries", "column_ids", "column_summaries")
 
-# For each kernel, its file and its outputs.
-_KERNELS: dict[Kernel, tuple[str, tuple[str, ...]]] = {
-    **dict.fromkeys(FORWARD, ("forward", ("output", "state"))),
-    "queries": ("backward_queries", ("to_q",)),
-    "keys_and_values": ("backward_keys", ("to_k", "to_v")),
-    "keys": ("backward_keys", ("to_k",)),
-    "values": ("backward_keys", ("to_v",)),
-    "mask": ("backward_mask", ("to_mask",)),
-}
+# The inputs that the tiled kernels read in place, whatever their layout.
+STRIDED = ("q", "k", "v", *SCALES_AND_BIASES, "cotangent")
+
+_SEGMENT_INPUTS = ("row_ids", "row_summaries", "column_ids", "column_summaries")
 
 
 class Signature(NamedTuple):
@@ -30,7 +24,7 @@ class Signature(NamedTuple):
 
     Attributes:
         units: How tiles are multiplied.
-        dtype: That of the queries, keys and values.
+        dtype: The type of the queries, keys and values.
         sizes: The features of a key and of a value.
         group: The query heads for each KV head.
         capped: Whether there is a softcap.
@@ -59,30 +53,17 @@ class Signature(NamedTuple):
         return self.mask not in (None, "bool")
 
 
-def typed(
-    describe: Callable[..., Program], key: tuple[Any, ...], dtypes: tuple[mx.Dtype, ...]
-) -> Program:
-    """`describe(*key)`, as a kernel of its own for each set of array types."""
-    program, names = describe(*key), ", ".join(TYPE_NAMES[dtype] for dtype in dtypes)
-    return program._replace(definitions=f"// The arrays hold {names}.\n{program.definitions}")
-
-
-def grouped_heads(signature: Signature, kernel: Kernel) -> int:
+def grouped_heads(signature: Signature, kernel: Pass) -> int:
     """How many heads share a tile."""
     return 1 if kernel == "mask" else signature.group
 
 
-def tiled(
-    signature: Signature, kernel: Kernel, tiling: Tiling, settings: Fields, split: bool
-) -> Program:
+@cache
+def tiled(signature: Signature, kernel: Pass, tiling: Tiling, split: bool) -> Kernel:
     """One of the kernels that multiply tiles. A forward one may be `split` over the keys."""
-    s, (file, outputs) = signature, _KERNELS[kernel]
-    outputs = ("output",) if split else outputs
+    s, (bits, group_size) = signature, signature.quantization or (0, 0)
     words = memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
-    backward, (bits, group_size) = kernel not in FORWARD, s.quantization or (0, 0)
-    sinks = s.sinks and not backward
-    loader = "QuantizedLoader" if bits else "QueryLoader" if kernel in BY_KEYS else "KeyLoader"
-    types = {"T": TYPE_NAMES[s.dtype], "Id": s.ids or "int", "Loader": f"{loader}<Config>"}
+    types = {"T": TYPE_NAMES[s.dtype], "Id": s.ids or "int"}
     choices = {
         "KEY_SIZE": s.sizes[0],
         "VALUE_SIZE": s.sizes[1],
@@ -96,72 +77,56 @@ def tiled(
         "MEMORY_WORDS": words,
         "SPLIT": split,
         "BY_KEYS": kernel in BY_KEYS,
-        "TO_K": "to_k" in outputs,
-        "TO_V": "to_v" in outputs,
+        "MAKES_DK": kernel in ("keys_and_values", "keys"),
+        "MAKES_DV": kernel in ("keys_and_values", "values"),
         "CAPPED": s.capped,
-        "SINKS": sinks,
+        "SINKS": s.sinks and kernel in FORWARD,
         "SEGMENTS": s.ids is not None,
         "ADDITIVE": s.additive,
         "BITS": bits,
         "GROUP_SIZE": group_size,
     }
-    strided = ("q", "k", "v") + SCALES_AND_BIASES * bool(bits) + ("cotangent",) * backward
-    strided += ("mask",) * bool(s.mask)
-    inputs = strided + ("statistics",) * backward + ("sinks",) * sinks
-    inputs += SEGMENT_INPUTS * bool(s.ids)
-    optional = ("mask", "sinks", *SEGMENT_INPUTS, "state", "to_k", "to_v")
-    return Program(
+    entry = f"attention_{Path(FILES[kernel][0]).stem}"
+    return Kernel(
         f"attention_{kernel}",
-        (s.units.header, f"attention/{file}.h") + ("attention/quantized.h",) * bool(bits),
+        (s.units.header, *FILES[kernel]),
         struct("Config", types, choices),
-        f"ops::attention_{file}<ops::Config>(args, place, memory);\n",
-        inputs,
-        outputs,
+        f"ops::{entry}<ops::Config>(args, place, memory);\n",
         shapes=("q", "k"),
-        strides=strided,
-        absent=tuple(name for name in optional if name not in inputs + outputs),
-        settings=settings,
+        strides=(*STRIDED, "mask"),
+        optional=("k_scales", "mask", "sinks", *_SEGMENT_INPUTS, "state", "dk", "dv"),
         memory_words=words,
         threads=tiling.simdgroups * SIMD,
         resident_groups=tiling.resident,
     )
 
 
-def merge_splits(header: str, additive: bool, with_state: bool) -> Program:
-    return Program(
+@cache
+def merge_splits(header: str, additive: bool) -> Kernel:
+    return Kernel(
         "merge_splits",
         (header, "attention/merge_splits.h"),
         struct("Config", {}, {"ADDITIVE": additive}),
         "ops::merge_splits<ops::Config>(args, place);\n",
-        ("workspace",),
-        ("output",) + ("state",) * with_state,
         shapes=("workspace",),
-        absent=("state",) * (not with_state),
+        optional=("state",),
     )
 
 
-def statistics(dtype: mx.Dtype, value_size: int, logsumexp: bool) -> Program:
-    return Program(
+@cache
+def statistics(dtype: mx.Dtype, value_size: int) -> Kernel:
+    return Kernel(
         "attention_statistics",
         ("attention/statistics.h",),
         struct("Config", {"T": TYPE_NAMES[dtype]}, {"VALUE_SIZE": value_size}),
         "ops::attention_statistics<ops::Config>(args, place);\n",
-        ("output", "cotangent", "state") + ("to_logsumexp",) * logsumexp,
-        ("statistics",),
         shapes=("output",),
         strides=("output", "cotangent"),
-        absent=("to_logsumexp",) * (not logsumexp),
+        optional=("logsumexp_cotangent",),
     )
 
 
-def summarize_segments(ids: str, settings: Fields) -> Program:
-    return Program(
-        "summarize_segments",
-        ("attention/segments.h",),
-        "",
-        f"ops::summarize_segments<{ids}>(args, place);\n",
-        ("ids",),
-        ("summaries",),
-        shapes=("ids",),
-        settings=settings,
-    )
+@cache
+def summarize_segments(ids: mx.Dtype) -> Kernel:
+    body = f"ops::summarize_segments<{TYPE_NAMES[ids]}>(args, place);\n"
+    return Kernel("summarize_segments", ("attention/segments.h",), "", body, shapes=("ids",))

@@ -6,17 +6,16 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention.arguments import UNLIMITED, Named, Options
-from mlx_ops.ops.scores import scores, weights_and_logsumexp, widen
+from mlx_ops.ops.attention.arguments import UNLIMITED, Options
+from mlx_ops.ops.scores import Scoring, scores, weights_and_logsumexp, widen
 from mlx_ops.ops.tiling import accumulate, blocks
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals import Pacer
-from mlx_ops.runtime.launch import Arrays
-from mlx_ops.runtime.row_program import Scoring
+from mlx_ops.runtime.launch import Arrays, Named
 
 TILE_ELEMENTS = 1 << 22
-LEAST_QUERIES = 16  # whose scores are no larger than the keys
+LEAST_QUERIES = 16  # in a block. The scores of so few take no more memory than the keys.
 _BYTES_PER_SCORE = 64  # in the dozen arrays that a block makes
 _ALLOWANCE = 2 << 30  # bytes of blocks alive at once
 
@@ -64,7 +63,7 @@ def definition(options: Options, arrays: Arrays, rows: slice | None = None) -> A
     additive = "mask" in a and a["mask"].dtype != mx.bool_
     bias = _part_of_mask(a["mask"], rows, columns) if additive else None
     if visible is not None:
-        products = mx.where(visible, products, 0)  # or a hidden NaN would reach the gradient
+        products = mx.where(visible, products, 0)  # A hidden NaN must not reach the gradient.
     z = scores(products, bias, Scoring(options.scale, options.cap))
     if visible is not None:
         z = mx.where(visible, z, -math.inf)

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from inspect import Parameter, Signature
 from typing import Any, Protocol
 
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.runtime import tuned
+from mlx_ops.ops.elementwise.kernel import Formula, MapKernel
+from mlx_ops.ops.elementwise.launch_configs import FILES
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import Plan, run
-from mlx_ops.runtime.elementwise import Formula, MapKernel
 from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.tuned import Route, size_bucket
 
 Unary = Callable[[mx.array], mx.array]
 
@@ -37,7 +38,7 @@ class Map:
     Attributes:
         name: For errors and kernel names.
         msl: Its MSL expression for floats.
-        derivative: That of its derivative, or one for each input.
+        derivative: The MSL expression of its derivative, or one for each input.
         reference: The function in plain MLX. It is given float32 or float64, or an integer
             type if there is an `integer` form.
         integer: Its MSL expression for integers, if they keep their type.
@@ -128,6 +129,12 @@ class Map:
         return [Pullback(tuple(range(len(gradients))), lambda arrays, g, _: backward(arrays + g))]
 
 
+@cache
+def route(name: str) -> Route:
+    """The tuner's choice between a map and its `builtin`."""
+    return Route(name, FILES)
+
+
 def _alike(x: Any, more: tuple[Any, ...]) -> bool:
     """Whether all are float arrays of one shape and type."""
     if type(x) is not mx.array or not mx.issubdtype(x.dtype, mx.floating):
@@ -152,9 +159,7 @@ def _plan(
             return plan(entry.float_reference, False)
         forward: Function = entry.kernel(context, dtype, entry.msl)
         if entry.builtin is not None:
-            forward = tuned.or_builtin(
-                context, entry.name, dtype, forward, entry.builtin, tuned.size_class
-            )
+            forward = route(entry.name).either(context, dtype, forward, entry.builtin, size_bucket)
         vjp = entry.pullbacks(context, dtype)
         return plan(differentiable(stream, forward, entry.float_reference, vjp), True)
 

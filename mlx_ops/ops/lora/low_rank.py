@@ -6,31 +6,30 @@ gradients, where these kernels read and write the model's own type.
 
 import mlx.core as mx
 
+from mlx_ops.ops.lora import launch_configs as configs
+from mlx_ops.ops.lora.launch_configs import Product
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, TYPE_NAMES, Arrays, Function, Program, Settings, Shape
+from mlx_ops.runtime.launch import SIMD, Arrays, Function, Grid, Named, Outputs, Settings, pieces
+from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
-LARGEST_RANK = 16  # A thread holds rank x _WIDTH weights or sums in registers.
-_WIDTH = 4
-_THREADS = 128
-_TILE_ROWS = 4
-_BLOCK_ROWS = 64
-_MOST_COLUMNS = launch.LARGE_ARRAY // _BLOCK_ROWS  # Offsets within a block are 32-bit.
+LARGEST_RANK = 16
 
 
 def suits(context: Context, y: mx.array, x: mx.array, a: mx.array, b: mx.array) -> bool:
     """Whether the kernels take these arguments of `add_low_rank`."""
     return (
         context.has_kernels(x.dtype)
+        and configs.units_for(context.backend) is not None
         and (y.dtype, a.dtype, b.dtype) == (x.dtype, mx.float32, mx.float32)
         and a.ndim == 2
         and 0 < a.shape[1] <= LARGEST_RANK
         and 1 < x.ndim <= launch.MAX_RANK
         and (x.shape[-1], b.shape) == (a.shape[0], (a.shape[1], y.shape[-1]))
         and x.shape[:-1] == y.shape[:-1]
-        and all(0 < n <= _MOST_COLUMNS and n % _WIDTH == 0 for n in (x.shape[-1], y.shape[-1]))
+        and all(0 < n < launch.LARGE_ARRAY for n in (x.shape[-1], y.shape[-1]))
         and 0 < x.size // x.shape[-1] < launch.LARGE_ARRAY
     )
 
@@ -50,9 +49,9 @@ def _with_rules(
 ) -> tuple[Function, Function]:
     """The two halves of the update: `low = scale * x @ a.T`, and `y + low @ b`.
 
-    Here both weights have the shape (rank, columns), so that neighbouring threads read neighbours.
+    Here both weights have the shape (rank, columns), so that their rows suit wide loads.
     """
-    scaled, plain = (_Products(context, dtype, rank, factor) for factor in (scale, 1.0))
+    scaled, plain = (Products(context, dtype, rank, factor) for factor in (scale, 1.0))
 
     def down_reference(arrays: Arrays) -> Arrays:
         x, a = arrays
@@ -87,67 +86,60 @@ def _with_rules(
     return down, up
 
 
-def _program(
-    entry: str, inputs: tuple[str, ...], output: str, dtype: mx.Dtype, rank: int
-) -> Program:
-    absent = () if "x" in inputs else ("x",)
-    config = launch.struct(
-        "Config",
-        {"Stored": "Absent" if absent else TYPE_NAMES[dtype]},
-        {"RANK": rank, "WIDTH": _WIDTH, "ROWS": _TILE_ROWS, "BLOCK_ROWS": _BLOCK_ROWS},
-    )
-    return Program(
-        f"lora_{entry}_{TYPE_NAMES[dtype]}",
-        ("lora/low_rank.h",),
-        config,
-        f"ops::{entry}<ops::Config>(args, place, memory);\n",
-        inputs,
-        (output,),
-        shapes=inputs,
-        absent=absent,
-        settings=(("scale", True),),
-        contiguous=True,
-        memory_words=_THREADS // SIMD * _TILE_ROWS * rank,
-    )
-
-
-class _Products:
+class Products:
     """Launches the three kernels, which multiply their products by `scale`."""
 
     def __init__(self, context: Context, dtype: mx.Dtype, rank: int, scale: float) -> None:
         self._context, self._dtype, self._rank = context, dtype, rank
-        self._settings = Settings(scale=scale).array
+        self._settings = Settings(scale=scale)
+        self._kernels: dict[Product, Kernel] = {}
+        self._tilings: dict[Product, configs.Tiling] = {}
+        units, padded = configs.units_for(context.backend), configs.padded_rank(rank)
+        assert units is not None
+        self._simdgroup_rows = units.rows
+        for product in configs.TUNABLES:
+            tiling = self._tilings[product] = configs.tiling_for(
+                context, units, product, padded, dtype
+            )
+            words = configs.memory_words(units, product, tiling, padded, dtype.size)
+            choices = {name.upper(): value for name, value in tiling._asdict().items()}
+            choices |= {"RANK": rank, "PADDED_RANK": padded, "MEMORY_WORDS": words}
+            self._kernels[product] = Kernel(
+                f"lora_{product}",
+                (units.header, configs.FILE),
+                struct("Config", {"T": TYPE_NAMES[dtype]}, choices),
+                f"ops::{product}<ops::Config>(args, place, memory);\n",
+                shapes=("low", "weight") if product == "project_up" else ("x",),
+                optional=("x",),
+                contiguous=True,
+                memory_words=words,
+                threads=tiling.simdgroups * SIMD,
+                resident_groups=1,
+            )
 
     def project_down(self, x: mx.array, weight: mx.array) -> mx.array:
-        groups = -(-(x.size // x.shape[-1]) // _TILE_ROWS)
-        shape, grid = (*x.shape[:-1], self._rank), launch.linear_grid(groups, _THREADS)
-        return self._launch("project_down", {"x": x, "weight": weight}, "low", shape, grid)
+        groups = pieces(x.size // x.shape[-1], self._simdgroup_rows)
+        grid = launch.linear_grid(groups, self._kernels["project_down"].threads)
+        outputs = {"low": ((*x.shape[:-1], self._rank), mx.float32)}
+        return self._launch("project_down", {"x": x, "weight": weight}, outputs, grid)["low"]
 
     def project_up(self, x: mx.array | None, low: mx.array, weight: mx.array) -> mx.array:
+        tiling, columns = self._tilings["project_up"], weight.shape[1]
+        tiles = pieces(low.size // self._rank, tiling.simdgroups * self._simdgroup_rows)
+        grid = launch.split_grid(tiles, pieces(columns, tiling.block), tiling.simdgroups * SIMD)
         inputs = {"low": low, "weight": weight} | ({} if x is None else {"x": x})
-        shape = (*low.shape[:-1], weight.shape[1])
-        return self._launch("project_up", inputs, "out", shape, self._grid(low, shape[-1]))
+        outputs = {"out": ((*low.shape[:-1], columns), self._dtype)}
+        return self._launch("project_up", inputs, outputs, grid)["out"]
 
     def weight_gradient(self, low: mx.array, x: mx.array) -> mx.array:
-        shape, grid = (self._blocks(low), self._rank, x.shape[-1]), self._grid(low, x.shape[-1])
-        partials = self._launch("weight_gradient", {"low": low, "x": x}, "partials", shape, grid)
-        return mx.sum(partials, 0, stream=self._context.stream)
+        tiling, columns = self._tilings["weight_gradient"], x.shape[-1]
+        splits = pieces(low.size // self._rank, tiling.block * tiling.split_blocks)
+        tiles = pieces(columns, tiling.simdgroups * self._simdgroup_rows)
+        grid = launch.split_grid(splits, tiles, tiling.simdgroups * SIMD)
+        outputs = {"partials": ((splits, self._rank, columns), mx.float32)}
+        results = self._launch("weight_gradient", {"low": low, "x": x}, outputs, grid)
+        return mx.sum(results["partials"], 0, stream=self._context.stream)
 
-    def _blocks(self, low: mx.array) -> int:
-        return -(-low.size // (self._rank * _BLOCK_ROWS))
-
-    def _grid(self, low: mx.array, columns: int) -> launch.Grid:
-        return launch.split_grid(self._blocks(low), -(-columns // (_THREADS * _WIDTH)), _THREADS)
-
-    def _launch(
-        self, entry: str, inputs: dict[str, mx.array], output: str, shape: Shape, grid: launch.Grid
-    ) -> mx.array:
-        key = entry, tuple(inputs), output, self._dtype, self._rank
-        return launch.kernel(self._context.backend, _program, *key)(
-            inputs=[*inputs.values(), self._settings],
-            output_shapes=[shape],
-            output_dtypes=[self._dtype if output == "out" else mx.float32],
-            grid=grid,
-            threadgroup=(_THREADS, 1, 1),
-            stream=self._context.stream,
-        )[0]
+    def _launch(self, product: Product, inputs: Named, outputs: Outputs, grid: Grid) -> Named:
+        kernel = self._kernels[product]
+        return launch.launch(self._context, kernel, inputs, outputs, grid, self._settings)

@@ -9,12 +9,15 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.losses import rows
 from mlx_ops.ops.losses.likelihood import Likelihood
 from mlx_ops.ops.losses.objective import Tile, definition, whole_sums
-from mlx_ops.runtime import tuned
+from mlx_ops.ops.rows.launch_configs import FILES, row_bucket
+from mlx_ops.ops.scores import Scoring
 from mlx_ops.runtime.autodiff import Pullback, differentiable, pull_back
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function
-from mlx_ops.runtime.row_program import Scoring
+from mlx_ops.runtime.tuned import BUILTIN, Route
+
+ROUTE = Route("cross_entropy", ("losses/cross_entropy.h", FILES["split"]))
 
 
 def cross_entropy(
@@ -105,9 +108,9 @@ def checked_objective(
 
 def _goes_to_mlx(context: Context, objective: Likelihood, logits: mx.array) -> bool:
     """Whether tuning has found MLX's fused loss, which has no options, to be faster here."""
-    chosen = tuned.family(context, "cross_entropy", logits.dtype)
+    chosen = ROUTE.choices(context, logits.dtype)
     plain = bool(chosen) and objective == Likelihood(objective.classes, Scoring())
-    return plain and logits.size > 0 and chosen.get(tuned.row_class(logits)) == tuned.BUILTIN
+    return plain and logits.size > 0 and chosen.get(row_bucket(logits)) == BUILTIN
 
 
 def _builtin(logits: mx.array, targets: mx.array) -> mx.array:
@@ -132,14 +135,14 @@ def _with_kernels(
         whole = whole_sums(objective, lambda _: [sums], group)
         return [*objective.results(whole, arrays[1:]), whole]
 
-    def to_logits(arrays: Arrays, g: Arrays, saved: Arrays) -> Arrays:
+    def of_logits(arrays: Arrays, g: Arrays, saved: Arrays) -> Arrays:
         return [objective.gradient(context, tile(arrays), 0, g, saved[0])]
 
-    def to_targets(arrays: Arrays, g: Arrays, _: Arrays) -> Arrays:
-        """The loss is linear in the targets, so other ranks do not matter."""
+    def of_targets(arrays: Arrays, g: Arrays, _: Arrays) -> Arrays:
+        """The loss is linear in the targets, so their gradient needs no other rank."""
         return pull_back(lambda a: definition(objective, tile(a)), arrays, g, (1,))
 
-    pullbacks = [Pullback((0,), to_logits)] + [Pullback((1,), to_targets)] * objective.soft
+    pullbacks = [Pullback((0,), of_logits)] + [Pullback((1,), of_targets)] * objective.soft
     return differentiable(
         context.stream, forward, lambda a: definition(objective, tile(a), group), pullbacks, saved=1
     )

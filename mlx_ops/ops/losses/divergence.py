@@ -9,18 +9,18 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.losses.objective import (
     Tile,
     field,
+    logits_gradient,
     on_whole_rows,
     shifted_moment,
-    to_logits,
     weighted,
 )
 from mlx_ops.ops.losses.rows import check_classes, classes_last
-from mlx_ops.ops.scores import max_and_sum, scores, widen
+from mlx_ops.ops.rows.kernel import Output, RowKernel
+from mlx_ops.ops.rows.program import RowOp
+from mlx_ops.ops.scores import Scoring, max_and_sum, scores, widen
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays
-from mlx_ops.runtime.row_program import RowOp, Scoring
-from mlx_ops.runtime.rows import Output, RowKernel
 
 # The side whose probabilities weigh the log-ratios: the student is 0 and the teacher 1.
 _KINDS = {"forward_kl": 1, "reverse_kl": 0, "js": None}
@@ -90,7 +90,8 @@ class Divergence(NamedTuple):
         arrays = {"x": logits[0], "y": logits[1], **rows}
         inputs = tuple([(name, array.dtype) for name, array in arrays.items()])
         kernel: RowKernel = cached(_kernel, context, self, role, inputs)
-        return kernel(list(arrays.values()))[0]
+        (result,) = kernel(arrays).values()
+        return result
 
     def _log_probabilities(self, logits: Arrays, sums: mx.array) -> Arrays:
         found = []
@@ -153,7 +154,9 @@ class Divergence(NamedTuple):
             slope = (_from_mixture(own, other) - p * mean) / 2
         else:
             slope = p - mx.exp(other) if self.source else weighted(p, own - other - mean)
-        return to_logits(tile.logits[0], self.scoring, slope * widen(cotangents[0])[..., None])
+        return logits_gradient(
+            tile.logits[0], self.scoring, slope * widen(cotangents[0])[..., None]
+        )
 
 
 def _of_side(sums: mx.array, side: int) -> Arrays:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.ops.losses.objective import Tile, field, shifted_moment, to_logits, weighted
-from mlx_ops.ops.scores import max_and_sum, scores, widen
+from mlx_ops.ops.losses.objective import Tile, field, logits_gradient, shifted_moment, weighted
+from mlx_ops.ops.rows.kernel import Output, RowKernel
+from mlx_ops.ops.rows.program import RowOp
+from mlx_ops.ops.scores import Scoring, max_and_sum, scores, widen
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays
-from mlx_ops.runtime.row_program import RowOp, Scoring
-from mlx_ops.runtime.rows import Output, RowKernel
 
 # Probabilities are multiplied by this before a matmul, so that small ones survive in float16.
 GAIN = 64.0
@@ -84,7 +84,7 @@ class Likelihood(NamedTuple):
         arrays = dict(zip(names, tile.logits + tile.targets, strict=False)) | rows
         inputs = tuple([(name, array.dtype) for name, array in arrays.items()])
         kernel: RowKernel = cached(_kernel, context, self, role, inputs, tile.first)
-        return kernel(list(arrays.values()))
+        return list(kernel(arrays).values())
 
     def loss_and_sums(self, context: Context, tile: Tile) -> Arrays:
         """By kernel. The loss holds only if the tile has all the classes."""
@@ -151,17 +151,17 @@ class Likelihood(NamedTuple):
         shifted = scores(logits, None, self.scoring) - s.max
         p = mx.exp(shifted) / s.sum
         factor = 1 + 2 * self.z_loss * (s.max + mx.log(s.sum))
-        to_scores = g[0] * (p * factor - self.smoothing / self.classes)
+        dscores = g[0] * (p * factor - self.smoothing / self.classes)
         if self.entropy:
-            to_scores = to_scores - g[1] * weighted(p, shifted - s.moment / s.sum)
+            dscores = dscores - g[1] * weighted(p, shifted - s.moment / s.sum)
         for targets in tile.targets:
             columns, here = columns_in(tile, targets[..., None])
             one_hot = here & (columns == mx.arange(logits.shape[-1]))
-            to_scores = to_scores - mx.where(one_hot, g[0] * (1 - self.smoothing), 0)
-            to_scores = to_scores * self.poison(targets)[..., None]
+            dscores = dscores - mx.where(one_hot, g[0] * (1 - self.smoothing), 0)
+            dscores = dscores * self.poison(targets)[..., None]
             if (kept := self.kept(targets)) is not None:
-                to_scores = mx.where(kept[..., None], to_scores, 0)
-        return to_logits(logits, self.scoring, to_scores)
+                dscores = mx.where(kept[..., None], dscores, 0)
+        return logits_gradient(logits, self.scoring, dscores)
 
 
 def columns_in(tile: Tile, targets: mx.array) -> tuple[mx.array, mx.array]:
@@ -179,7 +179,7 @@ def corrected_sum(
     if total is None or part.size == 0:
         return part.astype(mx.float32)
     kernel: RowKernel = cached(_corrected_sum, context, part.dtype)
-    return kernel([part, total, correction])[0]
+    return kernel({"x": part, "y": total, "correction": correction})["out"]
 
 
 def _corrected_sum(context: Context, dtype: mx.Dtype) -> RowKernel:

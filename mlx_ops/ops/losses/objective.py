@@ -9,12 +9,11 @@ from typing import NamedTuple, Protocol
 
 import mlx.core as mx
 
-from mlx_ops.ops.scores import widen
+from mlx_ops.ops.scores import Scoring, widen
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, context_of
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function
-from mlx_ops.runtime.row_program import Scoring
 
 
 class Tile(NamedTuple):
@@ -77,11 +76,11 @@ def shifted_moment(
     return weighted(correction, moment + weighted(total, shift))
 
 
-def to_logits(logits: mx.array, scoring: Scoring, to_scores: mx.array) -> mx.array:
+def logits_gradient(logits: mx.array, scoring: Scoring, dscores: mx.array) -> mx.array:
     """The gradient of logits from that of their scores, in plain MLX."""
     if scoring.cap is not None:
-        to_scores = to_scores / mx.square(mx.cosh(widen(logits) * (scoring.scale / scoring.cap)))
-    return (to_scores * scoring.scale).astype(logits.dtype)
+        dscores = dscores / mx.square(mx.cosh(widen(logits) * (scoring.scale / scoring.cap)))
+    return (dscores * scoring.scale).astype(logits.dtype)
 
 
 def whole_sums(

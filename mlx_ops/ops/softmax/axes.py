@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from mlx_ops.ops.scores import Axes
 from mlx_ops.runtime.launch import Arrays, Function
-from mlx_ops.runtime.rows import Axes
 
 
 def moved_to_the_end(function: Function, axes: Axes, rank: int, reduces: bool) -> Function:

@@ -4,6 +4,7 @@ The step's kernels are in `kernels/softmax/softmax_step.h`.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,15 +12,15 @@ import mlx.core as mx
 
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
-from mlx_ops.ops.scores import finite, largest, sum_to, widen
+from mlx_ops.ops.elementwise.kernel import Formula, MapKernel
+from mlx_ops.ops.rows.kernel import Output, RowKernel
+from mlx_ops.ops.rows.program import RowOp
+from mlx_ops.ops.scores import Scoring, finite, largest, sum_to, widen
 from mlx_ops.ops.scores import scores as scored
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import Plan, run
-from mlx_ops.runtime.elementwise import Formula, MapKernel
 from mlx_ops.runtime.launch import Arrays, Function, Shape
-from mlx_ops.runtime.row_program import RowOp, Scoring
-from mlx_ops.runtime.rows import Output, RowKernel
 
 _STEP = RowOp("softmax_step", "softmax/softmax_step.h", "SoftmaxStep<Config>")
 _STEP_BACKWARD = RowOp("softmax_step_backward", _STEP.file, "SoftmaxStepBackward<Config>", floats=4)
@@ -123,7 +124,7 @@ def _step_reference(arrays: Arrays, scoring: Scoring, dtype: mx.Dtype) -> Arrays
     x, old_max, old_sum, *mask = arrays
     z = scored(x, mask[0] if mask else None, scoring)
     old = _seen(old_max, old_sum)
-    # A tile that shows nothing, or NaN, sends no gradient through its maximum.
+    # The maximum of a tile that is all hidden, or holds NaN, gets no gradient.
     tile = mx.squeeze(largest(z, (-1,)), -1)
     tile = mx.where(tile > -math.inf, tile, -math.inf)
     new_max = finite(mx.where(old > tile, old, tile))
@@ -173,19 +174,24 @@ def _step_kernels(
         return [Output(name, mx.float32) for name in names]
 
     outputs = [Output("out", dtype), *for_each_row("correction", "new_max", "new_sum")]
-    forward = RowKernel(context, _STEP, inputs, outputs, scoring)
+    kernel = RowKernel(context, _STEP, inputs, outputs, scoring)
+    # There is a cotangent for each output. The row engine knows that of `out` as `y`.
+    cotangents = {f"{name}_cotangent": mx.float32 for name in ("correction", "max", "sum")}
+    backward_inputs = inputs | {"y": dtype} | cotangents
 
-    def backward(result: mx.Dtype, of_mask: bool) -> RowKernel:
-        cotangents = {f"{name}_cotangent": mx.float32 for name in ("correction", "max", "sum")}
-        gradients = [Output("out", result), *for_each_row("old_max_gradient", "old_sum_gradient")]
+    def forward(arrays: Arrays) -> Arrays:
+        return [*kernel(dict(zip(inputs, arrays, strict=True))).values()]
+
+    def gradients(result: mx.Dtype, of_mask: bool) -> Callable[..., Arrays]:
+        outputs = [Output("out", result), *for_each_row("old_max_gradient", "old_sum_gradient")]
         op = _STEP_BACKWARD._replace(of_mask=of_mask)
-        return RowKernel(context, op, inputs | {"y": dtype} | cotangents, gradients, scoring)
+        backward = RowKernel(context, op, backward_inputs, outputs, scoring)
+        return lambda a, g, _: [*backward(dict(zip(backward_inputs, a + g, strict=True))).values()]
 
-    of_x = backward(inputs["x"], False)
-    pullbacks = [Pullback((0, 1, 2), lambda arrays, g, _: of_x(arrays + g))]
+    pullbacks = [Pullback((0, 1, 2), gradients(inputs["x"], False))]
     if "mask" in inputs and inputs["mask"] != mx.bool_:
-        of_z = backward(mx.float32, True)
-        pullbacks.append(Pullback((3,), lambda a, g, _: [sum_to(of_z(a + g)[0], a[3])]))
+        of_z = gradients(mx.float32, True)
+        pullbacks.append(Pullback((3,), lambda a, g, saved: [sum_to(of_z(a, g, saved)[0], a[3])]))
     return differentiable(context.stream, forward, reference, pullbacks)
 
 
@@ -227,12 +233,13 @@ _MERGE_BACKWARD = Formula(
     "merge_states_backward",
     (*_STATES, "max_cotangent", "sum_cotangent"),
     (
-        "sum_cotangent * sum_a * correction_a + (a > b ? to_max : 0.0f)",
+        "sum_cotangent * sum_a * correction_a + (a > b ? max_gradient : 0.0f)",
         "sum_cotangent * correction_a",
-        "sum_cotangent * sum_b * correction_b + (a > b ? 0.0f : to_max)",
+        "sum_cotangent * sum_b * correction_b + (a > b ? 0.0f : max_gradient)",
         "sum_cotangent * correction_b",
     ),
-    _CORRECTIONS + "const float to_max = sum == 0.0f ? 0.0f : max_cotangent - sum_cotangent * sum;",
+    _CORRECTIONS
+    + "const float max_gradient = sum == 0.0f ? 0.0f : max_cotangent - sum_cotangent * sum;",
 )
 
 

@@ -1,7 +1,7 @@
 """`softmax`, `log_softmax` and `logsumexp`. Their kernels are in `kernels/softmax/`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,16 +9,27 @@ import mlx.core as mx
 
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.checks import Mask
-from mlx_ops.ops.scores import finite, largest, max_and_sum, scores, sum_to, visible, widen
+from mlx_ops.ops.rows.kernel import LAST, STRIDED, Output, RowKernel
+from mlx_ops.ops.rows.launch_configs import FILES, row_bucket
+from mlx_ops.ops.rows.program import RowOp
+from mlx_ops.ops.scores import (
+    Axes,
+    Scoring,
+    finite,
+    largest,
+    max_and_sum,
+    scores,
+    sum_to,
+    visible,
+    widen,
+)
 from mlx_ops.ops.softmax.axes import as_strided_rows, moved_to_the_end
-from mlx_ops.runtime import tuned
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import Plan, run
 from mlx_ops.runtime.internals import may_be_transformed
-from mlx_ops.runtime.launch import Arrays, Function
-from mlx_ops.runtime.row_program import RowOp, Scoring
-from mlx_ops.runtime.rows import LAST, STRIDED, Axes, Output, RowKernel
+from mlx_ops.runtime.launch import Arrays, Function, Named
+from mlx_ops.runtime.tuned import Route
 
 Axis = int | Sequence[int] | None
 
@@ -37,6 +48,7 @@ _BACKWARD = {
         "logsumexp_backward", "softmax/logsumexp.h", "LogsumexpBackward<Config>", floats=0
     ),
 }
+ROUTES = {op: Route(op, (_FORWARD[op].file, FILES["split"])) for op in ("softmax", "logsumexp")}
 
 
 def softmax(
@@ -71,6 +83,11 @@ def softmax(
     Returns:
         The probabilities, in the shape of `a`.
     """
+    # The usual call has nothing to convert, and Python is much of its time.
+    plain = softcap is None and mask is None and sinks is None and dtype is None
+    if plain and type(a) is mx.array and type(axis) is int and type(scale) is float:
+        result: mx.array = run(_plan, ("softmax", axis, scale, None, None), stream, a)
+        return result
     return normalize("softmax", stream, a, axis, scale, softcap, mask, sinks, dtype)
 
 
@@ -202,9 +219,12 @@ class _Normalization(NamedTuple):
     dtype: mx.Dtype
     axes: Axes  # counted from the end
 
+    def named(self, arrays: Arrays) -> Named:
+        return dict(zip(self.inputs, arrays, strict=True))
+
     def reference(self, arrays: Arrays) -> Arrays:
         """The definition, in plain MLX."""
-        named = dict(zip(self.inputs, arrays, strict=True))
+        named = self.named(arrays)
         x, mask = named["x"], named.get("mask")
         masked = mask is not None or self.scoring.causal
         z = scores(x, mask, self.scoring)
@@ -219,7 +239,7 @@ class _Normalization(NamedTuple):
         if self.op == "logsumexp":
             result = mx.squeeze(result, self.axes)
         elif (keep := visible(x, mask, self.scoring)) is not None:
-            result = mx.where(keep, result, -math.inf)  # A constant's cotangent goes nowhere.
+            result = mx.where(keep, result, -math.inf)  # A hidden result has no gradient.
         return [result.astype(self.dtype)]
 
     def forward(self, context: Context) -> RowKernel:
@@ -236,26 +256,35 @@ class _Normalization(NamedTuple):
             inputs = self.inputs | {"cotangent": self.dtype, "state": mx.float32}
         sinks = [Output("sinks_gradient", mx.float32)] * ("sinks" in inputs)
 
-        def kernel(dtype: mx.Dtype, of_mask: bool) -> RowKernel:
+        def gradients(dtype: mx.Dtype, of_mask: bool) -> Callable[..., Arrays]:
             op, outputs = _BACKWARD[self.op]._replace(of_mask=of_mask), [Output("out", dtype)]
-            return RowKernel(context, op, inputs, outputs + sinks, self.scoring, self.axes)
+            kernel = RowKernel(context, op, inputs, outputs + sinks, self.scoring, self.axes)
 
-        of_x = kernel(inputs["x"], False)
+            def backward(arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
+                (g,) = cotangents
+                more = {"cotangent": g, "state": saved[0]} if saved else {"y": g}
+                return list(kernel(self.named(arrays) | more).values())
+
+            return backward
+
         of = (0, len(self.inputs) - 1) if sinks else (0,)
-        found = [Pullback(of, lambda arrays, g, saved: of_x(arrays + g + saved))]
+        found = [Pullback(of, gradients(inputs["x"], False))]
         if "mask" in inputs and inputs["mask"] != mx.bool_:
-            of_z = kernel(mx.float32, True)
-            found.append(Pullback((1,), lambda a, g, saved: [sum_to(of_z(a + g + saved)[0], a[1])]))
+            of_z = gradients(mx.float32, True)
+            found.append(Pullback((1,), lambda a, g, saved: [sum_to(of_z(a, g, saved)[0], a[1])]))
         return found
 
     def with_rules(self, context: Context) -> Function:
-        forward: Function = self.forward(context)
+        kernel, alone = self.forward(context), len(self.inputs) == 1
+
+        def ours(arrays: Arrays) -> Arrays:
+            return [*kernel({"x": arrays[0]} if alone else self.named(arrays)).values()]
+
+        forward: Function = ours
         plain = (self.scoring, self.axes, self.inputs) == (Scoring(), LAST, {"x": self.dtype})
         if plain and self.op == "softmax":
             builtin = partial(mx.softmax, axis=-1, precise=True)
-            forward = tuned.or_builtin(
-                context, self.op, self.dtype, forward, builtin, tuned.row_class
-            )
+            forward = ROUTES[self.op].either(context, self.dtype, ours, builtin, row_bucket)
         saved = int(self.op == "logsumexp")
         function = differentiable(
             context.stream, forward, self.reference, self.pullbacks(context), saved=saved
@@ -264,7 +293,7 @@ class _Normalization(NamedTuple):
             return function
         # MLX's kernel saves nothing for our VJP, so it serves only where none can follow.
         builtin = partial(mx.logsumexp, axis=-1)
-        either = tuned.or_builtin(context, self.op, self.dtype, function, builtin, tuned.row_class)
+        either = ROUTES[self.op].either(context, self.dtype, function, builtin, row_bucket)
         return (
             function
             if either is function

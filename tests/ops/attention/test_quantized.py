@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.runtime import attention_tuning
+from mlx_ops.ops.attention import launch_configs
 from mlx_ops.testing.attention_oracle import Attention
 from mlx_ops.testing.measure import peak_bytes
 from mlx_ops.testing.oracle import exact, numpy_options
@@ -72,7 +72,7 @@ def test_every_option_at_once(backend, queries, keys, kind):
 @pytest.mark.parametrize(("bits", "value_size"), [(4, 32), (3, 160), (8, 32)])
 def test_two_stages(backend, programs, monkeypatch, bits, value_size):
     """Metal's own tilings have one, so this is how the emulator sees the staggered loads."""
-    monkeypatch.setattr(attention_tuning, "tiling_for", lambda *_: attention_tuning.Tiling(8, 16))
+    monkeypatch.setattr(launch_configs, "default_tiling", lambda *_: launch_configs.Tiling(8, 16))
     check(qkv(70, 130, 2, 1, 32, mx.float16, 1, value_size), bits, mask="causal", window_size=50)
     assert all("STAGES = 2" in program.definitions for program in programs)
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 import mlx_ops
 from mlx_ops.testing import oracle
+from mlx_ops.testing.families.check import LAYOUTS
 from mlx_ops.testing.measure import type_name
 from mlx_ops.testing.oracle import ACTIVATIONS, MAPS, exact
 from tests.helpers import (
     FLOATS,
     HALVES,
     INTEGERS,
-    LAYOUTS,
     TOLERANCE,
     assert_close,
     differences,

@@ -7,8 +7,9 @@ import pytest
 from mlx_ops.ops.lora import low_rank
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import context_of
+from mlx_ops.testing.families.check import LAYOUTS
 from mlx_ops.testing.oracle import exact
-from tests.helpers import FLOATS, LAYOUTS, assert_close, assert_sums_close, normal, pull
+from tests.helpers import FLOATS, assert_close, assert_sums_close, normal, pull
 
 pytestmark = pytest.mark.kernels
 
@@ -42,7 +43,7 @@ def check(arrays, g, run=pull):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [((1,), 4, 4), ((64,), 512, 8), ((2, 67), 1028, 516), ((65,), 12, 1100)],
+    [((1,), 4, 4), ((64,), 512, 8), ((2, 67), 1028, 516), ((65,), 12, 1100), ((300,), 21, 135)],
 )
 def test_the_result_and_its_gradients(backend, dtype, rows, inputs, outputs):
     arrays = arguments(rows, inputs, outputs, dtype=dtype)
@@ -65,7 +66,7 @@ def test_layouts(backend, layout, dtype):
 def test_a_grid_that_wraps(backend, monkeypatch):
     monkeypatch.setattr(launch, "GRID_WIDTH", 4)
     monkeypatch.setattr(launch, "GRID_HEIGHT", 2)
-    check(arguments((131,)), normal((131, 24)))
+    check(arguments((531,)), normal((531, 24)))
 
 
 def test_an_infinite_row_spoils_no_other(backend):
@@ -102,8 +103,6 @@ def test_what_the_kernels_do_not_take(backend):
     y, x, a, b = arguments()
     for arrays in [
         arguments(rank=low_rank.LARGEST_RANK + 1),
-        arguments(inputs=22),
-        arguments(outputs=22),
         arguments(rows=(0,)),
         (y.astype(mx.bfloat16), x, a, b),
         (y, x, a.astype(mx.bfloat16), b),

@@ -11,10 +11,10 @@ import pytest
 
 import mlx_ops
 from mlx_ops.testing import oracle
+from mlx_ops.testing.families.check import LAYOUTS
 from mlx_ops.testing.oracle import exact
 from tests.helpers import (
     FLOATS,
-    LAYOUTS,
     assert_close,
     assert_sums_close,
     differences,

@@ -10,10 +10,11 @@ from scipy import spatial, special
 
 import mlx_ops
 from mlx_ops.testing import oracle
+from mlx_ops.testing.families.check import LAYOUTS
 from mlx_ops.testing.measure import peak_bytes
 from mlx_ops.testing.oracle import exact
 from mlx_ops.testing.stock import with_backward
-from tests.helpers import LAYOUTS, assert_close, differences, normal, pull
+from tests.helpers import assert_close, differences, normal, pull
 
 KINDS = pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "js"])
 SCORING = {"scale": 0.7, "softcap": 6.0}

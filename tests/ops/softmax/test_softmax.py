@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import mlx_ops
 from mlx_ops.testing import oracle
+from mlx_ops.testing.families.check import LAYOUTS
 from mlx_ops.testing.oracle import exact
-from tests.helpers import FLOATS, HALVES, LAYOUTS, assert_close, normal, pull
+from tests.helpers import FLOATS, HALVES, assert_close, normal, pull
 from tests.rows import OPS, check_row_op
 
 INF = math.inf

@@ -1,0 +1,152 @@
+"""A head as named arrays, which is how the linear losses take it."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_ops.ops import checks as check
+from mlx_ops.runtime.autodiff import pull_back
+from mlx_ops.runtime.launch import Named
+
+QUANTIZATION_ARRAYS = ("scales", "biases")
+
+# The logits are a sum of products. This gives the other factor of each array's product.
+_PARTNERS = {"hidden": "weight", "weight": "hidden", "low_rank": "lora", "lora": "low_rank"}
+
+
+class Projection(NamedTuple):
+    """Makes logits from features, which have a row for each token, and a head's arrays.
+
+    Attributes:
+        features: The names of the features: `hidden`, and with LoRA also `low_rank`.
+        head: The names of the arrays that have a row for each class: `weight`, and any of
+            `scales`, `biases`, `bias` and `lora`.
+        quantization: The options of `mx.quantized_matmul`, or none for a dense weight.
+    """
+
+    features: tuple[str, ...]
+    head: tuple[str, ...]
+    quantization: dict[str, Any]
+
+    def logits(self, a: Named) -> mx.array:
+        hidden, weight = a["hidden"], a["weight"]
+        if self.quantization:
+            triple = weight, a["scales"], a.get("biases")
+            logits = mx.quantized_matmul(hidden, *triple, **self.quantization)
+            logits = logits + a["bias"] if "bias" in a else logits
+        else:
+            logits = mx.addmm(a["bias"], hidden, weight.T) if "bias" in a else hidden @ weight.T
+        if "lora" in a:
+            logits = logits + (a["low_rank"] @ a["lora"].T).astype(hidden.dtype)
+        return logits
+
+    def gradient(self, name: str, a: Named, dlogits: mx.array) -> mx.array:
+        """The gradient of one array, from that of the logits.
+
+        All but those of the scales and biases are written out, so that a forward pass can make
+        them. Calling `mx.vjp` there would make an outer gradient lose track of the inputs.
+        """
+        if name in QUANTIZATION_ARRAYS:
+            return pull_back(lambda x: [self.logits(a | {name: x[0]})], [a[name]], [dlogits], (0,))[
+                0
+            ]
+        if name == "bias":
+            return mx.sum(dlogits.astype(mx.result_type(dlogits, mx.float32)), 0)
+        if name == "hidden" and self.quantization:
+            triple = a["weight"], a["scales"], a.get("biases")
+            return mx.quantized_matmul(dlogits, *triple, transpose=False, **self.quantization)
+        return (dlogits if name in self.features else dlogits.T) @ a[_PARTNERS[name]]
+
+    def head_rows(self, a: Named, classes: mx.array) -> Named:
+        """For each of the features, the rows that multiply it in the logits of these classes."""
+        rows = {name: a[name][classes] for name in self.head}
+        if self.quantization:
+            triple = rows["weight"], rows["scales"], rows.get("biases")
+            rows["weight"] = mx.dequantize(*triple, **self.quantization)
+        return {name: rows[_PARTNERS[name]] for name in self.features}
+
+
+class Head(NamedTuple):
+    """A head in parts.
+
+    Attributes:
+        arrays: Its arrays, by the names that `Projection` knows.
+        width: The width of the hidden states that it takes.
+        trained: The names of the arrays that are not frozen. It is None for a bare array.
+        quantization: As in `Projection`.
+        features: Makes the projection's features from hidden states.
+    """
+
+    arrays: Named
+    width: int
+    trained: frozenset[str] | None
+    quantization: dict[str, Any]
+    features: Callable[[mx.array], Named] = lambda hidden: {"hidden": hidden}
+
+    @property
+    def classes(self) -> int:
+        return self.arrays["weight"].shape[0]
+
+
+def _dense(module: Any) -> Head:
+    names = (
+        name for name in ("weight", "scales", "biases", "bias") if module.get(name) is not None
+    )
+    arrays = {name: module[name] for name in names}
+    return Head(arrays, module.weight.shape[-1], frozenset(module.trainable_parameters()), {})
+
+
+def _quantized(module: Any) -> Head:
+    options = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
+    width = module.scales.shape[-1] * module.group_size
+    return _dense(module)._replace(width=width, quantization=options)
+
+
+# How to take a module apart, by its exact class, since a subclass may compute something else.
+# A reader may return None for a module that it cannot take after all.
+READERS: dict[type, Callable[[Any], Head | None]] = {
+    nn.Linear: _dense,
+    nn.Embedding: _dense,
+    nn.QuantizedLinear: _quantized,
+    nn.QuantizedEmbedding: _quantized,
+}
+
+
+def read_module(module: Any) -> Head | None:
+    """A module in parts, or None if the linear losses do not take it."""
+    if type(module) not in READERS and type(module).__module__.startswith("mlx_lm."):
+        # Its layers' readers come with mlx_ops.lm, which the caller need not have imported.
+        importlib.import_module("mlx_ops.lm")
+    reader = READERS.get(type(module))
+    return reader(module) if reader else None
+
+
+def as_head(op: str, name: str, value: Any, hidden: mx.array) -> Head:
+    """The argument `name` in parts, checked against its hidden states."""
+    if isinstance(value, mx.array | np.ndarray):
+        weight = check.array(op, name, value)
+        head: Head | None = Head(
+            {"weight": weight}, weight.shape[-1] if weight.ndim else 0, None, {}
+        )
+    else:
+        head = read_module(value)
+    if head is None:
+        raise TypeError(
+            f"[{op}] {name} must be a (V, D) array, an nn.Linear, an nn.Embedding, or a quantized "
+            f"or LoRA form of either, got {type(value).__name__}."
+        )
+    weight = head.arrays["weight"]
+    if weight.ndim != 2:
+        raise ValueError(f"[{op}] {name} must have shape (V, D), got {weight.shape}.")
+    if not head.quantization and not mx.issubdtype(weight.dtype, mx.floating):
+        raise TypeError(f"[{op}] {name} must hold floats, got {weight.dtype}.")
+    if hidden.shape[-1:] != (head.width,):
+        raise ValueError(
+            f"[{op}] {name.replace('head', 'hidden')} of shape {hidden.shape} does not match a "
+            f"{name} of shape {(head.classes, head.width)}."
+        )
+    return head
