@@ -1,6 +1,7 @@
 """`python -m mlx_ops.lm COMMAND ...`: mlx-lm's own commands, on a patched model.
 
-They take no loss or model, so in this process, which is ours, they get other names to call.
+Those commands have no argument for a loss or a model, so we replace the functions that they call.
+That is safe here, since the process is ours.
 """
 
 import argparse

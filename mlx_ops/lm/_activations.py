@@ -17,8 +17,8 @@ LEAST_PACED_ELEMENTS = 1 << 24
 def _paced(x: mx.array) -> mx.array:
     """`x`. If it is large, a command buffer ends after it and another after its gradient.
 
-    On CUDA, the buffers that the host encodes ahead would otherwise hold the dead arrays of about
-    ten layers, which take as much memory as all that the backward pass needs. See `Pacer`.
+    On CUDA, the buffers that the host encodes ahead would otherwise keep the used arrays of about
+    ten layers alive, which take as much memory as the backward pass needs. See `Pacer`.
     """
     if x.size < LEAST_PACED_ELEMENTS or (context := context_of(None)).backend != "cuda":
         return x

@@ -16,10 +16,10 @@ Batch = tuple[mx.array | None, ...]
 _OP = "lm.packed_batches"
 
 
-def _numbers_of(targets: np.ndarray) -> mx.array:
+def _positions_of(targets: np.ndarray) -> mx.array:
     """The flat positions of the True elements, followed by -1s.
 
-    A compiled step is traced anew for each length, so the length keeps only three leading bits.
+    Each length makes MLX trace a step again, so it is rounded up by at most 25%, or to 32.
     """
     found = np.flatnonzero(targets)
     step = max(1 << max(len(found).bit_length() - 3, 0), 32)
@@ -35,7 +35,7 @@ def counted_batches(*args: Any, **options: Any) -> Iterator[Batch]:
             batch,
             lengths,
             None,
-            _numbers_of((bounds[:, :1] <= position) & (position <= bounds[:, 1:])),
+            _positions_of((bounds[:, :1] <= position) & (position <= bounds[:, 1:])),
         )
 
 
@@ -65,7 +65,7 @@ def _batch(rows: list[list[tuple[Any, int]]], shape: tuple[int, int]) -> Batch:
             tokens[i, start:end], segments[i, start:end] = document, segment
             targets[i, start + max(offset, 1) : end] = True
             start = lengths[i, 1] = end
-    return mx.array(tokens), mx.array(lengths), mx.array(segments), _numbers_of(targets[:, 1:])
+    return mx.array(tokens), mx.array(lengths), mx.array(segments), _positions_of(targets[:, 1:])
 
 
 def packed_batches(
@@ -90,6 +90,12 @@ def packed_batches(
 
     Yields:
         The `batch`, `lengths`, `segments` and `positions` of `lm.loss`.
+
+    Example:
+        >>> documents = [[1, 2, 3], [4, 5], [6]]
+        >>> batch, lengths, segments, _ = next(mlx_ops.lm.packed_batches(documents, 1, 8))
+        >>> batch.tolist(), segments.tolist()
+        ([[1, 2, 3, 4, 5, 6, 0, 0]], [[0, 0, 0, 1, 1, 2, -1, -1]])
     """
     rank, ranks = (0, 1) if comm_group is None else (comm_group.rank(), comm_group.size())
     if check.integer(_OP, "batch_size", batch_size) < 1 or batch_size % ranks:

@@ -37,12 +37,12 @@ class MLP(gemma2.MLP):
         return result
 
 
-def _takes_named_masks(layer: Any) -> bool:
+def _takes_causal_masks(layer: Any) -> bool:
     return type(layer) is gemma2.TransformerBlock and type(layer.self_attn) is Attention
 
 
 class GemmaModel(gemma2.GemmaModel):
-    """Leaves a causal mask as its name, so that attention can skip what it hides.
+    """Passes on a `CausalMask` in place of an array, so that attention can skip what it hides.
 
     A layer whose attention is not ours still gets an array.
     """
@@ -50,7 +50,7 @@ class GemmaModel(gemma2.GemmaModel):
     def __call__(self, inputs: mx.array, cache: Any = None) -> mx.array:
         caches = cache or [None] * len(self.layers)
         hidden: mx.array = self.embed_tokens(inputs) * self.args.hidden_size**0.5
-        stock = [not _takes_named_masks(layer) for layer in self.layers]
+        stock = [not _takes_causal_masks(layer) for layer in self.layers]
         masks = {
             s: create_mask(lambda: True, hidden, caches[0], return_array=s) for s in set(stock)
         }

@@ -50,7 +50,7 @@ def _test_logits(classes: int) -> np.ndarray:
 
 
 def _scale_and_cap(output: Any, classes: int) -> tuple[float, float | None] | None:
-    """Those that turn the test logits into `output`, if any do."""
+    """The scale and cap that turn the test logits into `output`, if any do."""
     if not isinstance(output, mx.array) or output.shape != (1, 1, classes) or classes < 3:
         return None
     given = _test_logits(classes).astype(np.float64)
@@ -121,7 +121,7 @@ def _say_why(model: nn.Module) -> None:
 def forward(model: Any, tokens: mx.array) -> Parts | mx.array:
     """The model's forward pass up to its head, or else its own logits.
 
-    The head gives the test logits, so the scale and the cap are those of this very call.
+    The head is made to return the test logits, from which this call's scale and cap are read.
     """
     if (name := find_head(model).name) is not None:
         head = dict(model.named_modules())[name]

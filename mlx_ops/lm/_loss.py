@@ -80,8 +80,9 @@ def loss(
 ) -> tuple[mx.array, mx.array]:
     """mlx-lm's `default_loss` without the array of logits, for `train(..., loss=)` and `evaluate`.
 
-    It needs no `patch`, except with `segments`. A model whose head cannot be found, or is followed
-    by more than a scale or a softcap, makes its own logits, with one warning.
+    That is the mean of `cross_entropy(model(batch[:, :-1]), batch[:, 1:])` over the targets that
+    count. It needs no `patch`, except with `segments`. A model whose head cannot be found, or is
+    followed by more than a scale or a softcap, makes its own logits, with one warning.
 
     Args:
         model: An mlx-lm model.
@@ -93,6 +94,13 @@ def loss(
 
     Returns:
         The mean loss over the tokens that count, or 0 if there are none, and their number.
+
+    Example:
+        >>> from mlx_lm.models import llama
+        >>> model = llama.Model(llama.ModelArgs("llama", 32, 1, 64, 2, 1e-5, 100))
+        >>> mean, count = mlx_ops.lm.loss(model, mx.array([[5, 6, 7, 8]]), mx.array([[2, 3]]))
+        >>> mean.shape, count.item()
+        ((), 2)
     """
     op = "lm.loss"
     batch, lengths = _integers(op, "batch", batch), _as_array(op, "lengths", lengths)
@@ -154,7 +162,7 @@ def logprobs(
     segments: mx.array | None = None,
     return_entropy: bool = False,
 ) -> mx.array | tuple[mx.array, mx.array]:
-    """The log-probability that the model gives each next token, without the array of logits.
+    """`log_softmax(model(tokens) / temperature)` at each next token, without all the logits.
 
     Args:
         model: An mlx-lm model. It needs no `patch`, except with `segments`.
@@ -170,6 +178,12 @@ def logprobs(
 
     Raises:
         ValueError: There are segments, and the model cannot keep documents apart. It says why.
+
+    Example:
+        >>> from mlx_lm.models import llama
+        >>> model = llama.Model(llama.ModelArgs("llama", 32, 1, 64, 2, 1e-5, 100))
+        >>> mlx_ops.lm.logprobs(model, mx.array([[5, 6, 7, 8]])).shape
+        (1, 3)
     """
     op = "lm.logprobs"
     if (tokens := _integers(op, "tokens", tokens)).ndim != 2:

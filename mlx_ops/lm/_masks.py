@@ -1,4 +1,4 @@
-"""Masks that are passed by name, so that attention can skip the blocks that they hide."""
+"""Masks that say what rule they follow, so that attention can skip the blocks that they hide."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -59,8 +59,8 @@ class Packing:
 packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
 
-def _named(stock: mx.array, layer_cache: Any, window: int | None) -> CausalMask | mx.array:
-    """`stock` with its name, if it is known to be a causal window."""
+def _described(stock: mx.array, layer_cache: Any, window: int | None) -> CausalMask | mx.array:
+    """`stock` as a `CausalMask`, if its cache is known to make a causal window."""
     kind, several = type(layer_cache), stock.ndim > 1 and stock.shape[-2] > 1
     if kind in _IN_ORDER or not hasattr(layer_cache, "make_mask"):
         return CausalMask(stock, window or -1)
@@ -73,22 +73,22 @@ def _named(stock: mx.array, layer_cache: Any, window: int | None) -> CausalMask 
 
 
 def create_mask(
-    takes_names: Callable[[], bool],
+    takes_causal_masks: Callable[[], bool],
     h: mx.array,
     cache: Any = None,
     window_size: int | None = None,
     return_array: bool = False,
 ) -> Mask:
-    """mlx-lm's `create_attention_mask`. `takes_names()` says if all attention is ours."""
+    """mlx-lm's `create_attention_mask`. `takes_causal_masks()` says if all attention is ours."""
     packed = packing.get()
     mask = base.create_attention_mask(h, cache, window_size, return_array or packed is not None)
     if not isinstance(mask, mx.array):
         return mask
-    named = _named(mask, cache, window_size)
-    if not isinstance(named, CausalMask):
-        return named
+    described = _described(mask, cache, window_size)
+    if not isinstance(described, CausalMask):
+        return described
     if packed is not None:
-        named = replace(named, segments=packed.segments)
-    if return_array or (h.shape[1] == 1 and not hasattr(cache, "bits")) or not takes_names():
-        return as_stock(named)
-    return named
+        described = replace(described, segments=packed.segments)
+    if return_array or (h.shape[1] == 1 and not hasattr(cache, "bits")) or not takes_causal_masks():
+        return as_stock(described)
+    return described

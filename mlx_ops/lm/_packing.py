@@ -1,8 +1,8 @@
 """Finds whether a model gives each document of a packed row what it gives that document alone.
 
-mlx-lm's caches tell. A model keeps in them all that passes between tokens, and takes its positions
-from their `offset`. So it can be packed if they hold only keys and values, the offset goes only
-into RoPE, no weights follow RoPE, and all attention is ours and gets the segments.
+Its caches show that. A model keeps in them all that passes between tokens, and takes its
+positions from their `offset`. So it can be packed if they hold only keys and values, the offset
+goes only into RoPE, no weights follow RoPE, and all attention is ours and gets the segments.
 """
 
 import re

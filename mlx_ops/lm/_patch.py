@@ -76,6 +76,12 @@ def patch(model: nn.Module) -> Report:
 
     Returns:
         A report, whose `str` is one line that says what changed, and what `loss` will do.
+
+    Example:
+        >>> from mlx_lm.models import llama
+        >>> model = llama.Model(llama.ModelArgs("llama", 32, 1, 64, 2, 1e-5, 100))
+        >>> mlx_ops.lm.patch(model).changed
+        ('attention', 'masks', 'swiglu')
     """
     modules = _modules("patch", model)
     stock = [module for module in modules if not _stock_of(type(module))]
@@ -96,6 +102,18 @@ def patch(model: nn.Module) -> Report:
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`, for a model or any module of it. One that is not patched is left as it is."""
+    """Undo `patch`, for a model or any module of it. One that is not patched is left as it is.
+
+    Args:
+        model: A model or a module, which is changed in place.
+
+    Example:
+        >>> from mlx_lm.models import llama
+        >>> model = llama.Model(llama.ModelArgs("llama", 32, 1, 64, 2, 1e-5, 100))
+        >>> _ = mlx_ops.lm.patch(model)
+        >>> mlx_ops.lm.unpatch(model)
+        >>> type(model.layers[0].self_attn) is llama.Attention
+        True
+    """
     for module in _modules("unpatch", model):
         _become(module, _stock_of(type(module)) or type(module))

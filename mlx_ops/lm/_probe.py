@@ -52,7 +52,7 @@ def without_weights(model: nn.Module, marker: mx.array) -> Any:
         if isinstance(node, nn.Module):
             new = _as_class(node, type(node))
             dict.update(new, {key: copied(child, replacement) for key, child in node.items()})
-            vars(new)["_training"] = False  # or dropout would use up random numbers
+            vars(new)["_training"] = False  # Otherwise dropout would use up random numbers.
             return new
         return None
 

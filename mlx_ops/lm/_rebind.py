@@ -59,8 +59,8 @@ def _rebuilt(function: Any, callers: tuple[Any, ...] = ()) -> tuple[Any, set[str
 
     It follows the functions that it calls by name or wraps, as gradient checkpointing does.
     """
-    ours = isinstance(function, FunctionType) and function not in callers
-    if not ours or function.__module__.split(".")[0] in ("mlx", "mlx_ops"):
+    is_new = isinstance(function, FunctionType) and function not in callers
+    if not is_new or function.__module__.split(".")[0] in ("mlx", "mlx_ops"):
         return function, set()
     used: set[str] = set()
 
@@ -86,6 +86,8 @@ def _rebuilt(function: Any, callers: tuple[Any, ...] = ()) -> tuple[Any, set[str
 
 
 def _as_maker(method: Any) -> Any:
+    """`method`, which notes its module while it runs, for `_all_attention_is_ours`."""
+
     @functools.wraps(method)
     def making_masks(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         token = _maker.set(self)

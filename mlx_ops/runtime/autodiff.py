@@ -32,7 +32,7 @@ def all_at_once(function: Function, batches: Arrays) -> Arrays:
 
 
 def _items(batches: Arrays) -> list[Arrays]:
-    """The VJP of a split is one concatenation, where that of indexing would fill many batches."""
+    """The items of a batch. They are split, since indexing has a batch-sized VJP for each item."""
     pieces = [mx.split(batch, len(batch)) for batch in batches]
     return [[piece.squeeze(0) for piece in item] for item in zip(*pieces, strict=True)]
 
@@ -47,9 +47,9 @@ def one_by_one(function: Function, batches: Arrays) -> Arrays:
 
 
 def in_turn(function: Function, batches: Arrays) -> Arrays:
-    """The same, but each item waits for its neighbour, in the backward pass too.
+    """As `one_by_one`, but each item waits for the one before, in the backward pass too.
 
-    Their scratch memory then does not add up. All of an item's work must follow its first input.
+    Their scratch memory then does not add up. All of an item's work must depend on its first input.
     """
 
     def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
@@ -111,7 +111,7 @@ def differentiable(
     Args:
         stream: Where the rules run.
         forward: Launches the kernels.
-        reference: The same function in plain MLX, less the saved outputs.
+        reference: The same function in plain MLX, without the saved outputs.
         pullbacks: The VJP. An input that none covers has zero gradient. If None, the VJP too
             comes from `reference`.
         saved: How many of the last outputs are only for the pullbacks.

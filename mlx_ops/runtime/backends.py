@@ -106,6 +106,13 @@ def backend(*, stream: StreamOrDevice = None) -> str:
 
     Args:
         stream: Ask about this stream or device instead of the default one.
+
+    Returns:
+        The name.
+
+    Example:
+        >>> mlx_ops.backend() in ("metal", "cuda", "reference")
+        True
     """
     return context_of(stream).backend
 
@@ -117,8 +124,16 @@ def use_backend(name: str) -> Iterator[None]:
     Args:
         name: `"reference"` for plain MLX ops on any device, `"metal"` or `"cuda"`.
 
+    Returns:
+        A context manager, inside which the choice holds.
+
     Raises:
         ValueError: The backend is unknown or is not available on this machine.
+
+    Example:
+        >>> with mlx_ops.use_backend("reference"):
+        ...     mlx_ops.backend()
+        'reference'
     """
     _check_choice("use_backend", name)
     previous, state.choice = state.choice, name

@@ -18,16 +18,19 @@ from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, after, launch
 from mlx_ops.runtime.program import Kernel
 
 _BUFFERS_IN_FLIGHT = 11
-_MENTIONS = 32
+_REPEATED_INPUTS = 32
 _END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
 
 
 def end_buffer(context: Context, array: mx.array) -> Arrays:
     """A token from a CUDA kernel that ends its command buffer, if `array` has 2^25 elements.
 
-    The kernel does nothing but name the array as its input many times over.
+    The kernel does nothing, but takes the array as 32 inputs, which fills the buffer's quota.
     """
-    inputs, outputs = {f"in{k}": array for k in range(_MENTIONS)}, {"token": ((1,), mx.uint32)}
+    inputs, outputs = (
+        {f"in{k}": array for k in range(_REPEATED_INPUTS)},
+        {"token": ((1,), mx.uint32)},
+    )
     return [launch(context, _END_BUFFER, inputs, outputs, ONE_THREAD)["token"]]
 
 
@@ -37,8 +40,8 @@ class Pacer:
     MLX frees an op's inputs only when the command buffer that holds the op has finished, and it
     encodes up to 11 buffers ahead of the GPU. On Metal any large op ends its buffer, so few tiles
     are alive at a time. On CUDA a buffer may take inputs of 2^30 elements, and 11 of those are
-    more than the array that tiling is meant to avoid. So there we end buffers early. Tiles of half
-    the size that `end_buffer` needs may hold twice their allowance.
+    more than the array that tiling is meant to avoid. So there we end buffers early. If tiles have
+    half the elements that `end_buffer` needs, they may hold twice their allowance.
     """
 
     def __init__(self, context: Context, allowance: float, *start: mx.array) -> None:
@@ -64,7 +67,7 @@ class Pacer:
 
 
 def _identity(backward: Callable[[Arrays], Arrays], *extra: mx.array) -> Function:
-    """Arrays unchanged and then `extra`, with a VJP that `mx.vmap` does not drop."""
+    """A function that returns its arrays and then `extra`. `mx.vmap` keeps its VJP, `backward`."""
     function: Any = mx.custom_function(lambda arrays: [*arrays, *extra])
     function.vjp(lambda _, cotangents, __: backward(cotangents))
     function.vmap(lambda arrays, axes: (function(arrays), [*axes, *[None] * len(extra)]))
@@ -151,9 +154,9 @@ def may_be_differentiated(array: mx.array) -> bool:
 class Trace:
     """Replays a function from MLX's trace of it, unless a transform such as `mx.grad` is active.
 
-    `mx.compile` keeps a trace for each default stream and each input's shape and type. It skips
-    those and calls the function itself if an input is a tracer, and an array that has escaped from
-    an export counts as one exactly while some transform is active.
+    `mx.compile` keeps a trace for each default stream and each input's shape and type. If an input
+    is a tracer, it calls the function itself instead. An array that was kept from an export counts
+    as a tracer exactly while some transform is active, so we pass one as an extra input.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:

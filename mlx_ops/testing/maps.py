@@ -88,6 +88,12 @@ def check_map(op: Any, **parameters: float) -> None:
 
     Raises:
         AssertionError: It says which part disagrees, and at what input.
+
+    Example:
+        >>> wrong = mlx_ops.define_map("wrong", msl="x * x", derivative="x", reference=mx.square)
+        >>> mlx_ops.testing.check_map(wrong)
+        Traceback (most recent call last):
+        AssertionError: [check_map] in wrong, the derivative for x disagrees with the reference ...
     """
     if not isinstance(entry := getattr(op, "definition", None), Map):
         raise TypeError(f"[check_map] op must come from define_map, got {op!r}.")

@@ -1,4 +1,4 @@
-"""Shapes that reach every tier of a tuning table."""
+"""Shapes that reach every tier of a table of tiers."""
 
 from mlx_ops.ops.rows.launch_configs import ANY, Table, Tier
 from mlx_ops.runtime.launch import Shape

@@ -1,4 +1,4 @@
-"""Checks an architecture against stock mlx-lm. As a command, it lists them in docs/models.md."""
+"""Checks an architecture against stock mlx-lm. As a command, it updates docs/models.md."""
 
 import textwrap
 import warnings
@@ -16,7 +16,8 @@ from mlx_ops import lm
 from mlx_ops.lm._head import find_head
 from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, assert_sums_close
-from tests.lm.architectures import CANNOT_RUN, names, tiny, tokens
+from tests.lm.architectures import CANNOT_RUN, tiny, tokens
+from tests.lm.outcomes import EXPECTED, NOTHING_TO_PATCH
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 LENGTHS = mx.array([[0, 12], [5, 9]])
@@ -79,9 +80,12 @@ def outcome(name):
         step = training_step(model, default_loss)
     except (ValueError, AttributeError):  # mlx-lm cannot train this model.
         step = None
+    mx.eval(logits, cached, value)
     other = tiny(name)
     kinds = [type(module) for module in other.modules()]
-    lm.patch(model)
+    # If the patch changed nothing, the comparisons below would be of stock with itself.
+    assert bool(lm.patch(model)) == ([type(module) for module in model.modules()] != kinds)
+    assert ([type(module) for module in model.modules()] == kinds) == (name in NOTHING_TO_PATCH)
     assert [type(module) for module in other.modules()] == kinds
     assert_sums_close(model(batch), logits, 2e-4)
     assert_sums_close(in_pieces(model), cached, 2e-4)
@@ -108,7 +112,4 @@ def listing(outcomes):
 
 
 if __name__ == "__main__":
-    mx.disable_compile()  # On the CPU it would start a C++ compiler for each activation.
-    PAGE.write_text(
-        filled(PAGE, {"architectures": listing({n: outcome(n) for n in names()})}), "utf-8"
-    )
+    PAGE.write_text(filled(PAGE, {"architectures": listing(EXPECTED)}), "utf-8")

@@ -8,7 +8,7 @@ namespace ops {
 // In every load, pack p starts `p * step` elements on, and is left out unless p * step < limit.
 template <typename T, int WIDTH, int PACKS>
 struct Tile {
-  enum { CACHE_PACKS = PACKS };  // the room that it takes in threadgroup memory
+  enum { CACHE_PACKS = PACKS };  // the packs that it takes in threadgroup memory
 
   Pack<T, WIDTH> packs[PACKS];
 

@@ -88,7 +88,7 @@ inline void map_elements(thread const Args& args, Place place, Shape shape,
   const int limit = packed - place.index() * WIDTH;
   Number in[INPUTS], out[OUTPUTS];
 
-  // One thread asks for what a later threadgroup will read, so that memory works while this one computes.
+  // One thread prefetches what a later threadgroup will read, so that memory stays busy meanwhile.
   const Offset ahead = start + Map::PREFETCH_DISTANCE;
   if (Map::PREFETCH_DISTANCE != 0 && place.index() == place.width - 1 && ahead + step * PACKS <= layouts[0].size) {
     UNROLL for (int k = 0; k < INPUTS; ++k) {

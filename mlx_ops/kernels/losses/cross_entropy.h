@@ -1,7 +1,7 @@
 // Cross entropy, entropy and their VJP, as row ops (rows/row.h).
 //
 // `x` may be a slice of the vocabulary that starts at args.first_class. Beside the loss, the forward
-// pass saves the five `sums` of each row. Those of slices merge into those of the whole vocabulary.
+// pass saves the five `sums` of each row. The sums of slices merge into the whole vocabulary's.
 #pragma once
 
 #include "moment.h"
@@ -72,7 +72,7 @@ struct OnlineEntropy {
   }
 };
 
-// As in ops/losses/sums.py. Each accumulator makes only those that its loss needs.
+// As in ops/losses/likelihood.py. Each accumulator makes only those that its loss needs.
 struct Sums {
   enum { FLOATS = 5 };
   float max, sum, target_score, score_sum, moment;

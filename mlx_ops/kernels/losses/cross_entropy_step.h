@@ -1,8 +1,8 @@
 // One step of cross entropy over slices of the vocabulary, as a row op (rows/row.h).
 //
-// It merges the slice's sums into the `earlier` ones, and writes the slice's probabilities as they
-// stand so far. Their product with the head is then kept up to date as attention's output is, by
-// the row's `correction`. So the gradient of the hidden state needs no second look at the logits.
+// It merges the slice's sums into the `earlier` ones, and writes the slice's probabilities under
+// those running sums. The running product with the head is rescaled by the row's `correction`, as
+// attention's output is. So the gradient of the hidden state needs no second pass over the logits.
 #pragma once
 
 #include "cross_entropy.h"

@@ -1,7 +1,7 @@
 // The divergences between the softmaxes of `x` and `y`, and their VJP, as row ops (rows/row.h).
 //
 // A row's `sums` are a max, a sum of exponentials and a term, for x and then for y. The terms are
-// described in ops/losses/divergence.py. The VJP is for x; that for y is the same with sides changed.
+// described in ops/losses/divergence.py. The VJP is for x; that for y swaps the two arrays.
 #pragma once
 
 #include "moment.h"
@@ -30,7 +30,7 @@ struct PairScoring {
   inline Score score(float x, float y) const thread { return score(may_be_fast(), x, y); }
 };
 
-// The same, and then turns both into log-probabilities by the sums of the whole vocabulary.
+// A first step that scores both, and then turns them into log-probabilities by the sums of the whole vocabulary.
 template <typename One>
 struct LogProbabilities {
   PairScoring<One> pair;
@@ -61,7 +61,7 @@ struct OnlinePair {
   OnlineSoftmax x, y;
   float moment = 0.0f;
 
-  inline void follow(OnlinePair before, float x_correction, float y_correction) thread {
+  inline void rescale_moment(OnlinePair before, float x_correction, float y_correction) thread {
     const float shift = (before.x.max - x.max) - (before.y.max - y.max);
     if (KIND == KL_FROM_X) moment = shifted_moment(moment, before.x.sum, shift, x_correction);
     if (KIND == KL_FROM_Y) moment = shifted_moment(moment, before.y.sum, -shift, y_correction);
@@ -73,7 +73,7 @@ struct OnlinePair {
     float largest = y.max;
     UNROLL for (int i = 0; i < N; ++i) largest = fmax(largest, scores[i].y);
     const float x_correction = x.raise(scores), y_correction = y.raise(largest);
-    follow(before, x_correction, y_correction);
+    rescale_moment(before, x_correction, y_correction);
   }
 
   inline void add(Score score) thread {
@@ -86,7 +86,7 @@ struct OnlinePair {
   inline void merge(Lanes lanes) thread {
     const OnlinePair before = *this;
     const float x_correction = x.merge(lanes), y_correction = y.merge(lanes);
-    follow(before, x_correction, y_correction);
+    rescale_moment(before, x_correction, y_correction);
     moment = lanes.sum(moment);
   }
 };
@@ -118,8 +118,8 @@ inline MixtureTerms mixture_terms(Score logs) {
   const bool x_larger = logs.z >= logs.y;
   const float gap = logs.z == logs.y ? 0.0f : fabs(logs.z - logs.y), ratio = fast_exp(-gap);
   const float larger = fast_exp(x_larger ? logs.z : logs.y), smaller = larger * ratio;
-  const float lead = -0.693147181f * fast_log2(fma(0.5f, ratio, 0.5f));
-  const float of_larger = larger * lead, of_smaller = weighted(smaller, lead - gap);
+  const float log_ratio = -0.693147181f * fast_log2(fma(0.5f, ratio, 0.5f));
+  const float of_larger = larger * log_ratio, of_smaller = weighted(smaller, log_ratio - gap);
   return x_larger ? MixtureTerms{of_larger, of_smaller, larger} : MixtureTerms{of_smaller, of_larger, smaller};
 }
 

@@ -5,7 +5,7 @@
 // Each split publishes its partial to a workspace, and polls for those of the others. The workspace
 // is an output and starts with arbitrary contents, so every message carries a 64-bit tag that no
 // other launch has used. Nothing promises that the other splits are running, so one that waits too
-// long computes the missing partial itself, and gets the very bits that its owner will publish.
+// long computes the missing partial itself, and gets exactly what its owner will publish.
 #pragma once
 
 #include "split.h"
@@ -118,7 +118,7 @@ inline void reduce_cooperatively(thread const Args& args, Place place, threadgro
   Accumulator accumulator = row.template accumulate<Accumulator>(index);
   merge_threadgroup(accumulator, place, partials);
 
-  // The splits wait in step, which would leave memory idle.
+  // All the splits wait for each other now, so prefetch to keep memory busy.
   const Offset each = quotient(Offset(shape.columns), Offset(place.grid_x));
   prefetch_ahead<Config>(args, place, row.start + int(place.x) * each, each, shape.rows * shape.columns);
 

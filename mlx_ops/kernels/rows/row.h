@@ -116,7 +116,7 @@ struct Row {
     return masked(score, args.mask[mask.start + column * mask.stride]);
   }
 
-  // Asks for the cached tiles in the order in which they are accumulated, as one batch each.
+  // Starts to copy the cached tiles, in the order in which they are accumulated, as one batch each.
   inline void start_caching(Column first) const thread {
     InputTiles<Config> scratch;
     NO_UNROLL for (int tile = cached_tiles - 1; tile >= 0; --tile, commit_copies()) {
@@ -239,8 +239,8 @@ struct Row {
   inline void write(Absent, thread const Op&, Column) thread {}
 };
 
-// One thread asks early for what a later threadgroup will read, so that memory works while this
-// one computes. What is asked for much too early leaves the cache again, and is read twice.
+// One thread prefetches what a later threadgroup will read, so that memory stays busy while this
+// one computes. Data that is prefetched much too early is evicted from L2, and so is read twice.
 template <typename Config, typename Args, typename Offset>
 inline void prefetch_ahead(thread const Args& args, Place place, Offset from, Offset count, Offset size) {
   from += Config::PREFETCH_DISTANCE;

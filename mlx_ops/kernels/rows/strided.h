@@ -71,7 +71,7 @@ struct StridedRows {
     }
   }
 
-  // Every load is asked for before any is used, and tiles are used in the order of asking.
+  // All the loads start before any tile is used, and the tiles are used in the same order.
   template <typename Accumulator>
   inline void accumulate(thread Accumulator (&accumulators)[WIDTH]) thread {
     const int count = tiles(), cached = least(count - IN_REGISTERS, int(CACHED));

@@ -69,8 +69,8 @@ struct OnlineDotAndTies {
   }
 };
 
-// y is the cotangent of p. All four results move with the new max. Its whole cotangent is divided
-// evenly among the scores that attain it, or else goes to the old max.
+// y is the cotangent of p. All four results depend on the new max. The gradient of that max is divided
+// evenly among the scores that equal it, or else goes to the old max.
 template <typename Config>
 struct SoftmaxStepBackward {
   typedef OnlineDotAndTies Accumulator;

@@ -94,6 +94,12 @@ def attention(
     Returns:
         An array of shape `(B, heads, L, Dv)`. With `return_logsumexp`, that and a float32 array of
         shape `(B, heads, L)`.
+
+    Example:
+        >>> q = k = mx.zeros((1, 1, 2, 8))
+        >>> v = mx.array([2.0, 4.0]).reshape(1, 1, 2, 1)
+        >>> mlx_ops.attention(q, k, v, scale=1.0, mask="causal").flatten()
+        array([2, 3], dtype=float32)
     """
     context = context_of(stream)
     q, k, v = check.array(_OP, "q", q), check.array(_OP, "k", k), check.array(_OP, "v", v)

@@ -9,10 +9,10 @@ from mlx_ops.runtime.launch import Arrays
 
 # MLX gives the backward pass to cuDNN only for lengths that are multiples of this.
 CUDNN_MULTIPLE = 128
-LEAST_PADDED_LENGTH = 1024  # below which padding wastes more than cuDNN gains
-LONGEST_OWN_WINDOW = 512  # up to which our kernels train faster than cuDNN
+LEAST_PADDED_LENGTH = 1024  # On shorter calls, padding wastes more than cuDNN gains.
+LONGEST_OWN_WINDOW = 512  # Up to this window, our kernels train faster than cuDNN.
 FEW_QUERIES = 16
-WIDEST_DECODED_HEAD = 128  # beyond which our compiled decode step is faster than MLX's on CUDA
+WIDEST_DECODED_HEAD = 128  # On wider heads, our decode step is faster than MLX's on CUDA.
 
 
 def tuned_choice(context: Context, options: Options, arrays: Arrays, training: bool) -> str | None:
@@ -57,7 +57,7 @@ def forward(backend: str, options: Options, arrays: Arrays) -> Arrays:
 
 
 def with_backward(backend: str, options: Options, arrays: Arrays) -> Arrays:
-    """The same, if MLX's backward pass is fused too.
+    """The output of MLX's fused forward pass, or nothing unless its backward pass is fused too.
 
     Under a causal mask no query sees what is added after the last key, so lengths can be padded.
     """

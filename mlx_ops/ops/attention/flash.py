@@ -92,7 +92,7 @@ class Flash:
 
     @cached_property
     def decode(self) -> Function:
-        """The same for few queries. A gradient is unlikely there, so nothing is saved for one."""
+        """The op for a single query. A gradient is unlikely there, so nothing is saved for one."""
         return self.with_forward(self.output)
 
     def output(self, arrays: Arrays) -> Arrays:

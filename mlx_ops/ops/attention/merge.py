@@ -39,7 +39,9 @@ def _pair(name: str, value: Any) -> Pair:
 def merge_attention(a: Pair, b: Pair, *, stream: StreamOrDevice = None) -> Pair:
     """Attention over all keys, from that of the same queries over two disjoint sets of them.
 
-    Give any sinks to only one of the two calls, or they are counted twice.
+    The logsumexp is `logaddexp` of the two, and each output is weighted by
+    `exp(its logsumexp - that)`. Give any sinks to only one of the two calls, or they are
+    counted twice.
 
     Args:
         a: `(output, logsumexp)`, from `attention(..., return_logsumexp=True)`.
@@ -48,6 +50,11 @@ def merge_attention(a: Pair, b: Pair, *, stream: StreamOrDevice = None) -> Pair:
 
     Returns:
         `(output, logsumexp)`. A query that saw nothing in either gives zeros and -inf.
+
+    Example:
+        >>> a, b = (mx.array([[2.0]]), mx.array([0.0])), (mx.array([[4.0]]), mx.array([0.0]))
+        >>> mlx_ops.merge_attention(a, b)
+        (array([[3]], dtype=float32), array([0.693147], dtype=float32))
     """
     context = context_of(stream)
     (output_a, logsumexp_a), (output_b, logsumexp_b) = _pair("a", a), _pair("b", b)

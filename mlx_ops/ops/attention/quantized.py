@@ -45,7 +45,7 @@ def quantized_attention(
         v: The same for values of shape `(B, KV heads, S, Dv)`.
         scale: Multiplies the scores; usually `D ** -0.5`.
         group_size: The elements that share a scale and a bias: 32, 64 or 128.
-        bits: Those of a code: 2, 3, 4, 5, 6 or 8.
+        bits: The bits of a code: 2, 3, 4, 5, 6 or 8.
         window_size: As in `attention`.
         mask: As in `attention`.
         sinks: As in `attention`.
@@ -54,6 +54,12 @@ def quantized_attention(
 
     Returns:
         An array of shape `(B, heads, L, Dv)`.
+
+    Example:
+        >>> cache = mx.quantize(mx.full((1, 1, 4, 64), 2.0))  # Its default is 4 bits.
+        >>> q = mx.zeros((1, 1, 1, 64))
+        >>> mlx_ops.quantized_attention(q, cache, cache, scale=0.125, bits=4)[0, 0, 0, :2]
+        array([2, 2], dtype=float32)
     """
     context, q = context_of(stream), check.array(_OP, "q", q)
     quantization = _choice("bits", bits, _BITS), _choice("group_size", group_size, _GROUP_SIZES)
@@ -128,7 +134,7 @@ def _check_widths(
 def _dequantize(
     codes: mx.array, scales: mx.array, biases: mx.array, bits: int, size: int
 ) -> mx.array:
-    """In float32, and rounded once."""
+    """`mx.dequantize`, computed in float32 and rounded once."""
     if codes.size == 0:
         return mx.zeros((*scales.shape[:3], scales.shape[3] * size), scales.dtype)
     wide = mx.result_type(scales.dtype, mx.float32)

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_ops.ops.scores import widen
 
-_SATURATED = 1000.0  # beyond which every gate here is exactly 0 or 1, even in float64
+_SATURATED = 1000.0  # Beyond this, every gate here is exactly 0 or 1, even in float64.
 
 
 def _bounded(x: mx.array) -> mx.array:

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_ops.ops.elementwise.map import Map, MapOp, publish
 
-MOST_INPUTS = 8  # whose gradient takes 29 of Metal's 31 buffers
+MOST_INPUTS = 8  # The gradient kernel of so many takes 29 of Metal's 31 buffers.
 
 # The op, the kernel around the expressions, or MSL uses these.
 _RESERVED = {"stream", "args", "out", "cotangent", "half", "float", "int", "bool", "kernel"}
@@ -76,6 +76,13 @@ def define_map(
 
     Returns:
         `op(*inputs, **parameters, stream=None)`, which takes any real dtype, layout and transform.
+
+    Example:
+        >>> cube = mlx_ops.define_map(
+        ...     "cube", msl="x * x * x", derivative="3 * x * x", reference=lambda x: x**3
+        ... )
+        >>> mx.grad(cube)(mx.array(2.0))
+        array(12, dtype=float32)
     """
     _identifier("name", name)
     if not callable(reference):

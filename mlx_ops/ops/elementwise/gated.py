@@ -30,10 +30,30 @@ def swiglu(gate: mx.array, x: mx.array, *, stream: StreamOrDevice = None) -> mx.
         gate: The input of the activation.
         x: What it multiplies. The two broadcast, and are read in place whatever their strides.
         stream: The stream or device to run on.
+
+    Returns:
+        An array of the shape to which the two broadcast.
+
+    Example:
+        >>> mlx_ops.swiglu(mx.array([0.0, 1.0]), mx.array([2.0, 2.0]))
+        array([0, 1.46212], dtype=float32)
     """
     return _swiglu(gate, x, stream=stream)
 
 
 def geglu(gate: mx.array, x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
-    """`gelu_approx(gate) * x`. Takes the arguments of `swiglu`."""
+    """`gelu_approx(gate) * x`, with both gradients from one kernel.
+
+    Args:
+        gate: As in `swiglu`.
+        x: As in `swiglu`.
+        stream: The stream or device to run on.
+
+    Returns:
+        An array of the shape to which the two broadcast.
+
+    Example:
+        >>> mlx_ops.geglu(mx.array([0.0, 1.0]), mx.array([2.0, 2.0]))
+        array([0, 1.68238], dtype=float32)
+    """
     return _geglu(gate, x, stream=stream)

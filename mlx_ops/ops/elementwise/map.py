@@ -175,7 +175,7 @@ def _plan(
     return plan(differentiable(stream, forward, entry.integer_reference, []), True)
 
 
-def publish(entry: Map, doc: str) -> MapOp:
+def publish(entry: Map, doc: str, example: str = "") -> MapOp:
     """The public function of a map. Its attribute `definition` is the map."""
     signature = Signature(
         [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in entry.inputs]
@@ -204,6 +204,7 @@ def publish(entry: Map, doc: str) -> MapOp:
     arguments += [f"{name}: A number." for name in entry.parameters]
     arguments += ["stream: The stream or device to run on."]
     op.__name__ = op.__qualname__ = entry.name
-    op.__doc__ = "\n    ".join([f"{doc}\n\nArgs:", *arguments])
+    returns = "Returns:\n    The result for each element."
+    op.__doc__ = "\n\n".join([doc, "\n    ".join(["Args:", *arguments]), returns, example]).strip()
     vars(op).update(__signature__=signature, definition=entry)
     return op

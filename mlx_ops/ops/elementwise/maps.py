@@ -11,16 +11,20 @@ import mlx.nn as nn
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.elementwise import activations
 from mlx_ops.ops.elementwise.define import define_map
+from mlx_ops.ops.elementwise.examples import example_of
 from mlx_ops.ops.elementwise.map import UNCHANGED, ZERO, Map, MapOp, Unary, publish
 from mlx_ops.ops.scores import widen
 from mlx_ops.runtime.backends import StreamOrDevice, context_of
 
+_FORMULAS = {"log1p": "log(1 + x)", "rsqrt": "1 / sqrt(x)", "reciprocal": "1 / x"}
 _ROUNDED = ", computed in float32 and rounded once."
 
 
 def _with_builtin(entry: Map, doc: str) -> MapOp:
     """Publish a map that `mlx.core` may have too, under the same name."""
-    return publish(replace(entry, builtin=getattr(mx, entry.name, None)), doc)
+    return publish(
+        replace(entry, builtin=getattr(mx, entry.name, None)), doc, example_of(entry.name)
+    )
 
 
 def _elementary(name: str, msl: str, derivative: str, takes_complex: bool = True) -> MapOp:
@@ -29,7 +33,7 @@ def _elementary(name: str, msl: str, derivative: str, takes_complex: bool = True
     entry = Map(
         name, msl, derivative, lambda x: builtin(widen(x)), None, builtin if takes_complex else None
     )
-    return _with_builtin(entry, f"`mx.{name}`" + _ROUNDED)
+    return _with_builtin(entry, f"`{_FORMULAS.get(name, name + '(x)')}`" + _ROUNDED)
 
 
 def _activation(
@@ -39,7 +43,7 @@ def _activation(
     return _with_builtin(entry, f"`{formula}`, with full relative accuracy for negative `x`.")
 
 
-def _by_width(function: str) -> str:
+def _fast_for_halves(function: str) -> str:
     return f"TO_HALF ? fast_{function}(x) : {function}(x)"
 
 
@@ -50,9 +54,9 @@ def _expm1(x: mx.array) -> mx.array:
 
 
 exp = _elementary("exp", "exp(x)", "exp(x)")
-expm1 = _with_builtin(Map("expm1", "expm1(x)", "exp(x)", _expm1), "`mx.expm1`" + _ROUNDED)
+expm1 = _with_builtin(Map("expm1", "expm1(x)", "exp(x)", _expm1), "`exp(x) - 1`" + _ROUNDED)
 log = _elementary("log", "log(x)", "1.0f / x")
-log1p = _elementary("log1p", _by_width("log1p"), "1.0f / (1.0f + x)")
+log1p = _elementary("log1p", _fast_for_halves("log1p"), "1.0f / (1.0f + x)")
 sqrt = _elementary("sqrt", "sqrt(x)", "0.5f * rsqrt(x)")
 rsqrt = _elementary("rsqrt", "rsqrt(x)", "-0.5f * rsqrt(x) * rsqrt(x) * rsqrt(x)")
 reciprocal = _elementary("reciprocal", "1.0f / x", "-(1.0f / x) * (1.0f / x)")
@@ -70,11 +74,13 @@ cosh = _elementary("cosh", "cosh(x)", "sinh(x)")
 tanh = _elementary("tanh", "tanh(x)", "softcap(x, 1.0f, 1.0f).derivative")
 arcsinh = _elementary(
     "arcsinh",
-    _by_width("asinh"),
+    _fast_for_halves("asinh"),
     "fabs(x) > 1e9f ? fast_reciprocal(fabs(x)) : rsqrt(fma(x, x, 1.0f))",
 )
-arccosh = _elementary("arccosh", _by_width("acosh"), "rsqrt(x - 1.0f) * rsqrt(x + 1.0f)")
-arctanh = _elementary("arctanh", _by_width("atanh"), "fast_reciprocal((1.0f - x) * (1.0f + x))")
+arccosh = _elementary("arccosh", _fast_for_halves("acosh"), "rsqrt(x - 1.0f) * rsqrt(x + 1.0f)")
+arctanh = _elementary(
+    "arctanh", _fast_for_halves("atanh"), "fast_reciprocal((1.0f - x) * (1.0f + x))"
+)
 
 sigmoid = _activation(
     "sigmoid", "1 / (1 + exp(-x))", "logistic(x, TO_HALF).value", "logistic(x, TO_HALF).derivative"
@@ -121,17 +127,18 @@ square = _with_builtin(
 )
 sign = _with_builtin(
     Map("sign", _SIGN, ZERO, _sign, "x > 0 ? 1 : x == 0 ? 0 : -1", mx.sign),
-    "-1, 0 or 1, and NaN for NaN. Integers keep their type.",
+    "`x / |x|`, but 0 for 0 and NaN for NaN. Integers keep their type.",
 )
 ceil = _with_builtin(
-    Map("ceil", "ceil(x)", ZERO, mx.ceil, UNCHANGED), "The least integer not below `x`."
+    Map("ceil", "ceil(x)", ZERO, mx.ceil, UNCHANGED), "`ceil(x)`: the least integer not below `x`."
 )
 floor = _with_builtin(
-    Map("floor", "floor(x)", ZERO, mx.floor, UNCHANGED), "The greatest integer not above `x`."
+    Map("floor", "floor(x)", ZERO, mx.floor, UNCHANGED),
+    "`floor(x)`: the greatest integer not above `x`.",
 )
-round_half_away = publish(
+round_half_away = _with_builtin(
     Map("round_half_away", "round(x)", ZERO, _half_away, UNCHANGED),
-    "The nearest integer, with halves rounded away from zero.",
+    "`sign(x) * floor(|x| + 0.5)`: the nearest integer, with halves away from zero.",
 )
 
 _NEGATIVE = Map("negative", "-x", "-1.0f", mx.negative, _NEGATED, mx.negative, builtin=mx.negative)
@@ -140,14 +147,38 @@ _NOT = replace(_INVERT, integer="!x")
 
 
 def negative(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
-    """`-x`. Integers keep their type, and wrap as in MLX."""
+    """`-x`. Integers keep their type, and wrap as in MLX.
+
+    Args:
+        x: The input, of any type but bool.
+        stream: The stream or device to run on.
+
+    Returns:
+        An array of the same shape and type.
+
+    Example:
+        >>> mlx_ops.negative(mx.array([1, -2]))
+        array([-1, 2], dtype=int32)
+    """
     if check.array("negative", "the input", x).dtype == mx.bool_:
         raise ValueError("[negative] the input must not be bool; use bitwise_invert.")
     return _NEGATIVE.apply(stream, x)
 
 
 def bitwise_invert(x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:
-    """`~x`, for integers and bools."""
+    """`~x`, for integers and bools.
+
+    Args:
+        x: The input.
+        stream: The stream or device to run on.
+
+    Returns:
+        An array of the same shape and type.
+
+    Example:
+        >>> mlx_ops.bitwise_invert(mx.array([0, 5], mx.uint8))
+        array([255, 250], dtype=uint8)
+    """
     dtype = check.array("bitwise_invert", "the input", x).dtype
     if mx.issubdtype(dtype, mx.inexact):
         raise ValueError(
@@ -175,6 +206,10 @@ def softcap(x: mx.array, cap: float, *, stream: StreamOrDevice = None) -> mx.arr
 
     Returns:
         An array of the same shape.
+
+    Example:
+        >>> mlx_ops.softcap(mx.array([0.0, 1500.0]), 30.0)
+        array([0, 30], dtype=float32)
     """
     cap = check.cap("softcap", "cap", cap)
     if (x := check.array("softcap", "the input", x)).dtype != mx.complex64:

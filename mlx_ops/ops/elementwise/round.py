@@ -59,7 +59,7 @@ def _to_decimals(decimals: int, integers: bool) -> Map:
 
 
 def round(a: mx.array, /, decimals: int = 0, stream: StreamOrDevice = None) -> mx.array:
-    """Round to a multiple of `10 ** -decimals`, with halves going to the even multiple.
+    """`rint(a * 10 ** decimals) / 10 ** decimals`, with halves going to the even neighbour.
 
     Args:
         a: The input. Integers keep their type and never pass through float.
@@ -68,6 +68,10 @@ def round(a: mx.array, /, decimals: int = 0, stream: StreamOrDevice = None) -> m
 
     Returns:
         An array of the same shape and type.
+
+    Example:
+        >>> mlx_ops.round(mx.array([15, 25]), -1)
+        array([20, 20], dtype=int32)
     """
     if (decimals := check.integer("round", "decimals", decimals)) == 0:
         return _WHOLE.apply(stream, a)

@@ -50,6 +50,11 @@ def linear_cross_entropy(
 
     Returns:
         The loss, in float32.
+
+    Example:
+        >>> hidden, head = mx.zeros((2, 8)), mx.ones((4, 8))
+        >>> mlx_ops.linear_cross_entropy(hidden, head, mx.array([1, 3]), reduction="mean")
+        array(1.38629, dtype=float32)
     """
     op, context = "linear_cross_entropy", context_of(stream)
     hidden = check.real(op, "hidden", hidden)

@@ -39,6 +39,11 @@ def linear_divergence(
 
     Returns:
         The divergence of each row in nats, in float32.
+
+    Example:
+        >>> hidden, head = mx.ones((1, 1)), mx.array([[0.0], [0.0]])
+        >>> mlx_ops.linear_divergence(hidden, head, hidden, mx.array([[0.0], [-99.0]]))
+        array([0.693147], dtype=float32)
     """
     op, context = "linear_divergence", context_of(stream)
     hidden = check.real(op, "hidden", hidden)

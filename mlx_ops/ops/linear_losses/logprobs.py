@@ -82,6 +82,11 @@ def linear_logprobs(
     Returns:
         The log-probabilities in the shape of `targets`, in float32. With `return_entropy`, those
         and the entropies.
+
+    Example:
+        >>> hidden, head = mx.zeros((2, 8)), mx.ones((4, 8))
+        >>> mlx_ops.linear_logprobs(hidden, head, mx.array([1, 3]))
+        array([-1.38629, -1.38629], dtype=float32)
     """
     op, context = "linear_logprobs", context_of(stream)
     hidden = check.real(op, "hidden", hidden)
@@ -141,7 +146,7 @@ class _SeveralTargets(NamedTuple):
 
     def _counted(self, targets: mx.array, per_target: mx.array, per_row: Arrays) -> Arrays:
         """Results or cotangents, with 0 for what is ignored and NaN for an invalid target."""
-        per_target = per_target * self.one.poison(targets)
+        per_target = per_target * self.one.nan_if_invalid(targets)
         if (kept := self.one.kept(targets)) is None:
             return [per_target, *per_row]
         return [mx.where(kept, per_target, 0), *(mx.where(kept.any(-1), a, 0) for a in per_row)]

@@ -55,6 +55,10 @@ def cross_entropy(
 
     Returns:
         The loss, in float32.
+
+    Example:
+        >>> mlx_ops.cross_entropy(mx.zeros((2, 4)), mx.array([1, -100]), ignore_index=-100)
+        array([1.38629, 0], dtype=float32)
     """
     op, context = "cross_entropy", context_of(stream)
     logits = check.real(op, "logits", logits)

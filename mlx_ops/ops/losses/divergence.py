@@ -36,7 +36,9 @@ def divergence(
     softcap: float | None = None,
     stream: StreamOrDevice = None,
 ) -> mx.array:
-    """How far the softmax of `student` is from that of `teacher`. Both may be differentiated.
+    """`sum(t * log(t / s))` by default, where `s` and `t` are the softmaxes of the two logits.
+
+    Both sides may be differentiated.
 
     Args:
         student: Logits. One of -inf has probability 0.
@@ -50,6 +52,10 @@ def divergence(
 
     Returns:
         The divergence of each row in nats, in float32.
+
+    Example:
+        >>> mlx_ops.divergence(mx.array([[0.0, 0.0]]), mx.array([[0.0, -mx.inf]]))
+        array([0.693147], dtype=float32)
     """
     op, context = "divergence", context_of(stream)
     student, teacher = check.real(op, "student", student), check.real(op, "teacher", teacher)
@@ -160,7 +166,7 @@ class Divergence(NamedTuple):
 
 
 def _of_side(sums: mx.array, side: int) -> Arrays:
-    """Its max, sum and term."""
+    """The max, the sum and the term of one side."""
     return [field(field(sums, side, -2), i) for i in range(3)]
 
 

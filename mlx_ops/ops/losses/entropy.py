@@ -28,6 +28,10 @@ def entropy(
 
     Returns:
         The entropy of each row in nats, in float32.
+
+    Example:
+        >>> mlx_ops.entropy(mx.array([[0.0, 0.0, -mx.inf]]))
+        array([0.693147], dtype=float32)
     """
     op, context = "entropy", context_of(stream)
     logits = check.real(op, "logits", logits)

@@ -46,7 +46,7 @@ SUMS = len(Sums._fields)
 
 
 class Likelihood(NamedTuple):
-    """The cross entropy of each row, and with `entropy` that too. See `Objective`.
+    """The cross entropy of each row, and optionally its entropy. See `Objective`.
 
     Without targets, the first result is the logsumexp.
     """
@@ -57,7 +57,7 @@ class Likelihood(NamedTuple):
     smoothing: float = 0.0
     z_loss: float = 0.0
     soft: bool = False  # whether the targets are probabilities
-    entropy: bool = False  # which excludes smoothing and probabilities
+    entropy: bool = False  # whether that is a second result; not with `smoothing` or `soft`
 
     @property
     def passes(self) -> int:
@@ -69,7 +69,7 @@ class Likelihood(NamedTuple):
             return None
         return mx.not_equal(targets.astype(mx.int64), mx.array(self.ignore, mx.int64))
 
-    def poison(self, targets: mx.array) -> mx.array:
+    def nan_if_invalid(self, targets: mx.array) -> mx.array:
         """NaN for each target that is neither a class nor ignored, and 1 for any other."""
         labels = mx.stop_gradient(targets).astype(mx.int64)
         invalid, kept = (labels < 0) | (labels >= self.classes), self.kept(labels)
@@ -87,11 +87,11 @@ class Likelihood(NamedTuple):
         return list(kernel(arrays).values())
 
     def loss_and_sums(self, context: Context, tile: Tile) -> Arrays:
-        """By kernel. The loss holds only if the tile has all the classes."""
+        """The forward kernel's results. Its loss is right only if the tile has every class."""
         return self._run(context, "forward", tile)
 
     def step(self, context: Context, tile: Tile, earlier: mx.array | None) -> Arrays:
-        """By kernel: the tile's probabilities so far, the sums so far, and the correction."""
+        """One online step: the tile's probabilities, the running sums, and the correction."""
         return self._run(context, "step", tile, **({} if earlier is None else {"earlier": earlier}))
 
     def sums(self, context: Context | None, tile: Tile, earlier: mx.array | None) -> mx.array:
@@ -101,7 +101,7 @@ class Likelihood(NamedTuple):
         for targets in indices:
             if (kept := self.kept(targets)) is not None:
                 logits = mx.where(kept[..., None], logits, 0)
-            logits = logits * self.poison(targets)[..., None]
+            logits = logits * self.nan_if_invalid(targets)[..., None]
         z = scores(logits, None, self.scoring)
         row_max, total = max_and_sum(z, (-1,))
         target_score = score_sum = moment = 0 * row_max  # Zeros would fix the shape of an export.
@@ -158,7 +158,7 @@ class Likelihood(NamedTuple):
             columns, here = columns_in(tile, targets[..., None])
             one_hot = here & (columns == mx.arange(logits.shape[-1]))
             dscores = dscores - mx.where(one_hot, g[0] * (1 - self.smoothing), 0)
-            dscores = dscores * self.poison(targets)[..., None]
+            dscores = dscores * self.nan_if_invalid(targets)[..., None]
             if (kept := self.kept(targets)) is not None:
                 dscores = mx.where(kept[..., None], dscores, 0)
         return logits_gradient(logits, self.scoring, dscores)
@@ -175,7 +175,7 @@ def columns_in(tile: Tile, targets: mx.array) -> tuple[mx.array, mx.array]:
 def corrected_sum(
     context: Context, total: mx.array | None, correction: mx.array, part: mx.array
 ) -> mx.array:
-    """By kernel: `total * correction + part` in float32, with the correction of a `step`."""
+    """`total * correction + part` in float32, with the correction of a `step`."""
     if total is None or part.size == 0:
         return part.astype(mx.float32)
     kernel: RowKernel = cached(_corrected_sum, context, part.dtype)

@@ -20,8 +20,8 @@ class Tile(NamedTuple):
     """Some rows over some classes, which are the last axis.
 
     Attributes:
-        logits: Those of the model, and then of any teacher. Each is a side of the loss.
-        targets: Those of the rows, if the loss has any.
+        logits: The model's logits, and then any teacher's. Each is a side of the loss.
+        targets: The targets of the rows, if the loss has any.
         first: The number of the first class.
     """
 
@@ -53,11 +53,11 @@ class Objective(Hashable, Protocol):
     def gradient(
         self, context: Context, tile: Tile, side: int, cotangents: Arrays, sums: mx.array
     ) -> mx.array:
-        """That of one side of a tile, from the sums of the whole vocabulary."""
+        """The gradient of one side's logits in a tile, from the sums of the whole vocabulary."""
 
 
 def field(packed: mx.array, index: int, axis: int = -1) -> mx.array:
-    """One of the sums. That is a slice, but a shapeless export cannot follow one."""
+    """One of the packed sums. A shapeless export cannot trace a slice, so there it is masked."""
     packed = mx.moveaxis(packed, axis, -1)
     if context_of(None).exporting:
         return mx.sum(mx.where(mx.arange(packed.shape[-1]) == index, packed, 0), -1)
@@ -72,7 +72,7 @@ def weighted(weights: mx.array, values: mx.array) -> mx.array:
 def shifted_moment(
     moment: mx.array, total: mx.array, shift: mx.array, correction: mx.array
 ) -> mx.array:
-    """A sum of `exp(z - max) * value`, once its values have moved and its exponentials shrunk."""
+    """Rescale a sum of `exp(z - max) * value` to a new max, which adds `shift` to each value."""
     return weighted(correction, moment + weighted(total, shift))
 
 
@@ -109,7 +109,7 @@ def definition(
     objective: Objective, tile: Tile, group: mx.distributed.Group | None = None
 ) -> Arrays:
     """The losses of whole rows, in plain MLX."""
-    # The gradients of several passes then add up before they are rounded.
+    # With float32 logits, the gradients of several passes add up before they are rounded.
     tile = tile._replace(logits=[x.astype(mx.result_type(x, mx.float32)) for x in tile.logits])
     sums = whole_sums(objective, lambda earlier: [objective.sums(None, tile, earlier)], group)
     return objective.results(sums, tile.targets)

@@ -12,7 +12,7 @@ from mlx_ops.runtime.launch import Arrays, Function
 def moved_to_the_end(function: Function, axes: Axes, rank: int, reduces: bool) -> Function:
     """`function` of rows along the last axes, for rows along `axes`. This copies them.
 
-    With no axes, every element is a row of its own. An op that `reduces` has one result a row.
+    With no axes, every element is a row of its own. An op that `reduces` has one result for each.
     """
     order = [d for d in range(-rank, 0) if d not in axes] + list(axes)
     restore = [order.index(d) for d in range(-rank, 0)]

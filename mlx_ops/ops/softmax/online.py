@@ -34,6 +34,10 @@ class SoftmaxState(NamedTuple):
     Attributes:
         max: The largest score.
         sum: The sum of `exp(score - max)`.
+
+    Example:
+        >>> mlx_ops.SoftmaxState(max=mx.array(3.0), sum=mx.array(1.0)).logsumexp
+        array(3, dtype=float32)
     """
 
     max: mx.array
@@ -102,6 +106,12 @@ def softmax_step(
     Returns:
         `p = exp(score - new max)`, which is not normalised; `correction = exp(old max - new max)`,
         which is 0 where the old state was empty; and the new state.
+
+    Example:
+        >>> _, _, state = mlx_ops.softmax_step(mx.zeros((1, 3)))
+        >>> p, correction, state = mlx_ops.softmax_step(mx.zeros((1, 2)), state)
+        >>> state.sum
+        array([5], dtype=float32)
     """
     op = "softmax_step"
     x = scores if type(scores) is mx.array else check.array(op, "scores", scores)
@@ -204,6 +214,14 @@ def merge_states(
         a: One state.
         b: Another of the same shape.
         stream: The stream or device to run on.
+
+    Returns:
+        The state with the larger max `m`, and `a.sum * exp(a.max - m) + b.sum * exp(b.max - m)`.
+
+    Example:
+        >>> a = mlx_ops.SoftmaxState(mx.array(1.0), mx.array(2.0))
+        >>> mlx_ops.merge_states(a, a).sum
+        array(4, dtype=float32)
     """
     op = "merge_states"
     fields = _fields(op, "a", a) | _fields(op, "b", b)

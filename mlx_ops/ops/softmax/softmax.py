@@ -82,6 +82,10 @@ def softmax(
 
     Returns:
         The probabilities, in the shape of `a`.
+
+    Example:
+        >>> mlx_ops.softmax(mx.zeros(3), mask=mx.array([True, False, True]))
+        array([0.5, 0, 0.5], dtype=float32)
     """
     # The usual call has nothing to convert, and Python is much of its time.
     plain = softcap is None and mask is None and sinks is None and dtype is None
@@ -103,10 +107,21 @@ def log_softmax(
 ) -> mx.array:
     """`z - logsumexp(z)`, without the cancellation of computing it that way.
 
-    Takes the arguments of `softmax`, but normalises over the last axis by default.
+    Args:
+        x: The scores, from which `z` is made as in `softmax`.
+        axis: The axis or axes to normalise over; the last by default.
+        scale: As in `softmax`.
+        softcap: As in `softmax`.
+        mask: As in `softmax`.
+        dtype: As in `softmax`.
+        stream: The stream or device to run on.
 
     Returns:
         The log-probabilities, in the shape of `x`; -inf where a mask hides.
+
+    Example:
+        >>> mlx_ops.log_softmax(mx.array([1e8, 1e8]))
+        array([-0.693147, -0.693147], dtype=float32)
     """
     return normalize("log_softmax", stream, x, axis, scale, softcap, mask, None, dtype)
 
@@ -125,10 +140,22 @@ def logsumexp(
 ) -> mx.array:
     """`log(sum(exp(z)))`, where `z` is `a` scaled, then capped, then masked.
 
-    Takes the arguments of `softmax`, and `keepdims` to keep the reduced axes with size 1.
+    Args:
+        a: The scores.
+        axis: The axis or axes to reduce; all of them by default.
+        keepdims: Keep those axes, with size 1.
+        scale: As in `softmax`.
+        softcap: As in `softmax`.
+        mask: As in `softmax`.
+        dtype: As in `softmax`.
+        stream: The stream or device to run on.
 
     Returns:
         One value for each row; -inf for a row that is empty or wholly masked.
+
+    Example:
+        >>> mlx_ops.logsumexp(mx.zeros((1, 2)), -1)
+        array([0.693147], dtype=float32)
     """
     result = normalize("logsumexp", stream, a, axis, scale, softcap, mask, None, dtype)
     if not keepdims:

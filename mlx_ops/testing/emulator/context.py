@@ -29,10 +29,18 @@ def emulate_metal() -> Iterator[None]:
     A module that makes its kernels on import must be imported inside. A kernel runs as soon as it
     is called, so `mx.compile` is off. `mlx_ops.use_backend("metal")` emulates this package's ops.
 
+    Returns:
+        A context manager.
+
     Raises:
         RuntimeError: A compiler is missing. It says what to install.
         CompileError: From a kernel that is not valid MSL, or uses a feature that is not emulated.
         KernelFault: From a kernel that races, reads what was never written, or goes out of bounds.
+
+    Example:
+        >>> with mlx_ops.testing.emulate_metal(), mlx_ops.use_backend("metal"):
+        ...     mlx_ops.softmax(mx.zeros(2))
+        array([0.5, 0.5], dtype=float32)
     """
     with ExitStack() as stack:
         stack.enter_context(patch.object(mx.fast, "metal_kernel", _emulator().metal_kernel))

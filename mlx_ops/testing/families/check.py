@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_ops.runtime.launch import Shape
 from mlx_ops.testing.oracle import Floats
 
-# Of the largest value. A half type is allowed one rounding.
+# These are relative to the largest value. A half type is allowed one rounding.
 _TOLERANCE = {mx.float32: 2e-5, mx.bfloat16: 2**-8 + 2e-5, mx.float16: 2**-11 + 2e-5}
 
 EXAMPLE_SHAPE = (8, 4)
