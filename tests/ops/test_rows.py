@@ -108,13 +108,20 @@ def test_strided_rows_partly_in_threadgroup_memory(programs, monkeypatch):
 
 @pytest.fixture
 def few_are_many(monkeypatch):
-    table = table_for(mlx_ops.backend())._replace(many_rows=2)
-    monkeypatch.setattr("mlx_ops.ops.rows.kernel.table_for", lambda *_: table)
+    tables = {size: table_for(mlx_ops.backend(), size)._replace(many_rows=2) for size in (2, 4)}
+    monkeypatch.setattr("mlx_ops.ops.rows.kernel.table_for", lambda _, size: tables[size])
 
 
 @pytest.mark.parametrize(
     ("columns", "dtype"),
-    [(1, mx.bfloat16), (3, mx.float32), (12, mx.float16), (17, mx.float32), (127, mx.bfloat16)],
+    [
+        (1, mx.bfloat16),
+        (3, mx.float32),
+        (12, mx.float16),
+        (16, mx.float32),
+        (65, mx.bfloat16),
+        (127, mx.float32),
+    ],
     ids=str,
 )
 def test_many_narrow_rows_are_staged(programs, few_are_many, columns, dtype):

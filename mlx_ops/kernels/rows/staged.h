@@ -75,7 +75,8 @@ struct StagedRows {
 
   // Lanes beyond the last row stay for the shuffles, on a row of no columns.
   inline void score_row(int pass) thread {
-    const int row = pass * LINES + uint(place.index()) / LANES;
+    const int line = uint(place.index()) / LANES;
+    const int row = Config::ADJACENT_ROWS ? line * PASSES + pass : pass * LINES + line;
     exists = row < rows, number = exists ? first + row : first, origin = row * columns + lane();
     typename Config::Scoring scoring;
     scoring.begin(args, number);

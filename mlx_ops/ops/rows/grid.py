@@ -9,6 +9,20 @@ from mlx_ops.ops.rows.launch_configs import ANY, Table, Tier, Tiers
 from mlx_ops.runtime.launch import SIMD
 
 
+class Staging(NamedTuple):
+    """How the threads of a threadgroup divide its staged rows.
+
+    Attributes:
+        lanes: The lanes that share a row.
+        values: The most elements of a row that each of them takes.
+        adjacent: Whether those lanes take adjacent rows in turn. If not, neighbouring lanes do.
+    """
+
+    lanes: int
+    values: int
+    adjacent: bool
+
+
 class LaunchConfig(NamedTuple):
     """Threadgroups of `width` x `height` threads: `groups` of them, times `splits`."""
 
@@ -18,7 +32,7 @@ class LaunchConfig(NamedTuple):
     groups: int
     splits: int = 1
     looped: bool = False  # whether a thread may have more than one tile
-    lane_values: int = 0  # for staged rows, the most elements of one row that a lane takes
+    staging: Staging | None = None
 
 
 # A lane's share of a staged row is rounded up to one of these, to limit recompiles.
@@ -66,14 +80,16 @@ def suits_staging(table: Table, columns: int) -> bool:
     return columns <= table.narrow.limit and (columns % 16 != 0 or columns == 16)
 
 
-def for_staged_rows(tier: Tier, rows: int, columns: int) -> LaunchConfig:
-    """The launch for narrow rows. `width` lanes share a row, and take several rows in turn."""
-    # One lane for a row of 16 would put all the lanes of a simdgroup on a few banks.
-    lanes = 4 if columns == 16 else _power_of_two(-(-columns // _LANE_VALUES[-1]))
+def for_staged_rows(tier: Tier, rows: int, columns: int, pack: int) -> LaunchConfig:
+    """The launch for narrow rows, arranged so that a simdgroup reads many banks at once."""
+    # With one lane for each row of 8 or 16, all the lanes would read the same few banks.
+    lanes = columns // 4 if columns in (8, 16) else _power_of_two(-(-columns // _LANE_VALUES[-1]))
     values = next(n for n in _LANE_VALUES if n * lanes >= columns)
+    # The banks repeat every 128 bytes, so rows of nearly that size start in the same banks.
+    adjacent = lanes > 1 and (columns * 16 // pack + 6) % 128 <= 12
     height = tier.threads // lanes
     groups = -(-rows // (height * (tier.values // values)))
-    return LaunchConfig(tier, lanes, height, groups, lane_values=values)
+    return LaunchConfig(tier, lanes, height, groups, staging=Staging(lanes, values, adjacent))
 
 
 def for_strided_rows(tiers: Tiers, outer: int, length: int, inner: int, pack: int) -> LaunchConfig:

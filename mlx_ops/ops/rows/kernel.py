@@ -129,7 +129,7 @@ class RowKernel:
             # The offsets of a last tile may run past the end of the array.
             size += config.height * config.tier.values * config.tier.tiles * inner
         elif rows >= table.many_rows and self._may_stage and grid.suits_staging(table, columns):
-            config = grid.for_staged_rows(table.narrow, rows, columns)
+            config = grid.for_staged_rows(table.narrow, rows, columns, pack)
         else:
             tier = grid.choose_tier(table, tiers, rows, columns)
             config = grid.for_rows(tier, rows, columns, pack)
@@ -150,8 +150,8 @@ class RowKernel:
     def _launch(
         self, entry: str, config: LaunchConfig, indexing: _Indexing, inputs: Named, outputs: Outputs
     ) -> Named:
-        tier, width, height, groups, splits, looped, lane_values = config
-        key = entry, tier, looped, (width, lane_values) if lane_values else (0, 0), indexing
+        tier, width, height, groups, splits, looped, staging = config
+        key = entry, tier, looped, staging, indexing
         if (launcher := self._launchers.get(key)) is None:
             kernel = row_kernel(self._variant, *key[:-1], *indexing)
             launcher = launch.launcher_for(self._context, kernel, inputs, outputs, self._settings)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from mlx_ops.ops.rows.grid import Staging
 from mlx_ops.ops.rows.launch_configs import FILES, Tier
 from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.program import Kernel, struct
@@ -68,15 +69,12 @@ def row_kernel(
     entry: str,
     tier: Tier,
     looped: bool,
-    staging: tuple[int, int],
+    staging: Staging | None,
     row_axes: int,
     large_array: bool,
     large_row: bool,
 ) -> Kernel:
-    """The kernel that runs an op through the engine's function `entry`.
-
-    For staged rows, `staging` is the lanes that share a row and the elements that each takes.
-    """
+    """The kernel that runs an op through the engine's function `entry`."""
     op, pack, masked = variant.op, variant.pack, variant.mask != "Absent"
     arrays = 1 if variant.y == "Absent" else 2
     caches = variant.writes_rows and op.floats and (looped or tier.schedule == "strided")
@@ -107,8 +105,9 @@ def row_kernel(
         "ACCUMULATOR_FLOATS": op.floats,
         "PARTIAL_WORDS": partial_words,
     }
-    if tier.schedule == "staged":
-        constants |= {"THREADS": tier.threads, "LANES": staging[0], "LANE_VALUES": staging[1]}
+    if staging is not None:
+        constants |= {"THREADS": tier.threads, "LANES": staging.lanes}
+        constants |= {"LANE_VALUES": staging.values, "ADJACENT_ROWS": staging.adjacent}
     return Kernel(
         op.name,
         (op.file, FILES[tier.schedule]),

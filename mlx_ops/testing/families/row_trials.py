@@ -57,7 +57,11 @@ def buckets(backend: str, kind: str, dtype: mx.Dtype) -> Iterator[tuple[str, Sha
     if kind == "split":
         sizes = itertools.product((8, 16, 32), (32, 64, 256))
         tiers = [Tier(ANY, "split", values, 256, splits) for values, splits in sizes]
-        yield "any", (4, max(configs.LENGTHS[-1], 1 << 16)), [tier._asdict() for tier in tiers]
+        yield (
+            "any",
+            (4, 4 * configs.table_for(backend).long_row),
+            [tier._asdict() for tier in tiers],
+        )
         return
     if kind == "narrow":
         prefetch, stagings = NEAR * is_hopper(backend), ((16, 128), (16, 256), (32, 64), (64, 64))
