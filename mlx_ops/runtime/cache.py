@@ -50,14 +50,13 @@ class _Replay:
     A shape that is seen only a few times, as that of a growing KV cache is, is never traced.
     """
 
-    __slots__ = ("calls", "trace")
-
-    def __init__(self, *key: Any) -> None:
-        self.calls = 0
-        self.trace: Trace | None = None
+    calls = 0
+    trace: Trace | None = None
 
 
-_replay_of = lru_cache(4096)(_Replay)
+@lru_cache(4096)
+def _replay_of(*key: Any) -> _Replay:
+    return _Replay()
 
 
 def clear() -> None:

@@ -14,12 +14,13 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, after, launch
+from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, Launcher, after, launcher_for
 from mlx_ops.runtime.program import Kernel
 
 _BUFFERS_IN_FLIGHT = 11
-_REPEATED_INPUTS = 32
+_REPEATED_INPUTS = tuple(f"in{k}" for k in range(32))
 _END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
+_end_buffer_launchers: dict[tuple[Context, mx.Dtype], Launcher] = {}
 
 
 def end_buffer(context: Context, array: mx.array) -> Arrays:
@@ -27,11 +28,11 @@ def end_buffer(context: Context, array: mx.array) -> Arrays:
 
     The kernel does nothing, but takes the array as 32 inputs, which fills the buffer's quota.
     """
-    inputs, outputs = (
-        {f"in{k}": array for k in range(_REPEATED_INPUTS)},
-        {"token": ((1,), mx.uint32)},
-    )
-    return [launch(context, _END_BUFFER, inputs, outputs, ONE_THREAD)["token"]]
+    inputs, outputs = dict.fromkeys(_REPEATED_INPUTS, array), {"token": ((1,), mx.uint32)}
+    if (launcher := _end_buffer_launchers.get(key := (context, array.dtype))) is None:
+        launcher = launcher_for(context, _END_BUFFER, inputs, outputs, None)
+        _end_buffer_launchers[key] = launcher
+    return [launcher(inputs, outputs, ONE_THREAD)["token"]]
 
 
 class Pacer:

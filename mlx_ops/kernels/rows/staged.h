@@ -33,8 +33,8 @@ struct StagedRows {
   // These belong to the row of the current pass.
   Op op;
   Offset number;
-  bool exists;
-  int origin, visible;  // where the lane's first element is staged, and how far past it the row goes
+  bool exists, is_read;
+  int origin;  // where the lane's first element is staged
   Score scores[VALUES];
 
   inline threadgroup X* x() const thread { return reinterpret_cast<threadgroup X*>(memory); }
@@ -44,6 +44,9 @@ struct StagedRows {
   }
 
   inline int lane() const thread { return uint(place.index()) % LANES; }
+
+  // Whether the lane has an element number i in each row.
+  inline bool has(int i) const thread { return i < Config::LEAST_VALUES || lane() + i * LANES < columns; }
 
   template <typename T, typename Pointer>
   inline void copy_tail(threadgroup T* to, Pointer from) const thread {
@@ -81,20 +84,19 @@ struct StagedRows {
     typename Config::Scoring scoring;
     scoring.begin(args, number);
     op = Op();
-    visible = op.begin(args, number) && exists ? columns - lane() : 0;
+    is_read = op.begin(args, number) && exists;
     UNROLL for (int i = 0; i < VALUES; ++i) {
       const int at = origin + i * LANES;
       scores[i] = Config::Scoring::hidden();
-      if (i * LANES < visible) scores[i] = scoring.score(staged_value(x(), at), staged_value(y(), at));
+      if (is_read && has(i)) scores[i] = scoring.score(staged_value(x(), at), staged_value(y(), at));
     }
   }
 
   // The results take the place of the row's elements of x.
   inline void write_row(device X*) const thread {
-    const int limit = exists ? columns - lane() : 0;
     UNROLL for (int i = 0; i < VALUES; ++i) {
       const X result = X(op.result(scores[i], lane() + i * LANES));
-      if (i * LANES < limit) x()[origin + i * LANES] = result;
+      if (exists && has(i)) x()[origin + i * LANES] = result;
     }
   }
 
@@ -122,7 +124,7 @@ inline void reduce_staged(thread const Args& args, Place place, threadgroup uint
     typename Op::Accumulator accumulator;
     accumulator.raise(rows.scores);
     UNROLL for (int i = 0; i < Rows::VALUES; ++i) {
-      if (i * Rows::LANES < rows.visible) accumulator.add(rows.scores[i]);
+      if (rows.is_read && rows.has(i)) accumulator.add(rows.scores[i]);
     }
     if (Rows::LANES > 1) accumulator.merge(SomeLanes{1, Rows::LANES});
     rows.op.finish(args, rows.number, accumulator, rows.exists && rows.lane() == 0);

@@ -15,11 +15,14 @@ class Staging(NamedTuple):
     Attributes:
         lanes: The lanes that share a row.
         values: The most elements of a row that each of them takes.
-        adjacent: Whether those lanes take adjacent rows in turn. If not, neighbouring lanes do.
+        least_values: How many of those surely exist, and so need no test.
+        adjacent: Whether the rows that they take in turn are adjacent. If not, the rows that
+            neighbouring lanes take at once are.
     """
 
     lanes: int
     values: int
+    least_values: int
     adjacent: bool
 
 
@@ -77,7 +80,7 @@ def suits_staging(table: Table, columns: int) -> bool:
 
     Rows of a few whole tiles are read well in place, and staged they would share the same banks.
     """
-    return columns <= table.narrow.limit and (columns % 16 != 0 or columns == 16)
+    return columns <= table.narrow.limit and columns % 32 != 0
 
 
 def for_staged_rows(tier: Tier, rows: int, columns: int, pack: int) -> LaunchConfig:
@@ -85,11 +88,14 @@ def for_staged_rows(tier: Tier, rows: int, columns: int, pack: int) -> LaunchCon
     # With one lane for each row of 8 or 16, all the lanes would read the same few banks.
     lanes = columns // 4 if columns in (8, 16) else _power_of_two(-(-columns // _LANE_VALUES[-1]))
     values = next(n for n in _LANE_VALUES if n * lanes >= columns)
+    least = max(n for n in (0, *_LANE_VALUES) if n * lanes <= columns)
     # The banks repeat every 128 bytes, so rows of nearly that size start in the same banks.
     adjacent = lanes > 1 and (columns * 16 // pack + 6) % 128 <= 12
     height = tier.threads // lanes
     groups = -(-rows // (height * (tier.values // values)))
-    return LaunchConfig(tier, lanes, height, groups, staging=Staging(lanes, values, adjacent))
+    return LaunchConfig(
+        tier, lanes, height, groups, staging=Staging(lanes, values, least, adjacent)
+    )
 
 
 def for_strided_rows(tiers: Tiers, outer: int, length: int, inner: int, pack: int) -> LaunchConfig:
