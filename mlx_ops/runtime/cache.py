@@ -43,26 +43,17 @@ class Plan(NamedTuple):
 Build = Callable[..., Plan]
 
 
-class _Replay:
-    """Counts the calls of an op on one shape, and traces it once that pays.
-
-    MLX replays a traced call in a quarter of the time that it takes to build one.
-    A shape that is seen only a few times, as that of a growing KV cache is, is never traced.
-    """
-
-    calls = 0
-    trace: Trace | None = None
-
-
-@lru_cache(4096)
-def _replay_of(*key: Any) -> _Replay:
-    return _Replay()
+# For each op and shape, the number of calls so far, and then its trace. MLX replays a traced call in
+# a quarter of the time that it takes to build one. A shape that is seen only a few times, as that
+# of a growing KV cache is, is never traced.
+_seen: dict[Any, int | Trace] = {}
+_MOST_SHAPES = 4096
 
 
 def clear() -> None:
     """Forget all plans, which hold on to the tuned choices that they were made with."""
     cached.cache_clear()
-    _replay_of.cache_clear()
+    _seen.clear()
 
 
 def _plan_for(build: Build, options: tuple[Any, ...], arrays: tuple[mx.array, ...]) -> Plan:
@@ -92,11 +83,14 @@ def run(build: Build, options: tuple[Any, ...], stream: StreamOrDevice, *arrays:
     if stream is not None:
         with mx.stream(stream):
             return run(build, options, None, *arrays)
-    replay = _replay_of(arrays[0].shape, backends.state.choice, build, options)
-    if replay.trace is not None and (result := replay.trace.replay(*arrays)) is not None:
+    key = arrays[0].shape, backends.state.choice, build, options
+    seen = _seen.get(key, 0)
+    if type(seen) is Trace and (result := seen.replay(*arrays)) is not None:
         return result
     plan = _plan_for(build, options, arrays)
-    replay.calls += plan.only_kernels
-    if replay.calls >= CALLS_BEFORE_TRACING and replay.trace is None and not may_be_transformed():
-        replay.trace = _traced(build, options)
+    if plan.only_kernels and type(seen) is int:
+        if len(_seen) > _MOST_SHAPES:
+            _seen.clear()
+        traces = seen + 1 >= CALLS_BEFORE_TRACING and not may_be_transformed()
+        _seen[key] = _traced(build, options) if traces else seen + 1
     return plan.run(*arrays)

@@ -112,23 +112,28 @@ struct StagedRows {
 
   inline void write_row(Absent) const thread {}
   inline void store(Absent) const thread {}
+
+  inline void reduce_row(int pass) thread {
+    score_row(pass);
+    typename Op::Accumulator accumulator;
+    accumulator.raise(scores);
+    UNROLL for (int i = 0; i < VALUES; ++i) {
+      if (is_read && has(i)) accumulator.add(scores[i]);
+    }
+    if (LANES > 1) accumulator.merge(SomeLanes{1, LANES});
+    op.finish(args, number, accumulator, exists && lane() == 0);
+    write_row(args.out);
+  }
 };
 
 template <typename Config, typename Op, typename Args>
 inline void reduce_staged(thread const Args& args, Place place, threadgroup uint* memory) {
   typedef StagedRows<Config, Op, Args> Rows;
+  enum { UNROLLED = Rows::VALUES == 1 ? 8 : 1 };  // For one value, the loop would cost as much as the row.
   Rows rows = {args, place, memory};
   if (!rows.load()) return;
-  NO_UNROLL for (int pass = 0; pass < Rows::PASSES; ++pass) {
-    rows.score_row(pass);
-    typename Op::Accumulator accumulator;
-    accumulator.raise(rows.scores);
-    UNROLL for (int i = 0; i < Rows::VALUES; ++i) {
-      if (rows.is_read && rows.has(i)) accumulator.add(rows.scores[i]);
-    }
-    if (Rows::LANES > 1) accumulator.merge(SomeLanes{1, Rows::LANES});
-    rows.op.finish(args, rows.number, accumulator, rows.exists && rows.lane() == 0);
-    rows.write_row(args.out);
+  NO_UNROLL for (int pass = 0; pass < Rows::PASSES; pass += UNROLLED) {
+    UNROLL for (int i = 0; i < UNROLLED; ++i) rows.reduce_row(pass + i);
   }
   rows.store(args.out);
 }

@@ -3,6 +3,8 @@
 This runs on every call with a new row length, so it keeps to plain arithmetic.
 """
 
+from collections import Counter
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from mlx_ops.ops.rows.launch_configs import ANY, Table, Tier, Tiers
@@ -39,7 +41,7 @@ class LaunchConfig(NamedTuple):
 
 
 # A lane's share of a staged row is rounded up to one of these, to limit recompiles.
-_LANE_VALUES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16)
+_LANE_VALUES = (1, 2, 3, 4, 6, 8, 9, 10, 12, 14, 16)
 
 
 def _power_of_two(at_least: int) -> int:
@@ -59,7 +61,12 @@ def choose_tier(table: Table, tiers: Tiers, rows: int, columns: int) -> Tier:
 
 def for_rows(tier: Tier, rows: int, columns: int, pack: int) -> LaunchConfig:
     """The launch for rows along the last axis, read in packs of `pack` elements."""
-    wanted = -(-(columns - columns % pack) // tier.values) or 1  # threads to hold the whole row
+    return _for_tiles(tier, rows, -(-(columns - columns % pack) // tier.values) or 1)
+
+
+@lru_cache(1024)
+def _for_tiles(tier: Tier, rows: int, wanted: int) -> LaunchConfig:
+    """The launch for rows of `wanted` tiles. A growing row keeps one for many calls."""
     if tier.schedule == "lanes":
         lanes = min(_power_of_two(wanted), SIMD)
         height = tier.threads // lanes
@@ -83,19 +90,28 @@ def suits_staging(table: Table, columns: int) -> bool:
     return columns <= table.narrow.limit and columns % 32 != 0
 
 
-def for_staged_rows(tier: Tier, rows: int, columns: int, pack: int) -> LaunchConfig:
-    """The launch for narrow rows, arranged so that a simdgroup reads many banks at once."""
+def _bank_conflicts(lanes: int, row_step: int, pack: int) -> int:
+    """The most words that a simdgroup reads from one of the 32 banks of threadgroup memory."""
+    words = {(k // lanes * row_step + k % lanes) * 4 // pack for k in range(SIMD)}
+    return max(Counter(word % 32 for word in words).values())
+
+
+@cache
+def _staging(tile: int, columns: int, pack: int) -> Staging:
     # With one lane for each row of 8 or 16, all the lanes would read the same few banks.
     lanes = columns // 4 if columns in (8, 16) else _power_of_two(-(-columns // _LANE_VALUES[-1]))
     values = next(n for n in _LANE_VALUES if n * lanes >= columns)
     least = max(n for n in (0, *_LANE_VALUES) if n * lanes <= columns)
-    # The banks repeat every 128 bytes, so rows of nearly that size start in the same banks.
-    adjacent = lanes > 1 and (columns * 16 // pack + 6) % 128 <= 12
-    height = tier.threads // lanes
-    groups = -(-rows // (height * (tier.values // values)))
-    return LaunchConfig(
-        tier, lanes, height, groups, staging=Staging(lanes, values, least, adjacent)
-    )
+    usual, other = (_bank_conflicts(lanes, n * columns, pack) for n in (1, tile // values))
+    return Staging(lanes, values, least, adjacent=usual > max(other, 2))  # Two cost little.
+
+
+def for_staged_rows(tier: Tier, rows: int, columns: int, pack: int) -> LaunchConfig:
+    """The launch for narrow rows, arranged so that a simdgroup reads many banks at once."""
+    staging = _staging(tier.values, columns, pack)
+    height = tier.threads // staging.lanes
+    groups = -(-rows // (height * (tier.values // staging.values)))
+    return LaunchConfig(tier, staging.lanes, height, groups, staging=staging)
 
 
 def for_strided_rows(tiers: Tiers, outer: int, length: int, inner: int, pack: int) -> LaunchConfig:

@@ -166,6 +166,7 @@ def _strided(values: int) -> Tiers:
 
 HOPPER = Table(
     forward=(
+        _LANES._replace(limit=32, values=8),
         *_IN_REGISTERS,
         Tier(ANY, "cooperative", 16, 256, splits=32, cached_tiles=3, prefetch=11 * _MIB),
     ),
@@ -187,6 +188,8 @@ HOPPER_HALF = HOPPER._replace(
     strided=_strided(32),
     narrow=Tier(127, "staged", 64, 128, prefetch=NEAR),
     forward=(
+        _LANES._replace(limit=64),
+        _LANES._replace(limit=96, values=24),
         *_IN_REGISTERS,
         Tier(81920, "threadgroup", 32, 1024, cached_tiles=3, prefetch=NEAR),
         Tier(
@@ -254,7 +257,8 @@ def _parse(kind: str, backend: str, dtype: mx.Dtype, bucket: str, choice: Any) -
     require(tier.schedule in _schedules(kind), f"its schedule must be one of {_schedules(kind)}")
     require(tier.limit == ANY, "it must take rows of any length")
     require(hopper or not (tier.prefetch or tier.schedule == "cooperative"), "it needs an H100")
-    require(tier.values in (8, 16, 32, 64), "a tile must have 8, 16, 32 or 64 values")
+    sizes = (8, 16, 24, 32, 64) if tier.schedule == "lanes" else (8, 16, 32, 64)
+    require(tier.values in sizes, f"the values in a tile must be one of {sizes}")
     powers_of_two = tier.threads.bit_count() == tier.lanes.bit_count() == 1
     require(
         powers_of_two and tier.lanes <= SIMD <= tier.threads <= most_threads(backend),
