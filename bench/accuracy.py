@@ -9,9 +9,9 @@ import numpy as np
 from tqdm import tqdm
 
 import mlx_ops
-from bench import tables
 from bench.tables import Result
 from mlx_ops.testing import measure, oracle, stock
+from mlx_ops.testing.tables import markdown
 
 _TYPES = (mx.float32, mx.float16, mx.bfloat16)
 
@@ -38,9 +38,7 @@ def table(results: Result) -> str:
         )
 
     header = ["Map", *(text for dtype in _TYPES for text in (measure.type_name(dtype), "stock"))]
-    return tables.markdown(
-        header, [[f"`{name}`", *map(cell, errors)] for name, errors in results.items()]
-    )
+    return markdown(header, [[f"`{name}`", *map(cell, errors)] for name, errors in results.items()])
 
 
 def main() -> None:

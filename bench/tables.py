@@ -1,24 +1,11 @@
-"""Results as Markdown tables, which also read well in a terminal."""
+"""Results as Markdown tables."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from mlx_ops.testing.tables import markdown
+
 Result = dict[str, Any]
-
-
-def markdown(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> str:
-    """A table whose first `left` columns are text and the rest numbers."""
-    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    rule = ["-" * width if i < left else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
-
-    def line(cells: Sequence[str]) -> str:
-        padded = (
-            c.ljust(w) if i < left else c.rjust(w)
-            for i, (c, w) in enumerate(zip(cells, widths, strict=True))
-        )
-        return f"| {' | '.join(padded)} |"
-
-    return "\n".join(map(line, [header, rule, *rows]))
 
 
 def speedup(result: Result) -> float:

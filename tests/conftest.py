@@ -14,8 +14,9 @@ import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_ops.runtime import backends, cache, launch, tuning_file
+from mlx_ops.runtime import backends, cache, internals, launch, tuning_file
 from mlx_ops.testing.emulator import Emulator
+from tests.metal import Mac
 
 GPU = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
 AVAILABLE = ["reference", *["emulator"] * (sys.platform == "linux"), *["gpu"] * (GPU is not None)]
@@ -36,6 +37,9 @@ def pytest_addoption(parser):
         "--backends", default=",".join(AVAILABLE), help="of reference, emulator and gpu"
     )
     parser.addoption("--pretrained", help="a model for tests/lm/test_pretrained.py to download")
+    parser.addoption(
+        "--steps", type=int, default=30, help="for each loop of tests/lm/test_memory.py"
+    )
     parser.addoption("--logits", help="a file from examples/next_token.py --save-logits")
 
 
@@ -94,6 +98,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(mx.fast, "metal_kernel", create)
         monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
         monkeypatch.setattr(backends, "state", request.getfixturevalue("_emulated_contexts"))
+        monkeypatch.setattr(internals, "_METAL_BUFFER_ELEMENTS", 8)  # It has no command buffers.
         mx.disable_compile()
     with mx.stream(mx.gpu if name == "gpu" else mx.cpu):
         assert backends.backend() == {"gpu": GPU, "emulator": "metal"}.get(name, name)
@@ -129,4 +134,15 @@ def tuning_folder(monkeypatch, tmp_path):
     tuning_file.stored.cache_clear()
     yield
     tuning_file.stored.cache_clear()
+    cache.clear()
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    """A Mac on which nothing runs, but which tells what would."""
+    (stand_in := Mac(monkeypatch)).without_running_kernels()
+    monkeypatch.setattr(cache, "CALLS_BEFORE_TRACING", math.inf)
+    monkeypatch.setattr(internals, "_end_buffer_launchers", {})
+    with mx.stream(mx.cpu):
+        yield stand_in
     cache.clear()

@@ -12,6 +12,7 @@
 #define threads_per_threadgroup blockDim
 #define threadgroups_per_grid gridDim
 #define threadgroup_barrier(flags) __syncthreads()
+#define simd_any(vote) __any_sync(~0u, vote)
 #define simd_shuffle_xor(x, lanes) __shfl_xor_sync(~0u, x, lanes)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")

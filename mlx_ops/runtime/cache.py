@@ -43,9 +43,9 @@ class Plan(NamedTuple):
 Build = Callable[..., Plan]
 
 
-# For each op and shape, the number of calls so far, and then its trace. MLX replays a traced call in
-# a quarter of the time that it takes to build one. A shape that is seen only a few times, as that
-# of a growing KV cache is, is never traced.
+# For each op and shape, the number of calls so far, and then its trace. MLX replays a traced call
+# in a quarter of the time that it takes to build one. A shape that is seen only a few times, as
+# that of a growing KV cache is, is never traced.
 _seen: dict[Any, int | Trace] = {}
 _MOST_SHAPES = 4096
 

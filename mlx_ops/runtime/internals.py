@@ -8,27 +8,37 @@ import io
 import re
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import mlx.core as mx
 
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, Launcher, after, launcher_for
+from mlx_ops.runtime.launch import (
+    ONE_THREAD,
+    Arrays,
+    Function,
+    Launcher,
+    after,
+    launcher_for,
+)
 from mlx_ops.runtime.program import Kernel
 
 _BUFFERS_IN_FLIGHT = 11
+_METAL_BUFFER_ELEMENTS = 51 << 20  # more than any Mac lets the arrays of a command buffer have
 _REPEATED_INPUTS = tuple(f"in{k}" for k in range(32))
 _END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
 _end_buffer_launchers: dict[tuple[Context, mx.Dtype], Launcher] = {}
 
 
 def end_buffer(context: Context, array: mx.array) -> Arrays:
-    """A token from a CUDA kernel that ends its command buffer, if `array` has 2^25 elements.
+    """A token from a kernel that does nothing, but whose input fills its command buffer's quota.
 
-    The kernel does nothing, but takes the array as 32 inputs, which fills the buffer's quota.
+    CUDA counts an array each time it is passed, so there `array` needs 2^25 elements and is passed
+    32 times. Metal counts it once, so there it needs `_METAL_BUFFER_ELEMENTS`.
     """
-    inputs, outputs = dict.fromkeys(_REPEATED_INPUTS, array), {"token": ((1,), mx.uint32)}
+    names = _REPEATED_INPUTS if context.backend == "cuda" else _REPEATED_INPUTS[:1]
+    inputs, outputs = dict.fromkeys(names, array), {"token": ((1,), mx.uint32)}
     if (launcher := _end_buffer_launchers.get(key := (context, array.dtype))) is None:
         launcher = launcher_for(context, _END_BUFFER, inputs, outputs, None)
         _end_buffer_launchers[key] = launcher
@@ -39,10 +49,9 @@ class Pacer:
     """Puts the tiles of a tiled op in order, and lets each be freed before many more are made.
 
     MLX frees an op's inputs only when the command buffer that holds the op has finished, and it
-    encodes up to 11 buffers ahead of the GPU. On Metal any large op ends its buffer, so few tiles
-    are alive at a time. On CUDA a buffer may take inputs of 2^30 elements, and 11 of those are
-    more than the array that tiling is meant to avoid. So there we end buffers early. If tiles have
-    half the elements that `end_buffer` needs, they may hold twice their allowance.
+    encodes up to 11 buffers ahead of the GPU. Those may hold more than the array that tiling is
+    meant to avoid, so we end buffers early, which makes MLX wait for the earlier tiles. On CUDA,
+    tiles with half the elements that `end_buffer` needs may hold twice their allowance.
     """
 
     def __init__(self, context: Context, allowance: float, *start: mx.array) -> None:
@@ -51,6 +60,11 @@ class Pacer:
         self._previous = list(start)
         self._buffers_due = 0.0
 
+    @cached_property
+    def _filler(self) -> mx.array:
+        """An array that ends a buffer on Metal."""
+        return mx.zeros(_METAL_BUFFER_ELEMENTS, mx.uint8)
+
     def wait(self, array: mx.array) -> mx.array:
         """`array`, but not to be used until the tile before is finished."""
         return after(array, self._previous) if self._previous else array
@@ -58,10 +72,12 @@ class Pacer:
     def finish(self, results: Arrays, tile: mx.array, scratch: int) -> None:
         """End a tile that took `scratch` bytes, `tile` among them, to give `results`."""
         self._previous = list(results)
-        if self._context.backend != "cuda":
+        if not self._context.has_kernels():
             return
         self._buffers_due += _BUFFERS_IN_FLIGHT * min(scratch / self._allowance, 1)
-        finished = after(tile, results)
+        if self._buffers_due < 1:
+            return
+        finished = after(tile if self._context.backend == "cuda" else self._filler, results)
         while self._buffers_due >= 1:
             self._buffers_due -= 1
             self._previous += end_buffer(self._context, finished)
@@ -73,6 +89,11 @@ def _identity(backward: Callable[[Arrays], Arrays], *extra: mx.array) -> Functio
     function.vjp(lambda _, cotangents, __: backward(cotangents))
     function.vmap(lambda arrays, axes: (function(arrays), [*axes, *[None] * len(extra)]))
     return cast(Function, function)
+
+
+def with_contiguous_cotangent(array: mx.array) -> mx.array:
+    """`array`. A gradient that flows back through it is first made row-contiguous."""
+    return _identity(lambda cotangents: [mx.contiguous(cotangents[0])])([array])[0]
 
 
 def watch_cotangent(array: mx.array, on_used: Callable[[], None]) -> mx.array:
@@ -99,6 +120,11 @@ def watch_gradients(
         arrays[k], zero = _identity(lambda cotangents: cotangents[:1], mx.array(0.0))([arrays[k]])
         zeros.append(watch_cotangent(zero, partial(on_wanted, k)))
     return [sum(zeros, result) for result in function(arrays)]
+
+
+def next_random_key() -> mx.array:
+    """The key that the next random op will take from MLX's global state, which stays as it is."""
+    return mx.random.split(cast(Any, mx.random).state[0])[1]
 
 
 def _graph(*arrays: mx.array, **named: mx.array) -> str:

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import mlx.core as mx
@@ -16,11 +16,12 @@ from mlx_ops.runtime.backends import context_of
 from mlx_ops.testing import measure, oracle, parallel
 from mlx_ops.testing.families import FAMILIES
 from mlx_ops.testing.families.trial import Trial
+from mlx_ops.testing.tables import markdown
 from mlx_ops.tuner.search import Deadlines, Finding, search
 
 Timed = frozenset[tuple[str, str]]  # pairs of a kernel's key and a bucket
 
-_ROW = "| {:<36} | {:>7} | {:>7} | {:>9} | {:>9} | {:>11} | {:>14} |"
+
 _RESUME = "Run the same command again to go on with the rest."
 
 # Each step: its title, whether it compares with MLX, and the shares of the time limit by which it
@@ -74,28 +75,29 @@ def tune(texts: Sequence[str], seconds: float, jobs: int) -> list[Finding | None
     return findings
 
 
-def table(findings: list[Finding]) -> Iterator[str]:
+def table(findings: list[Finding]) -> str:
     """A line for each kernel, with the maps together."""
     groups = defaultdict(list)
     for finding in findings:
         op, dtype = finding.key.split(", ")
         groups[f"each map, {dtype}" if op in oracle.MAPS else finding.key].append(finding)
-    yield _ROW.format(
-        "Kernel", "Buckets", "Changed", "Mean gain", "Best gain", "MLX's taken", "Least over MLX"
-    )
-    yield _ROW.format("---", *["---:"] * 6)
+    rows = []
     for name, group in sorted(groups.items()):
         gains = [each.before / each.after for each in group]
         over = [each.builtin / each.after for each in group if each.builtin is not None]
-        yield _ROW.format(
-            name,
-            len(group),
-            sum(each.choice is not None for each in group),
-            f"{statistics.geometric_mean(gains):.2f}x",
-            f"{max(gains):.2f}x",
-            sum(each.choice == tuned.BUILTIN for each in group) if over else "",
-            f"{min(over):.2f}x" if over else "",
+        rows.append(
+            [
+                name,
+                str(len(group)),
+                str(sum(each.choice is not None for each in group)),
+                f"{statistics.geometric_mean(gains):.2f}x",
+                f"{max(gains):.2f}x",
+                str(sum(each.choice == tuned.BUILTIN for each in group)) if over else "",
+                f"{min(over):.2f}x" if over else "",
+            ]
         )
+    titles = ["Kernel", "Buckets", "Changed", "Mean gain", "Best gain"]
+    return markdown([*titles, "MLX's taken", "Least over MLX"], rows)
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -136,7 +138,7 @@ def main(arguments: Sequence[str]) -> int:
     print(
         "\n" + ", ".join(f"{key}: {value}" for key, value in measure.environment().items()) + "\n"
     )
-    print(*table(timed), sep="\n")
+    print(table(timed))
     for finding in timed:
         for failure in finding.failures:
             print(f"Left out of {finding.key}, bucket {finding.bucket}: {failure}")

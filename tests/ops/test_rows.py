@@ -82,7 +82,7 @@ def test_two_launches_replace_cooperation_only_when_rows_are_very_few():
 @pytest.mark.parametrize(("major", "table"), [(8, METAL), (9, HOPPER), (10, HOPPER), (12, METAL)])
 def test_a_card_gets_a_table_that_fits_its_threadgroup_memory(monkeypatch, major, table):
     monkeypatch.setattr(backends, "compute_capability", lambda: (major, 0))
-    assert table_for("cuda") is table
+    assert table_for("cuda").forward is table.forward
 
 
 def test_a_leading_axis_is_read_in_place(programs):

@@ -1,16 +1,18 @@
 """Choosing a backend and a stream."""
 
 import os
+import plistlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.runtime import cache, launch
+from mlx_ops.runtime import cache, device, launch
 from mlx_ops.testing import oracle
 from tests.conftest import GPU
 from tests.helpers import assert_close, assert_sums_close, normal
@@ -128,3 +130,11 @@ def test_a_replayed_shape_still_heeds_the_device_the_backend_and_the_type(backen
     assert_close(mlx_ops.softmax(x, stream=mx.cpu), want)
     with mlx_ops.use_backend("reference"):
         assert_close(mlx_ops.softmax(x), want)
+
+
+@pytest.mark.parametrize(("listing", "cores"), [([{"gpu-core-count": 38}], 38), (None, 16)])
+def test_a_macs_cores_are_those_that_its_registry_lists(monkeypatch, listing, cores):
+    output = SimpleNamespace(stdout=plistlib.dumps(listing) if listing else b"")
+    monkeypatch.setattr(device.subprocess, "run", lambda *_, **__: output)
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    assert device.gpu_cores.__wrapped__() == cores

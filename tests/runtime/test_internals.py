@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
 
 import mlx.core as mx
@@ -12,9 +13,13 @@ from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals import (
     Pacer,
     Trace,
+    is_traced,
     may_be_differentiated,
     may_be_transformed,
+    next_random_key,
+    watch_cotangent,
     watch_gradients,
+    with_contiguous_cotangent,
 )
 from mlx_ops.testing.measure import peak_bytes, release
 
@@ -62,6 +67,32 @@ def test_the_arguments_of_a_gradient_can_be_told_from_other_arrays(transform, in
 
     transform(step)(mx.array([1.0]), mx.array([2.0]))
     assert seen == {(True, True, False, False, False)}, CHANGED
+
+
+def test_only_a_result_that_is_used_signals_its_cotangent():
+    seen = []
+
+    def loss(x):
+        seen.append((is_traced(x * 2), is_traced(mx.array(1.0))))
+        used, _ = (watch_cotangent(x, partial(seen.append, name)) for name in ("used", "unused"))
+        return used
+
+    mx.grad(loss)(mx.array(1.0))
+    assert seen == [(True, False), "used"], CHANGED
+
+
+def test_a_cotangent_can_be_made_contiguous():
+    x = mx.arange(6.0).reshape(2, 3)
+    with mx.stream(mx.cpu):
+        for function in (with_contiguous_cotangent, mx.vmap(with_contiguous_cotangent)):
+            (gradient,) = mx.vjp(function, [x.T], [x.T])[1]
+            assert (gradient.tolist(), memoryview(gradient).c_contiguous) == (x.T.tolist(), True)
+            assert mx.jvp(function, [x], [x])[1][0].tolist() == x.tolist()
+
+
+def test_the_next_random_key_is_known():
+    key = next_random_key()
+    assert mx.random.uniform().item() == mx.random.uniform(key=key).item(), CHANGED
 
 
 @pytest.mark.gpu

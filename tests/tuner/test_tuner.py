@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import mlx.core as mx
 import pytest
@@ -100,7 +101,11 @@ def test_candidates_are_right_and_take_effect(programs, backend, monkeypatch, na
     clock(monkeypatch, lambda count: [1.0] * count)
     for each in trials:
         (finding,) = search.search(lambda each=each: [each], NEVER, 1)
-        assert (finding.failures, finding.choice) == ((), None)
+        assert finding.choice is None
+        for failure in finding.failures:  # Tiles of another shape round in another order.
+            errors = re.search(r"its error is (\S+), and the default's (\S+)", failure)
+            assert name == "linear tiles", failure
+            assert float(errors[1]) < 2.5 * float(errors[2])
         launched = set()
         for choice in each.candidates[0], each.candidates[-1]:
             programs.clear()

@@ -33,6 +33,7 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
   dv.clear();
 
   for (; pipeline.wait(); pipeline.advance()) {
+    clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     const auto q = stages.key_sized.at(pipeline.stage);
     const auto cotangent = stages.value_sized.at(pipeline.stage);
     const ColumnStatistics statistics = {stages.statistics(pipeline.stage) + STATISTICS * lane_column(place)};

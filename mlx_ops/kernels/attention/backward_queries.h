@@ -32,6 +32,7 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
   dq.clear();
 
   for (; pipeline.wait(); pipeline.advance()) {
+    clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     const auto k = stages.key_sized.at(pipeline.stage);
     const auto v = stages.value_sized.at(pipeline.stage);
     Accumulator<C::BLOCK> p, ds;

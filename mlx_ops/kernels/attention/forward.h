@@ -7,9 +7,8 @@
 #pragma once
 
 #include "../matrix/store.h"
-#include "loaders.h"
-#include "mask.h"
 #include "softmax.h"
+#include "unseen.h"
 
 namespace ops {
 
@@ -47,6 +46,7 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
   // In decoding, most simdgroups have no rows and only help to load.
   const bool idle = INDEPENDENT_SIMDGROUPS && problem.first_row() + place.simdgroup * 8 * LANE_ROWS >= problem.rows();
   for (; pipeline.wait(); pipeline.advance()) {
+    clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     if (idle) {
       pipeline.prefetch();
       continue;

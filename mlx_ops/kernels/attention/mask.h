@@ -8,7 +8,7 @@ namespace ops {
 inline float with_mask(float z, bool visible) { return visible ? z : -INFINITY; }
 
 template <typename T>
-inline float with_mask(float z, T bias) { return z + float(bias); }
+inline float with_mask(float z, T bias) { return float(bias) == -INFINITY ? -INFINITY : z + float(bias); }
 
 template <typename C>
 struct Mask {

@@ -2,9 +2,8 @@
 #pragma once
 
 #include "../matrix/store.h"
-#include "loaders.h"
-#include "mask.h"
 #include "softmax.h"
+#include "unseen.h"
 
 namespace ops {
 
@@ -44,6 +43,9 @@ inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<
   if (OF_MASK) scale_and_cap<C>(p, args);
   else scale_and_cap<C>(p, gradient, args);
   mask.apply(p, args, block);
+  if (C::MASKED || (C::SEGMENTS && block.mixed)) {  // A hidden NaN must not reach the gradient.
+    EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] = p.at[i][r][c] == -INFINITY ? 0.0f : gradient.at[i][r][c];
+  }
   EACH_ELEMENT(C::BLOCK, i, r, c) {
     p.at[i][r][c] = exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
     gradient.at[i][r][c] *= p.at[i][r][c];

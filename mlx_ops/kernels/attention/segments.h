@@ -29,6 +29,8 @@ struct Summary {
     return lowest <= other.highest && other.lowest <= highest && (residues & other.residues) != 0;
   }
 
+  inline bool may_hold(Id id) const thread { return may_share_an_id({id, id, Id(1u << uint(id & 31))}); }
+
   inline bool is_one_segment_with(Summary other) const thread {
     return lowest == other.highest && highest == other.lowest;
   }

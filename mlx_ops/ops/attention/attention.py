@@ -6,11 +6,10 @@ from typing import Literal, overload
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.attention import arguments, builtin, reference
+from mlx_ops.ops.attention import arguments, builtin, reference, visibility
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.flash import Flash, units_for
 from mlx_ops.ops.checks import Mask
-from mlx_ops.runtime import tuned
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.internals import may_be_transformed
@@ -83,8 +82,8 @@ def attention(
         window_size: A query sees only keys less than this many positions away. -1 is no window.
         mask: `"causal"`, or a bool or float array that broadcasts to `(B, heads, L, S)`.
         sinks: One more logit for each head, `(heads,)`, in the denominator only.
-        force_fused: Accepted as in MLX. It changes nothing, since a fused kernel is always chosen
-            where there is one.
+        force_fused: On Metal, rules out the unfused path that MLX prefers for wide heads, which
+            holds all the scores. Elsewhere a fused kernel is chosen wherever there is one.
         softcap: Bounds the scaled scores by `softcap * tanh(scores / softcap)`.
         segments: An integer id for each position, `(S,)` or `(B, S)`. A query sees only keys with
             its own id. A negative id is padding, and sees nothing.
@@ -119,39 +118,34 @@ def attention(
             segments=segments,
             logsumexp=bool(return_logsumexp),
         )
-        results = run(context, options, arrays)
+        results = run(context, options, arrays, bool(force_fused))
     return (results[0], results[1]) if return_logsumexp else results[0]
 
 
-def run(context: Context, options: Options, arrays: Arrays) -> Arrays:
+def run(context: Context, options: Options, arrays: Arrays, force_fused: bool = False) -> Arrays:
     """The results of a checked call, by the best means that serves it."""
     q, k, v = arrays[:3]
     if 0 in (q.size, k.size, v.size) or context.exporting:
         return reference.definition(options, arrays)
+    arrays = visibility.within_window(options, arrays)
     dtypes, sizes = tuple([array.dtype for array in arrays]), (k.shape[3], v.shape[3])
+    results, transformed = [], may_be_transformed()
+    if context.has_kernels(q.dtype) and context.backend == "metal":
+        results = builtin.on_metal(context, options, arrays, transformed, force_fused)
+    elif context.has_kernels(q.dtype):
+        results = builtin.on_cuda(context, options, arrays, transformed)
+    if results:
+        return results
     if (units := units_for(context, dtypes, sizes)) is None:
         return reference.in_blocks(context, options, arrays)
 
     flash = cached(Flash, context, options, units, dtypes, sizes, q.shape[1] // k.shape[1])
-    transformed = may_be_transformed()
-    choice = builtin.tuned_choice(context, options, arrays, transformed)
-    if choice == tuned.KERNEL:
-        return flash.run(arrays)[: 1 + options.logsumexp]
-    if choice == tuned.BUILTIN and context.backend == "metal":
-        fused = builtin.forward(context.backend, options, arrays)
-    else:
-        fused = builtin.with_backward(context.backend, options, arrays) if transformed else []
-    if fused:
-        return fused
-    # After MLX's forward pass, our backward pass must first repeat it with our kernel. That is
-    # worth it where MLX's is much the faster, as on some Macs, and where a gradient is unlikely.
     decoding = q.shape[2] <= builtin.FEW_QUERIES and sizes[0] <= builtin.WIDEST_DECODED_HEAD
-    if not transformed or context.backend == "metal" or decoding:
-        fused = builtin.forward(context.backend, options, arrays)
-        if fused and transformed:
-            return flash.with_forward(partial(builtin.forward, context.backend, options))(arrays)
-        if fused:
-            return fused
+    if decoding and transformed and context.backend == "cuda" and "mask" not in options.names:
+        # A compiled decode step seldom has a gradient. If it does, our kernels run both passes.
+        forward = partial(builtin.forward, "cuda", options)
+        if forward(arrays):
+            return flash.with_forward(forward)(arrays)
     if q.shape[2] == 1 and not options.logsumexp:
         return flash.decode(arrays)
     return flash.run(arrays)[: 1 + options.logsumexp]

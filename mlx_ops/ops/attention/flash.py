@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention import kernels
+from mlx_ops.ops.attention import kernels, visibility
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.launch_configs import Pass, Tiling
@@ -139,6 +139,11 @@ class Flash:
         inputs = {name: a[name] for name in kernels.STRIDED if name in a}
         if "mask" in a:
             inputs["mask"] = mx.broadcast_to(a["mask"], (*q.shape[:3], k.shape[2]))
+            shown = visibility.visible_under_mask(o, a)
+            seen, columns = visibility.seen_keys(shown, k.shape[1]), k
+            if kernel in configs.BY_KEYS:
+                seen, columns = visibility.seeing_queries(shown), q
+            inputs["seen"] = mx.broadcast_to(seen, (*columns.shape[:3], 1))
         if "statistics" in a:
             inputs["statistics"] = a["statistics"]
         elif "sinks" in a:
@@ -176,7 +181,8 @@ class Flash:
         shape = (batch, heads, 1, s.sizes[1]) if queries == 1 else (*rows, s.sizes[1])
         outputs = {"output": (shape, s.dtype), "state": ((*rows, 2), mx.float32)}
         seen = min(a["k"].shape[2], o.before + o.after + 1)
-        splits = configs.splits_for(self._tiling(kernel)[0], groups, queries * s.group, seen)
+        tiling = self._tiling(kernel)[0]
+        splits = configs.splits_for(self._context.backend, tiling, groups, queries * s.group, seen)
         if splits == 1:
             results = self._tiled(kernel, a, outputs, groups, splits=1)
         else:

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.device import gpu_cores
 from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX, WGMMA, MatrixUnits
 from mlx_ops.runtime.tuned import Route, Tunable, most_threads, require, require_counts
@@ -41,7 +42,7 @@ MOST_DECODE_ROWS = 64
 # The gradients of keys and values share a kernel while their columns total no more than this.
 MOST_JOINT_COLUMNS = 256
 
-_MULTIPROCESSORS = 132
+_METAL_THREADS_PER_CORE = 1024  # that keep an Apple GPU's core busy
 _LEAST_SPLIT_KEYS = 256
 
 
@@ -137,13 +138,16 @@ TUNABLES = {
     for kernel, files in FILES.items()
 }
 
-# Whether plain calls go to our kernels or MLX's, without a gradient and with one.
-ROUTES = {
-    False: Route("attention", FILES["forward"], units=matrix.units_for),
-    True: Route(
-        "attention training",
-        FILES["forward"] + FILES["queries"] + FILES["keys"],
-        units=matrix.units_for,
+# The kinds of call that both we and MLX have a kernel for. All but "training" take no gradient.
+Kind = Literal["plain", "windowed", "masked", "training"]
+
+_route = partial(Route, files=FILES["forward"], units=matrix.units_for)
+ROUTES: dict[Kind, Route] = {
+    "plain": _route("attention"),
+    "windowed": _route("attention with a window"),
+    "masked": _route("attention with a mask array"),
+    "training": _route(
+        "attention training", files=FILES["forward"] + FILES["queries"] + FILES["keys"]
     ),
 }
 
@@ -156,10 +160,13 @@ def tiling_for(
     return tuned or default_tiling(units, kernel, widths, dtype.size)
 
 
-def splits_for(tiling: Tiling, tiles: int, rows: int, keys: int) -> int:
+def splits_for(backend: str, tiling: Tiling, tiles: int, rows: int, keys: int) -> int:
     """How many threadgroups share the keys of each tile, so that few tiles still fill the GPU.
 
     Each writes a partial output for its `rows`, which must stay small beside the keys it reads.
     """
-    room = _MULTIPROCESSORS * tiling.resident
+    resident = tiling.resident
+    if backend == "metal":
+        resident = _METAL_THREADS_PER_CORE // (tiling.simdgroups * SIMD)
+    room = gpu_cores() * resident
     return max(min(room // tiles, keys // max(_LEAST_SPLIT_KEYS, 4 * rows)), 1)

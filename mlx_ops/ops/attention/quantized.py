@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.attention import arguments, attention
+from mlx_ops.ops.attention import arguments, attention, visibility
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.flash import Flash, units_for
 from mlx_ops.ops.attention.kernels import SCALES_AND_BIASES
@@ -83,6 +83,7 @@ def quantized_attention(
             sinks=sinks,
             softcap=softcap,
         )
+        arrays = visibility.within_window(options, arrays)
         if 0 in (q.size, k_codes.size, v_codes.size):
             return _dequantized(context, options, quantization, arrays)[0]
         dtypes, group = tuple([array.dtype for array in arrays]), q.shape[1] // k_codes.shape[1]
@@ -99,6 +100,8 @@ def _triple(name: str, value: Any) -> Arrays:
     what = f"[{_OP}] {name} must be the codes, scales and biases from mx.quantize"
     if not isinstance(value, tuple | list) or len(value) != 3:
         raise TypeError(f"{what}, got {type(value).__name__}.")
+    if value[2] is None:
+        raise TypeError(f"{what} in its affine mode, got None for the biases.")
     codes, scales, biases = arrays = [check.array(_OP, name, array) for array in value]
     floats = all(mx.issubdtype(array.dtype, mx.floating) for array in (scales, biases))
     if codes.dtype != mx.uint32 or not floats:

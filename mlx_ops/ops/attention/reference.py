@@ -6,13 +6,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention.arguments import UNLIMITED, Options
+from mlx_ops.ops.attention import visibility
+from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.scores import Scoring, scores, weights_and_logsumexp, widen
 from mlx_ops.ops.tiling import accumulate, blocks
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals import Pacer
-from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.launch import Arrays
 
 TILE_ELEMENTS = 1 << 22
 LEAST_QUERIES = 16  # in a block. The scores of so few take no more memory than the keys.
@@ -26,28 +27,6 @@ def _grouped_product(a: mx.array, b: mx.array) -> mx.array:
     return (groups @ b).reshape(*a.shape[:3], b.shape[3])
 
 
-def _part_of_mask(mask: mx.array, rows: slice, columns: slice) -> mx.array:
-    mask = mask[:, :, rows] if mask.shape[2] > 1 else mask
-    return mask[..., columns] if mask.shape[3] > 1 else mask
-
-
-def _visible(options: Options, a: Named, rows: slice, columns: slice) -> mx.array | None:
-    """Which of these scores are not hidden, or None if all."""
-    offset = a["k"].shape[2] - a["q"].shape[2]
-    positions = slice(rows.start + offset, rows.stop + offset)
-    rules = []
-    if min(options.before, options.after) < UNLIMITED:
-        own = mx.arange(positions.start, positions.stop)[:, None]
-        ahead = mx.arange(columns.start, columns.stop) - own
-        rules.append((ahead <= options.after) & (-ahead <= options.before))
-    if "segments" in a:
-        ids = a["segments"][:, None, positions, None]
-        rules.append((ids == a["segments"][:, None, None, columns]) & (ids >= 0))
-    if "mask" in a and a["mask"].dtype == mx.bool_:
-        rules.append(_part_of_mask(a["mask"], rows, columns))
-    return math.prod(rules[1:], start=rules[0]) if rules else None
-
-
 def definition(options: Options, arrays: Arrays, rows: slice | None = None) -> Arrays:
     """The results for some of the queries, or for all. It holds all their scores."""
     a = options.named(arrays)
@@ -59,9 +38,13 @@ def definition(options: Options, arrays: Arrays, rows: slice | None = None) -> A
     q = a["q"][:, :, rows].astype(inner)
     k, v = (a[name][:, :, columns].astype(inner) for name in "kv")
 
-    products, visible = _grouped_product(q, k.swapaxes(2, 3)), _visible(options, a, rows, columns)
+    visible = visibility.visible(options, a, rows, columns)
+    if visible is not None and ("mask" in a or "segments" in a):
+        q = mx.where(visibility.seeing_queries(visible), q, 0)
+        k, v = (mx.where(visibility.seen_keys(visible, k.shape[1]), x, 0) for x in (k, v))
+    products = _grouped_product(q, k.swapaxes(2, 3))
     additive = "mask" in a and a["mask"].dtype != mx.bool_
-    bias = _part_of_mask(a["mask"], rows, columns) if additive else None
+    bias = visibility.part_of_mask(a["mask"], rows, columns) if additive else None
     if visible is not None:
         products = mx.where(visible, products, 0)  # A hidden NaN must not reach the gradient.
     z = scores(products, bias, Scoring(options.scale, options.cap))

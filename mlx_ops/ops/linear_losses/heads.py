@@ -18,6 +18,11 @@ QUANTIZATION_ARRAYS = ("scales", "biases")
 _PARTNERS = {"hidden": "weight", "weight": "hidden", "low_rank": "lora", "lora": "low_rank"}
 
 
+def _quantized_matmul_is_unsafe(x: mx.array) -> bool:
+    """On CUDA, MLX's is wrong in float32 at some sizes."""
+    return x.dtype == mx.float32 and mx.cuda.is_available() and mx.default_device().type == mx.gpu
+
+
 class Projection(NamedTuple):
     """Makes logits from features, which have a row for each token, and a head's arrays.
 
@@ -36,7 +41,10 @@ class Projection(NamedTuple):
         hidden, weight = a["hidden"], a["weight"]
         if self.quantization:
             triple = weight, a["scales"], a.get("biases")
-            logits = mx.quantized_matmul(hidden, *triple, **self.quantization)
+            if _quantized_matmul_is_unsafe(hidden):
+                logits = hidden @ mx.dequantize(*triple, **self.quantization, dtype=hidden.dtype).T
+            else:
+                logits = mx.quantized_matmul(hidden, *triple, **self.quantization)
             logits = logits + a["bias"] if "bias" in a else logits
         else:
             logits = mx.addmm(a["bias"], hidden, weight.T) if "bias" in a else hidden @ weight.T
@@ -58,6 +66,8 @@ class Projection(NamedTuple):
             return mx.sum(dlogits.astype(mx.result_type(dlogits, mx.float32)), 0)
         if name == "hidden" and self.quantization:
             triple = a["weight"], a["scales"], a.get("biases")
+            if _quantized_matmul_is_unsafe(dlogits):
+                return dlogits @ mx.dequantize(*triple, **self.quantization, dtype=dlogits.dtype)
             return mx.quantized_matmul(dlogits, *triple, transpose=False, **self.quantization)
         return (dlogits if name in self.features else dlogits.T) @ a[_PARTNERS[name]]
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime.backends import is_hopper
+from mlx_ops.runtime.device import gpu_cores
 from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.tuned import Tunable, most_threads, require, require_counts, size_bucket
 
@@ -120,7 +121,7 @@ METAL = Table(
     map=(*_SHORT, Tier(4096, "threadgroup", 16, 256), Tier(ANY, "split", 16, 256, splits=1 << 20)),
     strided=(Tier(ANY, "strided", 16, 256),),
     split=Tier(ANY, "split", 16, 256, splits=64),
-    few_rows=32,
+    few_rows=32,  # `table_for` scales it to the GPU.
     long_row=16384,
     narrow=Tier(127, "staged", 16, 128),
 )
@@ -212,7 +213,7 @@ HOPPER_HALF = HOPPER._replace(
 def table_for(backend: str, itemsize: int = 4) -> Table:
     """The table for a backend and an element size."""
     if not is_hopper(backend):
-        return METAL
+        return METAL._replace(few_rows=2 * gpu_cores())
     return HOPPER_HALF if itemsize == 2 else HOPPER
 
 

@@ -11,42 +11,16 @@ from tests.helpers import normal
 from tests.ops.attention.checking import assert_sum_close, check, qkv
 
 
-@pytest.fixture
-def handed_over(backend, monkeypatch):
-    """The lengths of the calls that MLX's fused kernel accepts.
-
-    In the emulator it accepts all. As on a Mac with few queries, it then refuses the gradient.
-    """
-    lengths, fused = [], mx.fast.scaled_dot_product_attention
-
-    def refuse(*_):
-        raise ValueError("no fused backward")
-
-    def as_on_metal(*arrays, force_fused, sinks, **options):
-        def in_float32(*arrays):
-            wide = [array.astype(mx.float32) for array in arrays]
-            return fused(*wide, sinks=sinks, **options).astype(arrays[0].dtype)
-
-        call = mx.custom_function(in_float32)
-        call.vjp(refuse)
-        return call(*arrays)
-
-    def recording(q, k, v, **options):
-        output = (as_on_metal if backend == "emulator" else fused)(q, k, v, **options)
-        lengths.append(q.shape[2])
-        return output
-
-    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", recording)
-    return lengths
-
-
-@pytest.mark.parametrize(("queries", "keys"), [(1, 70), (9, 70), (128, 128), (70, 150), (70, 30)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(1, 70), (8, 70), (9, 70), (128, 128), (70, 150), (70, 30)]
+)
 @pytest.mark.parametrize(
     "options",
     [
         {},
         {"mask": "causal"},
         {"mask": "causal", "sinks": normal((2,), mx.float16)},
+        {"mask": mx.array([False, True]).reshape(2, 1, 1)},
         {"window_size": 12},
         {"window_size": 1},
         {"window_size": 12, "mask": "causal"},
@@ -65,11 +39,11 @@ def test_results_are_right_whichever_kernel_runs(handed_over, queries, keys, opt
 def test_a_plain_forward_pass_is_handed_over(handed_over):
     arrays = qkv(128, 128, 2, 1, 64, mx.float16, 1)
     mlx_ops.attention(*arrays, scale=0.1, mask="causal")
-    assert handed_over
+    assert 128 in handed_over
     handed_over.clear()
     mlx_ops.attention(*arrays, scale=0.1, mask="causal", softcap=9.0)
     mlx_ops.attention(*arrays, scale=0.1, mask="causal", sinks=mx.ones(2))
-    assert not handed_over
+    assert 128 not in handed_over
 
 
 @pytest.mark.gpu
@@ -92,6 +66,33 @@ def test_short_windows_train_on_our_kernels(handed_over, window, lengths):
         pytest.skip("needs an NVIDIA GPU")
     check(qkv(640, 640, 2, 1, 64, mx.float16, 1), mask="causal", window_size=window)
     assert handed_over == lengths
+
+
+# Each makes a view of shape (2, heads, 128, 64), at which MLX has kernels for both passes.
+LAYOUTS = {
+    "as a model has them": lambda make, heads: make((2, 128, heads, 64)).swapaxes(1, 2),
+    "transposed": lambda make, heads: make((2, heads, 64, 128)).swapaxes(2, 3),
+    "strided": lambda make, heads: make((2, heads, 128, 128))[..., ::2],
+    "reversed": lambda make, heads: make((2, heads, 128, 64))[::-1, ::-1, ::-1],
+    "rows of odd length": lambda make, heads: make((2, heads, 128, 67))[..., :64],
+    "one batch": lambda make, heads: mx.broadcast_to(make((heads, 128, 64)), (2, heads, 128, 64)),
+    "one row": lambda make, heads: mx.broadcast_to(make((2, heads, 1, 64)), (2, heads, 128, 64)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout_can_be_handed_over(handed_over, layout):
+    *arrays, cotangent = (
+        LAYOUTS[layout](lambda shape, seed=seed: normal(shape, mx.float16, 0.5, seed), heads)
+        for seed, heads in enumerate((4, 2, 2, 4))
+    )
+    for queries in (128, 1):
+        q, k, v = arrays[0][:, :, :queries], *arrays[1:]
+        want = Attention(*map(exact, (q, k, v)), scale=0.1, mask="causal").output
+        assert_sum_close(mlx_ops.attention(q, k, v, scale=0.1, mask="causal"), want, mx.float16)
+    check(arrays, cotangent, mask="causal")
+    assert handed_over[-1] == 128
 
 
 def test_the_window_is_that_of_mlx(backend):

@@ -156,6 +156,7 @@ def test_the_cache_is_read_in_place(backend):
         ({"group_size": 16}, ValueError, "group_size must be one of"),
         ({"k": mx.ones((1, 1, 6, 64))}, TypeError, "k must be the codes, scales and biases"),
         ({"k": [mx.ones((1, 1, 6, 8))] * 3}, TypeError, "k must be .* got types"),
+        ({"k": [mx.ones((1, 1, 6, 8))] * 2 + [None]}, TypeError, "None for the biases"),
         ({"v": mx.quantize(mx.ones((6, 64)))}, ValueError, "v must be .* four axes"),
         ({"v": mx.quantize(mx.ones((1, 1, 7, 64)))}, ValueError, "same batch, heads and length"),
         ({"q": mx.array(1.0)}, ValueError, "must have shape"),

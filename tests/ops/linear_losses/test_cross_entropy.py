@@ -55,6 +55,17 @@ def test_an_array_head(backend, tiling, options, dtype, tolerance, training):
 
 
 @TRAINING
+@pytest.mark.parametrize("rows", [1, 14, 70])
+def test_few_rows_of_a_quantized_head(backend, rows, training):
+    head, hidden = nn.Linear(64, 1024, bias=False).to_quantized(64, 4), normal((rows, 64), std=1.0)
+    weight, targets = mx.dequantize(head.weight, head.scales, head.biases), mx.arange(rows) * 9
+    options = {"reduction": "sum", "softcap": 4.0, "training": training}
+    got = mx.grad(mlx_ops.linear_cross_entropy)(hidden, head, targets, **options)
+    _, slope = oracle.cross_entropy(exact(hidden) @ exact(weight).T, exact(targets), softcap=4.0)
+    assert_sums_close(got, slope @ exact(weight), 2e-3)
+
+
+@TRAINING
 @pytest.mark.parametrize("kind", ["Linear", "Embedding"])
 @pytest.mark.parametrize("mode", [None, "affine", "mxfp4"])
 def test_module_heads(backend, tiling, kind, mode, training):

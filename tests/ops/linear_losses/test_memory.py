@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_ops
+from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.testing.measure import peak_bytes
 from tests.helpers import normal
 from tests.ops.linear_losses.linear import TRAINING
@@ -68,3 +69,20 @@ def test_a_divergence(backend, training):
         peak_bytes(mx.grad(lambda h: op(h, weight, -hidden, weight).sum()), [hidden])
         < logits  # half of those of the two sides
     )
+
+
+@TRAINING
+def test_a_mac_must_finish_each_tile_before_it_starts_many_more(mac, training):
+    """It keeps 11 command buffers in flight. One ends when its arrays have over 50 Mi elements."""
+    hidden, weight = mx.zeros((8192, 64), mx.bfloat16), mx.zeros((1 << 18, 64), mx.bfloat16)
+    loss = partial(mlx_ops.linear_cross_entropy, reduction="sum", training=training)
+    results = mx.value_and_grad(loss)(hidden, mx.stop_gradient(weight), mx.zeros(8192, mx.int32))
+    alive, buffers = [], [0]
+    for name, sizes in mac.launches_and_sizes(results):
+        if name != "end_buffer":
+            buffers[-1] += sizes.get("x", 0)
+        elif sizes["in0"] >> 20 > 50:
+            buffers.append(0)
+        alive.append(sum(buffers[-12:]))
+    assert sum(buffers) >= 8192 << 18
+    assert max(alive) <= 6 * tiles.TILE_ELEMENTS

@@ -11,7 +11,7 @@ import numpy as np
 import mlx_ops
 from mlx_ops.ops.attention import builtin
 from mlx_ops.ops.attention import launch_configs as configs
-from mlx_ops.ops.attention.launch_configs import Pass, Tiling
+from mlx_ops.ops.attention.launch_configs import Kind, Pass, Tiling
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.backends import KERNEL_FLOATS
 from mlx_ops.runtime.launch import Arrays
@@ -25,7 +25,7 @@ from mlx_ops.testing.oracle import Floats
 from mlx_ops.testing.stock import with_backward
 
 WIDTHS = (64, 128, 256)
-LENGTH = 2 * builtin.LEAST_PADDED_LENGTH
+LENGTH = 2 * builtin.LEAST_TUNED_LENGTH
 
 _Timed = tuple[Callable[[], Arrays], Run, Any]  # the inputs, the function and the judge of a trial
 
@@ -51,14 +51,18 @@ def _judge(true: Callable[..., list[Floats]]) -> Any:
     return partial(judge_of, true, lambda x: x[:1], axes=(-2, -1))
 
 
-def _causal(width: int, dtype: mx.Dtype, backward: bool, own: bool, queries: int = 0) -> _Timed:
+def _causal(width: int, dtype: mx.Dtype, kind: Kind, own: bool, queries: int = 0) -> _Timed:
     """Causal sequences. With `own`, MLX's kernel is ruled out."""
     batch = max(trial.large_size() // (4 * LENGTH * width), 1)
     options: Any = {"scale": width**-0.5, "mask": "causal"}
+    options |= {"window_size": LENGTH // 4} if kind == "windowed" else {}
+    backward = kind == "training"
     sizes = [(2, queries or LENGTH)] * (1 + backward) + [(1, LENGTH)] * 2
 
     def attend(*qkv: mx.array) -> Any:
         op: Any = partial(mlx_ops.attention, *qkv, **options)
+        if kind == "masked":
+            return op(mask=mx.tri(LENGTH, LENGTH, 0, mx.bool_))
         return op(return_logsumexp=True)[0] if own else op()
 
     def true(*arrays: Floats) -> list[Floats]:
@@ -113,7 +117,9 @@ def _timed(kernel: Pass, width: int, dtype: mx.Dtype) -> _Timed:
         return _mask_gradient(width, dtype)
     if kernel.startswith("quantized"):
         return _quantized(width, dtype, queries)
-    return _causal(width, dtype, kernel not in configs.FORWARD, True, queries)
+    return _causal(
+        width, dtype, "plain" if kernel in configs.FORWARD else "training", True, queries
+    )
 
 
 def trials(backend: str) -> Iterator[Trial]:
@@ -126,6 +132,7 @@ def trials(backend: str) -> Iterator[Trial]:
                 tilings = [each._asdict() for each in _tilings(units, kernel, width, dtype.size)]
                 bucket = configs.width_bucket((width, width))
                 yield Trial(tunable, dtype, bucket, tilings, *_timed(kernel, width, dtype))
-    for dtype, backward, width in itertools.product(KERNEL_FLOATS[1:], (False, True), WIDTHS):
-        bucket, timed = configs.width_bucket((width, width)), _causal(width, dtype, backward, False)
-        yield Trial(configs.ROUTES[backward], dtype, bucket, [KERNEL, BUILTIN], *timed)
+    widths = sorted({*WIDTHS, builtin.LEAST_WIDE_HEAD})
+    for dtype, kind, width in itertools.product(KERNEL_FLOATS[1:], configs.ROUTES, widths):
+        bucket, timed = configs.width_bucket((width, width)), _causal(width, dtype, kind, False)
+        yield Trial(configs.ROUTES[kind], dtype, bucket, [KERNEL, BUILTIN], *timed)

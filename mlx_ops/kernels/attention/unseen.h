@@ -1,0 +1,57 @@
+// Puts zeros in place of a block's keys that no query sees or, if BY_KEYS, of its queries that see no
+// key. Their weights are 0 already, but they may hold NaN, which a weight of 0 does not cancel.
+#pragma once
+
+#include "loaders.h"
+#include "mask.h"
+
+namespace ops {
+
+template <typename C, typename Args>
+inline bool is_hidden_by_mask(Problem<C>, thread const Args&, Absent, int) { return false; }
+
+template <typename C, typename Args, typename Pointer>
+inline bool is_hidden_by_mask(Problem<C> problem, thread const Args& args, Pointer seen, int column) {
+  const auto queries = query_input<1>(problem, seen, args.seen_strides);
+  const auto keys = key_input<1>(problem, seen, args.seen_strides);
+  return !*(C::BY_KEYS ? queries.row(column) : keys.row(column));
+}
+
+template <typename C, typename Args>
+inline bool is_unseen(thread const Mask<C>& mask, thread const Args& args, int column) {
+  const Problem<C> problem = mask.problem;
+  if (is_hidden_by_mask(problem, args, args.seen, column)) return true;
+  if (!C::SEGMENTS) return false;
+  const typename C::Id id = mask.id_of(args.column_ids, column, problem.columns(), Mask<C>::COLUMN_GROUP);
+  if (id < 0) return true;
+  // A key sees itself, unless it comes before all the queries.
+  if (C::BY_KEYS || column >= problem.keys - problem.queries) return false;
+  Summary<typename C::Id> rows;
+  rows.read(args.row_summaries, int64_t(problem.batch) * pieces(problem.rows(), C::ROWS) + problem.tile);
+  return !rows.may_hold(id);
+}
+
+// Each simdgroup clears its share of the row.
+template <typename Tile>
+inline void clear_row(Tile tile, int row, Place place) {
+  const float zeros[2] = {0.0f, 0.0f};
+  NO_UNROLL for (int column = 2 * place.simdgroup; column < Tile::COLUMNS; column += Tile::THREADS / 16) {
+    tile.store_pair(row, column, zeros);
+  }
+}
+
+// Every simdgroup tests all the columns, so that all agree on whether to wait.
+template <typename C, typename Args>
+inline void clear_unseen(Stages<C> stages, int stage, ScoreBlock block, thread const Mask<C>& mask, thread const Args& args) {
+  if (!C::MASKED && !(C::SEGMENTS && block.mixed)) return;
+  bool found = false;
+  NO_UNROLL for (int row = mask.place.lane; row < C::BLOCK; row += 32) {
+    if (!is_unseen(mask, args, block.index * C::BLOCK + row)) continue;
+    found = true;
+    clear_row(stages.key_sized.at(stage), row, mask.place);
+    clear_row(stages.value_sized.at(stage), row, mask.place);
+  }
+  if (simd_any(found)) wait_for_tiles();
+}
+
+}  // namespace ops

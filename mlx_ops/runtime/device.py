@@ -1,0 +1,37 @@
+"""The size of the GPU, which `mx.device_info` does not give."""
+
+import ctypes
+import plistlib
+import subprocess
+from functools import cache
+
+import mlx.core as mx
+
+_CUDA_MULTIPROCESSOR_COUNT = 16  # the number of that attribute in cuda.h
+
+# The emulator has no cores, and a virtual Mac does not list its own. This is a mid-range chip's.
+_ASSUMED_CORES = 16
+
+
+def _apple_cores() -> int:
+    command = ["/usr/sbin/ioreg", "-a", "-r", "-d", "1", "-c", "AGXAccelerator"]
+    listing = subprocess.run(command, capture_output=True, check=False).stdout
+    devices = plistlib.loads(listing) if listing.strip() else [{}]
+    return int(devices[0].get("gpu-core-count", _ASSUMED_CORES))
+
+
+def _nvidia_cores() -> int:
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if status := driver.cuInit(0) or driver.cuDeviceGetAttribute(
+        ctypes.byref(count), _CUDA_MULTIPROCESSOR_COUNT, 0
+    ):
+        raise RuntimeError(f"[mlx_ops] the CUDA driver gave error {status} for the GPU's size.")
+    return count.value
+
+
+@cache
+def gpu_cores() -> int:
+    """The cores of an Apple GPU, or the multiprocessors of an NVIDIA one."""
+    if mx.metal.is_available():
+        return _apple_cores()
+    return _nvidia_cores() if mx.cuda.is_available() else _ASSUMED_CORES
