@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-import mlx.optimizers as optimizers
 import numpy as np
 from mlx.utils import tree_map
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss, iterate_batches
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
-from bench.harness import leaves
 from mlx_ops import lm
+from mlx_ops.lm._batches import counted_batches
+from mlx_ops.lm._phases import LORA, LORA_LAYERS, decode, lora_step, train
 from mlx_ops.testing.families.benchmark import Case, length_cut
 
 Function = Callable[..., Any]
@@ -69,9 +68,7 @@ def _pair(shape: Shape, lora: bool) -> list[nn.Module]:
     stock.set_dtype(mx.bfloat16)
     stock.freeze()
     if lora:
-        linear_to_lora_layers(
-            stock, min(16, len(stock.layers)), {"rank": 8, "scale": 20.0, "dropout": 0.0}
-        )
+        linear_to_lora_layers(stock, min(LORA_LAYERS, len(stock.layers)), LORA)
     mx.eval(stock.parameters())
     # Both are copies, since Python calls a copied model about 1% more slowly than its original.
     lm.patch(patched := copy.deepcopy(stock))
@@ -82,38 +79,9 @@ def _prefill(model: nn.Module, tokens: mx.array) -> Any:
     return model.model(tokens)
 
 
-def _decode(model: nn.Module, tokens: mx.array) -> Any:
-    """One token after another, each sent off while the one before runs, as mlx-lm does."""
-    cache, logits = make_prompt_cache(model), None
-    for position in range(tokens.shape[1]):
-        before, logits = logits, model(tokens[:, position : position + 1], cache)
-        mx.async_eval(logits)
-        mx.eval(before)
-    return logits
-
-
-def _compiled_step(model: nn.Module, loss: Function) -> Function:
-    """A LoRA step. Its learning rate is 0, so that every round sees the same weights."""
-    optimizer = optimizers.Adam(0.0)
-    optimizer.init(model.trainable_parameters())
-    state = [model.state, optimizer.state]
-
-    def step(*batch: mx.array) -> list[mx.array]:
-        (value, _), gradients = nn.value_and_grad(model, loss)(model, *batch)
-        optimizer.update(model, gradients)
-        return [value, mx.concatenate([g.flatten() for g in leaves(gradients)])]
-
-    compiled = mx.compile(step, inputs=state, outputs=state)
-    return lambda *batch: mx.depends(compiled(*batch), leaves(state))
-
-
-def _steps(shape: Shape) -> list[Function]:
+def steps(shape: Shape) -> list[Function]:
     patched, stock = _pair(shape, lora=True)
-    return [_compiled_step(patched, lm.loss), _compiled_step(stock, default_loss)]
-
-
-def _train(step: Function, tokens: mx.array) -> Any:
-    return step(tokens, mx.array([[0, tokens.shape[1]]] * len(tokens)))
+    return [lora_step(patched, lm.loss), lora_step(stock, default_loss)]
 
 
 def _case(name: str, shape: Shape, size: tuple[int, int], run: Function, sides: Function) -> Case:
@@ -141,10 +109,11 @@ def _epoch(step: Function, batches: list[Any]) -> mx.array:
     return mx.stack(losses).mean()
 
 
-def _packing() -> Case:
+def _packing() -> Iterator[Case]:
     """One pass over documents of log-normal length, which fill two packed batches.
 
     Stock sorts them into batches of four. Its longest batch takes the memory of five packed rows.
+    The second case has the patched model on both sides, and so shows what packing itself gains.
     """
     shape, longest, rows = SHAPES["Qwen 3 1.7B"], 2048 // length_cut(), 5
     generator, tokens = np.random.default_rng(0), 0
@@ -153,13 +122,13 @@ def _packing() -> Case:
         length = int(np.clip(generator.lognormal(np.log(longest / 6), 1.0), 2, longest))
         data.append((generator.integers(0, shape.vocabulary // length_cut(), length), 0))
         tokens += length
-    return Case(
+    case = Case(
         "packing",
         f"Qwen 3 1.7B, {len(data)} documents",
         (rows, longest),
         mx.bfloat16,
         lambda: [
-            *_steps(shape),
+            *steps(shape),
             [*lm.packed_batches(data, rows, longest)],
             [*iterate_batches(data, 4, longest)],
         ],
@@ -170,15 +139,24 @@ def _packing() -> Case:
         exclusive=True,
         tokens=tokens,
     )
+    yield case
+    yield case._replace(
+        name=f"{case.name}, against the patch alone",
+        inputs=lambda: [
+            *[steps(shape)[0]] * 2,
+            [*lm.packed_batches(data, rows, longest)],
+            [*counted_batches(data, 4, longest)],
+        ],
+    )
 
 
 def model_cases() -> Iterator[Case]:
     cut, models = length_cut(), partial(_pair, lora=False)
     for name, shape in SHAPES.items():
         rows, length = shape.batch
-        yield _case(f"{name}, LoRA step", shape, (rows, length // cut + 1), _train, _steps)
+        yield _case(f"{name}, LoRA step", shape, (rows, length // cut + 1), train, steps)
         yield _case(f"{name}, prefill", shape, (1, rows * length // cut), _prefill, models)
-        yield _case(f"{name}, decoding", shape, (1, 16), _decode, models)._replace(
+        yield _case(f"{name}, decoding", shape, (1, 16), decode, models)._replace(
             repeats=6, memory=False
         )
-    yield _packing()
+    yield from _packing()

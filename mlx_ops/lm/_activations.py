@@ -1,9 +1,13 @@
 """Gated activations in patched models, where ours keep less for the backward pass."""
 
+from collections.abc import Callable
+from typing import Any
+
 import mlx.core as mx
-from mlx_lm.models import activations, gemma3_text
 
 import mlx_ops
+from mlx_ops.lm._stock import find
+from mlx_ops.lm._trial import in_trial
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals import end_buffer, may_be_transformed
@@ -30,19 +34,21 @@ def _paced(x: mx.array) -> mx.array:
     return differentiable(context.stream, ended, list, [backward])([x])[0]
 
 
-def swiglu(gate: mx.array, x: mx.array) -> mx.array:
+def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
     """mlx-lm's is one kernel too, so ours gains only where a gradient may follow."""
-    if gate.size >= LEAST_ELEMENTS and may_be_transformed():
+    if (gate.size >= LEAST_ELEMENTS and may_be_transformed()) or in_trial.get():
         return _paced(mlx_ops.swiglu(gate, x))
-    result: mx.array = activations.swiglu(gate, x)
-    return result
+    return stock(gate, x)
 
 
 def geglu(gate: mx.array, x: mx.array) -> mx.array:
     return _paced(mlx_ops.geglu(gate, x))
 
 
-class Gemma3MLP(gemma3_text.MLP):
+_Gemma3MLP: Any = find("mlx_lm.models.gemma3_text.MLP")
+
+
+class Gemma3MLP(_Gemma3MLP):
     def __call__(self, x: mx.array) -> mx.array:
         result: mx.array = self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
         return result

@@ -5,20 +5,41 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_ops
-from mlx_ops.lm._masks import CausalMask, Mask, as_stock, packing
+from mlx_ops.lm._masks import CausalMask, Mask, as_stock, note_mask
+from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.attention import builtin
+from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.matrix import WIDTHS
-
-# With so few queries a step is bound by the host, where MLX's own call is the cheapest.
-_DECODE_QUERIES = 8
+from mlx_ops.runtime.tuned import KERNEL
 
 
-def _gains_nothing(queries: mx.array, values: mx.array, mask: Mask) -> bool:
-    """We have no kernel for wider heads, and no gain from a mask array without a gradient."""
-    if max(queries.shape[3], values.shape[3]) > WIDTHS[-1]:
-        return True
-    return isinstance(mask, mx.array) and not may_be_transformed()
+def _from_mlx(
+    q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, sinks: mx.array | None
+) -> mx.array | None:
+    """MLX's result, for calls on which `attention` would only cost the host more time."""
+    stock = mx.fast.scaled_dot_product_attention
+    few = q.shape[2] <= builtin.MOST_VECTOR_QUERIES
+    if may_be_transformed() or in_trial.get():
+        # We have no kernel for wider heads, but MLX's gradient fails on Metal with few queries.
+        if few or max(q.shape[3], v.shape[3]) <= WIDTHS[-1]:
+            return None
+    elif not few and max(q.shape[3], v.shape[3]) <= WIDTHS[-1]:
+        context = context_of(None)
+        if mask is None or isinstance(mask, str):
+            if not context.has_kernels() or builtin.tuned_choice(context, "plain", q, v) == KERNEL:
+                return None
+            return builtin.fused(
+                context.backend, q, k, v, False, scale=scale, mask=mask, sinks=sinks
+            )
+        if isinstance(mask, CausalMask):
+            # Our kernels skip the padding of a batch, but on Metal MLX's may be faster even so.
+            batched = mask.left_padding is not None and mask.segments is None
+            if not batched or context.backend != "metal":
+                return None
+        if builtin.tuned_choice(context, "masked", q, v) == KERNEL:
+            return None
+    return stock(q, k, v, scale=scale, mask=as_stock(mask), sinks=sinks)
 
 
 def _would_be_padded(queries: mx.array) -> bool:
@@ -35,22 +56,17 @@ def attend(
     queries: mx.array,
     keys: Any,
     values: Any,
-    cache: Any,
     scale: float,
     mask: Mask,
     sinks: mx.array | None = None,
     softcap: float | None = None,
 ) -> mx.array:
-    """mlx-lm's `scaled_dot_product_attention`, which also takes a softcap and a `CausalMask`."""
-    if (packed := packing.get()) is not None:
-        packed.masks.append(mask)
-    quantized = hasattr(cache, "bits")  # This is how mlx-lm tells a quantized cache.
+    """Attention under any of a model's masks. The keys and values may be quantized triples."""
+    note_mask(mask)
+    quantized = type(keys) is not mx.array
     plain = not quantized and softcap is None
-    # A decode step comes this way in every layer, where each Python call counts.
-    if plain and (queries.shape[2] <= _DECODE_QUERIES or _gains_nothing(queries, values, mask)):
-        return mx.fast.scaled_dot_product_attention(
-            queries, keys, values, scale=scale, mask=as_stock(mask), sinks=sinks
-        )
+    if plain and (output := _from_mlx(queries, keys, values, scale, mask, sinks)) is not None:
+        return output
 
     options: Any = {"scale": float(scale), "mask": mask, "sinks": sinks, "softcap": softcap}
     if isinstance(mask, CausalMask):
@@ -61,24 +77,56 @@ def attend(
             options["segments"] = mx.where(
                 mx.arange(keys.shape[2]) < mask.left_padding[:, None], -1, 0
             )
-    if quantized:
-        options |= {"bits": cache.bits, "group_size": cache.group_size}
+    if quantized:  # The shapes give the format, since a layer that shares its keys has no cache.
+        size, words, groups = queries.shape[3], keys[0].shape[3], keys[1].shape[3]
+        options |= {"bits": 32 * words // size, "group_size": size // groups}
         return mlx_ops.quantized_attention(queries, keys, values, **options)
     if _would_be_padded(queries):
         return mlx_ops.attention(queries, keys, values, return_logsumexp=True, **options)[0]
-    output: mx.array = mlx_ops.attention(queries, keys, values, **options)
-    return output
+    result: mx.array = mlx_ops.attention(queries, keys, values, **options)
+    return result
 
 
-def attend_without_cache(
+def for_helper(
+    stock: Any,
+    queries: mx.array,
+    keys: Any,
+    values: Any,
+    cache: Any,
+    scale: float,
+    mask: Mask,
+    sinks: mx.array | None = None,
+) -> mx.array:
+    """mlx-lm's `scaled_dot_product_attention`."""
+    return attend(queries, keys, values, scale, mask, sinks)
+
+
+def for_softcap(
+    stock: Any,
     queries: mx.array,
     keys: mx.array,
     values: mx.array,
+    scale: float,
+    softcap: float,
+    mask: Mask,
+) -> mx.array:
+    """Attention with a softcap, which a model has written out in a function."""
+    return attend(queries, keys, values, scale, mask, None, softcap)
+
+
+def for_builtin(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
     *,
     scale: float,
     mask: Mask = None,
     sinks: mx.array | None = None,
-    softcap: float | None = None,
+    **others: Any,
 ) -> mx.array:
-    """`mx.fast.scaled_dot_product_attention`, as mlx-lm's models call it."""
-    return attend(queries, keys, values, None, scale, mask, sinks, softcap)
+    """`mx.fast.scaled_dot_product_attention`. A call with any other option stays with MLX."""
+    if others:
+        note_mask(mask)
+        attention = mx.fast.scaled_dot_product_attention
+        return attention(q, k, v, scale=scale, mask=as_stock(mask), sinks=sinks, **others)
+    return attend(q, k, v, scale, mask, sinks)

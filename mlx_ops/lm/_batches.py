@@ -1,8 +1,9 @@
 """Batches for mlx-lm's `train` and `evaluate`, to go with `lm.loss`."""
 
 import bisect
+import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -16,27 +17,45 @@ Batch = tuple[mx.array | None, ...]
 _OP = "lm.packed_batches"
 
 
-def _positions_of(targets: np.ndarray) -> mx.array:
-    """The flat positions of the True elements, followed by -1s.
+def _rounded_count(targets: np.ndarray) -> int:
+    """The number of targets, rounded up by at most 25% or to 32, since each takes a new trace."""
+    count = int(targets.sum())
+    step = max(1 << max(count.bit_length() - 3, 0), 32)
+    return min(max(-(-count // step), 1) * step, targets.size)
 
-    Each length makes MLX trace a step again, so it is rounded up by at most 25%, or to 32.
-    """
+
+def _positions_of(targets: np.ndarray, length: int) -> mx.array:
+    """The flat positions of the True elements, followed by -1s."""
     found = np.flatnonzero(targets)
-    step = max(1 << max(len(found).bit_length() - 3, 0), 32)
-    length = min(max(-(-len(found) // step), 1) * step, targets.size)
     return mx.array(np.pad(found, (0, length - len(found)), constant_values=-1), mx.int32)
 
 
-def counted_batches(*args: Any, **options: Any) -> Iterator[Batch]:
-    """mlx-lm's own batches, each with the positions of the targets that count."""
-    for batch, lengths in trainer.iterate_batches(*args, **options):
-        bounds, position = np.array(lengths), np.arange(1, batch.shape[1])
-        yield (
-            batch,
-            lengths,
-            None,
-            _positions_of((bounds[:, :1] <= position) & (position <= bounds[:, 1:])),
-        )
+def _targets(batch: mx.array, lengths: mx.array) -> np.ndarray:
+    bounds, position = np.array(lengths), np.arange(1, batch.shape[1])
+    targets: np.ndarray = (bounds[:, :1] <= position) & (position <= bounds[:, 1:])
+    return targets
+
+
+def counted_batches(
+    dataset: Any, batch_size: int, *args: Any, steps: int = 0, **options: Any
+) -> Iterator[Batch]:
+    """mlx-lm's own batches, each with the positions of the targets that count.
+
+    The batches of the first `steps` steps are read ahead. Those of one shape then all get as many
+    positions, so that a step is traced no more often than in mlx-lm.
+    """
+    batches = trainer.iterate_batches(dataset, batch_size, *args, **options)
+    ahead = list(itertools.islice(batches, min(steps, len(dataset) // batch_size)))
+    most: dict[tuple[int, ...], int] = {}
+
+    def count(batch: mx.array, lengths: mx.array) -> int:
+        most[batch.shape] = max(most.get(batch.shape, 0), _rounded_count(_targets(batch, lengths)))
+        return most[batch.shape]
+
+    for each in ahead:
+        count(*each)
+    for batch, lengths in itertools.chain(ahead, batches):
+        yield batch, lengths, None, _positions_of(_targets(batch, lengths), count(batch, lengths))
 
 
 def _rows(lengths: Sequence[int], room: int) -> list[list[int]]:
@@ -65,7 +84,25 @@ def _batch(rows: list[list[tuple[Any, int]]], shape: tuple[int, int]) -> Batch:
             tokens[i, start:end], segments[i, start:end] = document, segment
             targets[i, start + max(offset, 1) : end] = True
             start = lengths[i, 1] = end
-    return mx.array(tokens), mx.array(lengths), mx.array(segments), _positions_of(targets[:, 1:])
+    positions = _positions_of(targets[:, 1:], _rounded_count(targets[:, 1:]))
+    return mx.array(tokens), mx.array(lengths), mx.array(segments), positions
+
+
+def _row_length(lengths: Sequence[int], rows: int, most: int) -> int:
+    """`most`, or the least multiple of 32 with which all documents still fit in so many rows."""
+    least = max(max(lengths), -(-sum(lengths) // rows))
+    shorter = range(-(-least // 32) * 32, most, 32)
+    return next((room for room in shorter if len(_rows(lengths, room)) <= rows), most)
+
+
+def _document(number: int, item: Any) -> tuple[Any, int]:
+    """An item as its tokens and the position of its first target."""
+    if isinstance(item, Mapping | str) or not hasattr(item, "__len__"):
+        raise TypeError(
+            f"[{_OP}] item {number} must be tokens, or tokens and an offset, got "
+            f"{type(item).__name__}. mlx_lm.tuner.datasets.CacheDataset tokenizes a data set."
+        )
+    return (item[0], item[1]) if len(item) == 2 and np.ndim(item[0]) else (item, 0)
 
 
 def packed_batches(
@@ -83,7 +120,8 @@ def packed_batches(
     Args:
         dataset: Items that are tokens, or pairs of tokens and the position of the first target.
         batch_size: The rows of a batch, over all ranks. A row holds several documents.
-        max_seq_length: The length of a row. A longer document is cut to it, with a warning.
+        max_seq_length: The length of a row, unless one batch of shorter rows holds everything. A
+            longer document is cut to it, with a warning.
         loop: Whether to go on for ever.
         seed: Seeds NumPy's random numbers, which all ranks must share, as in mlx-lm.
         comm_group: The ranks that share each batch.
@@ -104,21 +142,24 @@ def packed_batches(
         )
     if check.integer(_OP, "max_seq_length", max_seq_length) < 2:
         raise ValueError(f"[{_OP}] max_seq_length must be at least 2, got {max_seq_length}.")
-    if len(dataset) == 0:
+    items = [_document(i, dataset[i]) for i in range(len(dataset))]
+    if not (items := [(tokens, offset) for tokens, offset in items if len(tokens)]):
         raise ValueError(f"[{_OP}] the dataset is empty.")
-    items = [dataset[i] for i in range(len(dataset))]
-    items = [item if len(item) == 2 and np.ndim(item[0]) else (item, 0) for item in items]
+    if empty := len(dataset) - len(items):
+        warnings.warn(f"[{_OP}] {empty} empty documents are skipped.", stacklevel=2)
     if cut := sum(len(tokens) > max_seq_length for tokens, _ in items):
         warnings.warn(f"[{_OP}] {cut} documents are cut to {max_seq_length} tokens.", stacklevel=2)
     documents = [(tokens[:max_seq_length], offset) for tokens, offset in items]
     if seed is not None:
         np.random.seed(seed)
+    lengths = [len(tokens) for tokens, _ in documents]
+    room = _row_length(lengths, batch_size, max_seq_length)
     while True:
-        rows = _rows([len(tokens) for tokens, _ in documents], max_seq_length)
+        rows = _rows(lengths, room)
         order = np.random.permutation(len(rows))
         for start in range(0, len(rows), batch_size):
             mine = order[start : start + batch_size][rank::ranks]
-            shape = batch_size // ranks, max_seq_length
+            shape = batch_size // ranks, room
             yield _batch([[documents[number] for number in rows[row]] for row in mine], shape)
         if not loop:
             return

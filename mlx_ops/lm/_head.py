@@ -9,7 +9,8 @@ import mlx.nn as nn
 import numpy as np
 
 import mlx_ops
-from mlx_ops.lm._probe import copied, intercepted, remembered, without_weights
+from mlx_ops.lm._dropout import repeatable
+from mlx_ops.lm._probe import copied, intercepted, logits_of, remembered, without_weights
 from mlx_ops.ops.linear_losses.heads import read_module
 from mlx_ops.runtime.internals import depends_on
 from mlx_ops.runtime.launch import Arrays
@@ -63,7 +64,9 @@ def _scale_and_cap(output: Any, classes: int) -> tuple[float, float | None] | No
     return (scale, cap) if np.allclose(got, want, rtol=1e-5, atol=1e-7) else None
 
 
-def _with_test_logits(model: nn.Module, head: nn.Module, tokens: mx.array) -> tuple[Any, Arrays]:
+def _with_test_logits(
+    model: nn.Module, head: nn.Module, tokens: mx.array, **inputs: Any
+) -> tuple[Any, Arrays]:
     """The model's output when `head` gives the test logits, and what the head was called on."""
     logits, seen = mx.array(_test_logits(_classes_of(head)))[None, None], []
 
@@ -72,7 +75,9 @@ def _with_test_logits(model: nn.Module, head: nn.Module, tokens: mx.array) -> tu
         return logits
 
     spy = _intercepting(head, project)
-    return copied(model, lambda node: spy if node is head else None)(tokens), seen
+    return logits_of(
+        copied(model, lambda node: spy if node is head else None)(tokens, **inputs)
+    ), seen
 
 
 def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
@@ -86,7 +91,7 @@ def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
 
         return _intercepting(node, project) if read_module(node) else None
 
-    classes = copied(model, recording)(tokens).shape[-1]
+    classes = logits_of(copied(model, recording)(tokens)).shape[-1]
     return next((head for head in reversed(calls) if _classes_of(head) == classes), None)
 
 
@@ -118,17 +123,19 @@ def _say_why(model: nn.Module) -> None:
     )
 
 
-def forward(model: Any, tokens: mx.array) -> Parts | mx.array:
+def forward(model: Any, tokens: mx.array, **inputs: Any) -> Parts | mx.array:
     """The model's forward pass up to its head, or else its own logits.
 
     The head is made to return the test logits, from which this call's scale and cap are read.
     """
     if (name := find_head(model).name) is not None:
-        head = dict(model.named_modules())[name]
-        output, seen = _with_test_logits(model, head, tokens)
+        with repeatable(model) as copy:
+            head = dict(copy.named_modules())[name]
+            output, seen = _with_test_logits(copy, head, tokens, **inputs)
         if len(seen) == 1 and (scoring := _scale_and_cap(output, _classes_of(head))) is not None:
             return Parts(seen[0], head, *scoring)
     elif isinstance(model, nn.Module):
         remembered(model, _say_why)
-    own: mx.array = model(tokens)
+    with repeatable(model) as copy:
+        own: mx.array = logits_of(copy(tokens, **inputs))
     return own

@@ -3,19 +3,33 @@
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.tuner import lora
 
+from mlx_ops.lm._stock import find
+from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.linear_losses.heads import READERS, Head, read_module
 from mlx_ops.ops.lora import low_rank
 from mlx_ops.runtime.backends import context_of
 
 # Fewer rows, as in decoding, would leave most of the GPU idle in our kernels.
 LEAST_ROWS = 128
+LIMITS = f"our kernels take float32 adapters of rank {low_rank.LARGEST_RANK} or less"
+
+_LoRALinear: Any = find("mlx_lm.tuner.lora.LoRALinear")
+_LoRAEmbedding: Any = find("mlx_lm.tuner.lora.LoRAEmbedding")
 
 
-class LoRALinear(lora.LoRALinear):
+def suits(layer: Any) -> bool:
+    """Whether the kernels take a layer's adapter."""
+    a, b = layer.get("lora_a"), layer.get("lora_b")
+    if not isinstance(a, mx.array) or not isinstance(b, mx.array):
+        return False
+    return a.dtype == b.dtype == mx.float32 and len(b) <= low_rank.LARGEST_RANK
+
+
+class LoRALinear(_LoRALinear):
     def __call__(self, x: mx.array) -> mx.array:
-        if x.size < LEAST_ROWS * x.shape[-1] or not isinstance(self.scale, int | float):
+        few = x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
+        if few or not isinstance(self.scale, int | float):
             result: mx.array = super().__call__(x)
             return result
         context, a, b = context_of(None), self.lora_a, self.lora_b
@@ -41,4 +55,4 @@ def _as_head(layer: Any) -> Head | None:
     )
 
 
-READERS.update(dict.fromkeys((lora.LoRALinear, lora.LoRAEmbedding, LoRALinear), _as_head))
+READERS.update(dict.fromkeys((_LoRALinear, _LoRAEmbedding, LoRALinear), _as_head))

@@ -29,9 +29,15 @@ def _as_array(op: str, name: str, value: Any) -> mx.array:
 
 
 def _integers(op: str, name: str, value: Any) -> mx.array:
-    if not mx.issubdtype((array := _as_array(op, name, value)).dtype, mx.integer):
+    if (array := _as_array(op, name, value)).size and not mx.issubdtype(array.dtype, mx.integer):
         raise TypeError(f"[{op}] {name} must hold integers, got {array.dtype}.")
     return array
+
+
+def _check_model(op: str, model: Any) -> None:
+    if not callable(model):
+        hint = ". mlx_lm.load returns it with its tokenizer" * isinstance(model, tuple)
+        raise TypeError(f"[{op}] model must be an nn.Module, got {type(model).__name__}{hint}.")
 
 
 def _documents(op: str, model: nn.Module, segments: Any, tokens: mx.array) -> mx.array:
@@ -42,24 +48,33 @@ def _documents(op: str, model: nn.Module, segments: Any, tokens: mx.array) -> mx
             f"[{op}] segments must have shape {tokens.shape} or {tokens.shape[1:]}, "
             f"got {ids.shape}."
         )
-    check_packable(op, model)
+    check_packable(op, model, tokens.shape[1] - 1)
     ids = mx.broadcast_to(ids, tokens.shape)
     starts = mx.pad((ids[:, 1:] != ids[:, :-1]).astype(mx.int32), [(0, 0), (1, 0)])
     return mx.where(ids < 0, -1, mx.cumsum(starts, 1))
 
 
 def _forward(
-    op: str, model: nn.Module, tokens: mx.array, segments: Any
+    op: str, model: nn.Module, tokens: mx.array, segments: Any, inputs: dict[str, Any]
 ) -> tuple[_head.Parts | mx.array, mx.array]:
     """The pass over all but the last token, and the targets within each document."""
-    inputs, targets = tokens[:, :-1], signed_indices(tokens[:, 1:], _IGNORED).astype(mx.int64)
+    # We cannot tell which axes of other inputs go with the tokens, so they keep the last one.
+    given = slice(None if inputs else -1)
+    targets = signed_indices(tokens[:, 1:], _IGNORED).astype(mx.int64)
     within: Any = nullcontext()
     if segments is not None:
         ids = _documents(op, model, segments, tokens)
         targets = mx.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0), targets, _IGNORED)
-        inputs, within = mx.where(ids[:, :-1] < 0, 0, inputs), packed(ids[:, :-1])
+        tokens, within = mx.where(ids < 0, 0, tokens), packed(ids[:, given])
+    # Some models scale their embeddings in place, which must not change the caller's array.
+    inputs = {name: mx.array(x) if isinstance(x, mx.array) else x for name, x in inputs.items()}
     with within:
-        return _head.forward(model, inputs), targets
+        found = _head.forward(model, tokens[:, given], **inputs)
+    if not inputs:
+        return found, targets
+    if isinstance(found, mx.array):
+        return found[:, :-1], targets
+    return found._replace(hidden=found.hidden[:, :-1]), targets
 
 
 def _is_training(model: nn.Module) -> bool:
@@ -77,6 +92,7 @@ def loss(
     lengths: mx.array,
     segments: mx.array | None = None,
     positions: mx.array | None = None,
+    **inputs: Any,
 ) -> tuple[mx.array, mx.array]:
     """mlx-lm's `default_loss` without the array of logits, for `train(..., loss=)` and `evaluate`.
 
@@ -91,6 +107,7 @@ def loss(
         segments: As in `logprobs`.
         positions: Which of the `B * (T - 1)` targets may count, as flat indices, with any -1s
             after them. The head then runs on these alone.
+        **inputs: As in `logprobs`.
 
     Returns:
         The mean loss over the tokens that count, or 0 if there are none, and their number.
@@ -102,7 +119,7 @@ def loss(
         >>> mean.shape, count.item()
         ((), 2)
     """
-    op = "lm.loss"
+    _check_model(op := "lm.loss", model)
     batch, lengths = _integers(op, "batch", batch), _as_array(op, "lengths", lengths)
     if batch.ndim != 2 or lengths.shape != (len(batch), 2):
         raise ValueError(
@@ -111,7 +128,9 @@ def loss(
         )
     if positions is not None and (positions := _integers(op, "positions", positions)).ndim != 1:
         raise ValueError(f"[{op}] positions must have one axis, got shape {positions.shape}.")
-    found, targets = _forward(op, model, batch, segments)
+    if batch[:, 1:].size == 0:
+        return mx.array(0.0), mx.array(0)
+    found, targets = _forward(op, model, batch, segments, inputs)
     rows = found if isinstance(found, mx.array) else found.hidden
     step = mx.arange(1, batch.shape[1])
     targets = mx.where((lengths[:, :1] <= step) & (step <= lengths[:, 1:]), targets, _IGNORED)
@@ -140,6 +159,7 @@ def logprobs(
     temperature: float = 1.0,
     segments: mx.array | None = None,
     return_entropy: Literal[False] = False,
+    **inputs: Any,
 ) -> mx.array: ...
 
 
@@ -151,6 +171,7 @@ def logprobs(
     temperature: float = 1.0,
     segments: mx.array | None = None,
     return_entropy: Literal[True],
+    **inputs: Any,
 ) -> tuple[mx.array, mx.array]: ...
 
 
@@ -161,6 +182,7 @@ def logprobs(
     temperature: float = 1.0,
     segments: mx.array | None = None,
     return_entropy: bool = False,
+    **inputs: Any,
 ) -> mx.array | tuple[mx.array, mx.array]:
     """`log_softmax(model(tokens) / temperature)` at each next token, without all the logits.
 
@@ -171,6 +193,8 @@ def logprobs(
         segments: An id for each token, `(B, T)` or `(T,)`. Each run of one id is a document, and
             gets the results that it gets alone. A negative id is padding.
         return_entropy: Also return the entropy of each prediction.
+        **inputs: More arguments for the model, for all `T` tokens, such as the `inputs_embeds` that
+            hold an image in mlx-vlm.
 
     Returns:
         A float32 array of shape `(B, T - 1)`, which is 0 where the next token is padding or starts
@@ -185,12 +209,16 @@ def logprobs(
         >>> mlx_ops.lm.logprobs(model, mx.array([[5, 6, 7, 8]])).shape
         (1, 3)
     """
-    op = "lm.logprobs"
-    if (tokens := _integers(op, "tokens", tokens)).ndim != 2:
+    _check_model(op := "lm.logprobs", model)
+    if (tokens := _integers(op, "tokens", tokens)).shape == (0,):
+        tokens = tokens.reshape(0, 0)  # It is an empty list of rows.
+    if tokens.ndim != 2:
         raise ValueError(f"[{op}] tokens must have shape (B, T), got {tokens.shape}.")
     if not 0 < (temperature := check.number(op, "temperature", temperature)) < math.inf:
         raise ValueError(f"[{op}] temperature must be finite and positive, got {temperature}.")
-    found, targets = _forward(op, model, tokens, segments)
+    if (nothing := mx.zeros(tokens[:, 1:].shape)).size == 0:
+        return (nothing, nothing) if return_entropy else nothing
+    found, targets = _forward(op, model, tokens, segments, inputs)
     if isinstance(found, mx.array):
         scale = 1 / temperature
         result = 0 - mlx_ops.cross_entropy(found, targets, scale=scale, ignore_index=_IGNORED)

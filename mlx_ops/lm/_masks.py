@@ -6,10 +6,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import base, cache
 
-# These keep their keys in order, so the mask for several queries is a causal window.
-_IN_ORDER = (cache.KVCache, cache.QuantizedKVCache, cache.ConcatenateKVCache)
+from mlx_ops.lm._stock import find
+from mlx_ops.lm._trial import in_trial
+
+# The caches whose masks we know. The first three keep their keys in order, so the mask for several
+# queries is a causal window.
+CACHES = tuple(
+    f"mlx_lm.models.cache.{kind}KVCache"
+    for kind in ("", "Quantized", "Concatenate", "Rotating", "Batch")
+)
+*_IN_ORDER, _ROTATING, _BATCHED = map(find, CACHES)
 
 
 @dataclass(frozen=True)
@@ -58,32 +65,43 @@ class Packing:
 
 packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
+# Says whether all attention is ours in the layers of the module that is making their masks.
+layers_take_ours: ContextVar[Callable[[], bool]] = ContextVar("layers_take_ours")
+
+
+def note_mask(mask: Mask) -> None:
+    if (packed := packing.get()) is not None:
+        packed.masks.append(mask)
+
 
 def _described(stock: mx.array, layer_cache: Any, window: int | None) -> CausalMask | mx.array:
     """`stock` as a `CausalMask`, if its cache is known to make a causal window."""
     kind, several = type(layer_cache), stock.ndim > 1 and stock.shape[-2] > 1
     if kind in _IN_ORDER or not hasattr(layer_cache, "make_mask"):
         return CausalMask(stock, window or -1)
-    if kind is cache.RotatingKVCache and several:
+    if kind is _ROTATING and several:
         return CausalMask(stock, window or layer_cache.max_size)
-    if kind is cache.BatchKVCache and several:
+    if kind is _BATCHED and several:
         # The cache changes this array in place.
         return CausalMask(stock, window or -1, left_padding=layer_cache.left_padding + 0)
     return stock
 
 
 def create_mask(
+    stock: Callable[..., mx.array | str | None],
     takes_causal_masks: Callable[[], bool],
     h: mx.array,
     cache: Any = None,
     window_size: int | None = None,
     return_array: bool = False,
 ) -> Mask:
-    """mlx-lm's `create_attention_mask`. `takes_causal_masks()` says if all attention is ours."""
+    """The mask that `stock` makes. `takes_causal_masks()` says if all attention is ours."""
     packed = packing.get()
-    mask = base.create_attention_mask(h, cache, window_size, return_array or packed is not None)
+    mask = stock(h, cache, window_size, return_array or packed is not None or in_trial.get())
     if not isinstance(mask, mx.array):
         return mask
+    if isinstance(cache, list | tuple):  # mlx-vlm may pass the caches of all layers.
+        cache = cache[0] if cache else None
     described = _described(mask, cache, window_size)
     if not isinstance(described, CausalMask):
         return described
@@ -92,3 +110,8 @@ def create_mask(
     if return_array or (h.shape[1] == 1 and not hasattr(cache, "bits")) or not takes_causal_masks():
         return as_stock(described)
     return described
+
+
+def for_layers(stock: Callable[..., mx.array | str | None], *args: Any, **options: Any) -> Mask:
+    """mlx-lm's `create_attention_mask`, in a patched module."""
+    return create_mask(stock, layers_take_ours.get(), *args, **options)

@@ -1,14 +1,8 @@
-"""Finds whether a model gives each document of a packed row what it gives that document alone.
+"""Finds by trial whether a model gives each document of a packed row what it gives it alone."""
 
-Its caches show that. A model keeps in them all that passes between tokens, and takes its
-positions from their `offset`. So it can be packed if they hold only keys and values, the offset
-goes only into RoPE, no weights follow RoPE, and all attention is ours and gets the segments.
-"""
-
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -16,54 +10,29 @@ import mlx.nn as nn
 from mlx_lm.models import cache
 
 import mlx_ops
-from mlx_ops.lm._masks import Packing, as_stock, packing
-from mlx_ops.lm._probe import copied, intercepted, remembered, without_weights
-from mlx_ops.runtime.internals import depends_on
+from mlx_ops.lm._light import light_copy
+from mlx_ops.lm._masks import Mask, Packing, as_stock, packing
+from mlx_ops.lm._patch import parts_in
+from mlx_ops.lm._probe import logits_of, remembered
+from mlx_ops.lm._rebind import lacks_our_attention
+from mlx_ops.lm._trial import Watcher, distance, largest_distance, some_tokens, trial
 
-_KEYS_AND_VALUES = (cache.KVCache, cache.RotatingKVCache, cache.ConcatenateKVCache)
+_FIRST, _SECOND = 5, 7  # the tokens of the trial's two documents
+_LONG_ROW = 1 << 14  # A model that packs rows this long needs no other trial for shorter ones.
 
-
-class _SpyCache:
-    """Stands for every cache of a model, and counts the layers that use one."""
-
-    def __init__(self) -> None:
-        self.offset, self.updates = mx.array(0), 0
-
-    def __getitem__(self, _: int) -> "_SpyCache":
-        return self
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        self.updates += 1
-        return keys, values
+# In float32, a result may move by this much, and by more where RoPE's angles are large.
+_TOLERANCE, _TOLERANCE_PER_POSITION = 1e-4, 2.0**-22
 
 
-class _PositionSpy:
-    """Takes RoPE out of a model, and notes the weights that depend on position in other ways."""
+class CannotPackError(ValueError):
+    """A model cannot keep the documents of a row apart, for the reason in `cause`."""
 
-    def __init__(self, tokens: mx.array) -> None:
-        self._tokens = tokens
-        self._rotated: list[mx.array] = []
-        self.found: str | None = None
+    def __init__(self, op: str, cause: str) -> None:
+        super().__init__(op, cause)
+        self.op, self.cause = op, cause
 
-    def _rope(self, x: mx.array, *_: Any, **__: Any) -> mx.array:
-        self._rotated.append(x + 0)
-        return self._rotated[-1]
-
-    def _layer(self, layer: nn.Module, *args: Any, **options: Any) -> Any:
-        if any(x is rotated for x in args for rotated in self._rotated):
-            self.found = "it applies weights after RoPE, which makes its positions absolute"
-        if hasattr(layer, "as_linear") and not depends_on(args[0], self._tokens):
-            self.found = "it has learned absolute positions"
-        return layer(*args, **options)
-
-    def __call__(self, node: Any) -> nn.Module | None:
-        if not isinstance(node, nn.Module):
-            return None
-        if re.search("rope|rotary", type(node).__name__.lower()):
-            return intercepted(node, "__call__", self._rope)
-        if len(node.modules()) == 1 and node.parameters():
-            return intercepted(node, "__call__", partial(self._layer, node))
-        return None
+    def __str__(self) -> str:
+        return f"[{self.op}] this model cannot take segments: {self.cause}."
 
 
 @contextmanager
@@ -76,32 +45,118 @@ def packed(segments: mx.array) -> Iterator[Packing]:
         packing.reset(token)
 
 
-def _obstacle(model: nn.Module) -> str | None:
-    caches = cache.make_prompt_cache(model)
-    for each in (part for whole in caches for part in getattr(whole, "caches", [whole])):
-        if type(each) is cache.ChunkedKVCache:
-            return "its attention is cut into chunks by absolute position"
-        if each is not None and type(each) not in _KEYS_AND_VALUES:
-            return "it has a recurrent state, which would carry from one document to the next"
+class _EmptyCache:
+    """Stands for every cache of a model. It holds no keys, and so only moves a row's positions."""
 
-    spy, tokens, segments = _SpyCache(), mx.array([[0, 0]]), mx.array([[0, 1]])
-    probe = copied(without_weights(model, mx.array(0.0)), positions := _PositionSpy(tokens))
-    try:
-        with mlx_ops.use_backend("reference"), packed(segments) as state:
-            logits = probe(tokens, cache=[spy] * len(caches))
-    except (TypeError, ValueError, AttributeError):
-        return "it uses positions, or its cache, for more than RoPE and attention"
-    if positions.found or depends_on(logits, spy.offset):
-        return positions.found or "it uses absolute positions"
-    masks = [as_stock(mask) for mask in state.masks]
-    apart = [mask for mask in masks if isinstance(mask, mx.array) and depends_on(mask, segments)]
-    if not masks:
-        return "none of its attention is patched. Call mlx_ops.lm.patch first"
-    if len(apart) < max(len(masks), spy.updates):
-        return "some of its attention is not patched, or makes its own mask"
-    return None
+    def __init__(self, offset: int) -> None:
+        self.offset, self.updates = offset, 0
+
+    def __getitem__(self, _: int) -> "_EmptyCache":
+        return self
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        self.updates += 1
+        return keys, values
 
 
-def check_packable(op: str, model: nn.Module) -> None:
-    if (obstacle := remembered(model, _obstacle)) is not None:
-        raise ValueError(f"[{op}] this model cannot take segments: {obstacle}.")
+def _joined(first: mx.array, second: mx.array) -> mx.array:
+    """One output for both documents. They differ in length, which shows the axis of the tokens."""
+    axis = next((i for i, size in enumerate(first.shape) if size != second.shape[i]), None)
+    return first if axis is None else mx.concatenate([first, second], axis)
+
+
+def _hides_the_first_document(mask: Mask) -> bool:
+    if not isinstance(array := as_stock(mask), mx.array) or array.ndim < 2:
+        return False
+    part = array[..., -1, :_FIRST]
+    return not (part if part.dtype == mx.bool_ else part > -1e4).any()
+
+
+class _Trial:
+    """Two documents, alone and in one row. Its methods say what goes wrong, or give None."""
+
+    def __init__(self, model: nn.Module, device: mx.Device) -> None:
+        self._watcher, self._segments = Watcher(), mx.array([[0] * _FIRST + [1] * _SECOND])
+        self._model = light_copy(model, self._watch_attention, device)
+        self._documents = [some_tokens(_FIRST), some_tokens(_SECOND, 2)]
+        self._alone = list(map(_joined, *map(self._outputs, self._documents)))
+
+    def _watch_attention(self, module: nn.Module) -> nn.Module:
+        return self._watcher.watch(module) if "attention" in parts_in(module, False) else module
+
+    def _outputs(self, tokens: mx.array, expected: Any = (), **options: Any) -> list[mx.array]:
+        return self._watcher.run(lambda: logits_of(self._model(tokens, **options)), expected)
+
+    def _in_one_row(self, offset: int, **options: Any) -> tuple[bool, Packing]:
+        with packed(self._segments) as state:
+            got = self._outputs(mx.concatenate(self._documents, 1), self._alone, **options)
+        tolerance = _TOLERANCE + offset * _TOLERANCE_PER_POSITION
+        return largest_distance(got, self._alone) <= tolerance, state
+
+    def in_a_short_row(self) -> str | None:
+        if self._in_one_row(0)[0]:
+            return None
+        rows = [mx.concatenate([some_tokens(_FIRST, k), self._documents[1]], 1) for k in (0, 1)]
+        with packed(self._segments):
+            second = [self._outputs(row)[-1][:, _FIRST:] for row in rows]
+        if distance(*second) > _TOLERANCE:
+            return "a document affects the next, as through a recurrent state or a mask of its own"
+        return "a document's results depend on where it starts, as with absolute positions"
+
+    def at_the_end_of(self, length: int) -> str | None:
+        empty = _EmptyCache(max(length - _FIRST - _SECOND, 0))
+        caches = [empty] * len(cache.make_prompt_cache(self._model))
+        same, state = self._in_one_row(empty.offset, cache=caches)
+        # Attention that is not ours may be right on a few tokens, and sparse on more.
+        if sum(map(_hides_the_first_document, state.masks)) < max(len(state.masks), empty.updates):
+            return "some of its attention is not patched, or makes its own mask"
+        if same:
+            return None
+        return (
+            f"in rows of {length} tokens a document's results depend on where it starts, as when "
+            "RoPE is scaled beyond the trained length. Shorter rows may do"
+        )
+
+
+@dataclass
+class _Verdict:
+    """The longest row that has passed a trial, and the shortest that has failed, with the cause."""
+
+    passed: int = 0
+    failed: float = float("inf")
+    cause: str = ""
+
+
+def _new_verdict(model: nn.Module) -> _Verdict:
+    if "attention" not in parts_in(model):
+        return _Verdict(0, 0, "none of its attention is patched. Call mlx_ops.lm.patch first")
+    if any(map(lacks_our_attention, model.modules())):
+        return _Verdict(0, 0, "some of its attention is not patched")
+    return _Verdict()
+
+
+def _try(model: nn.Module, length: int, verdict: _Verdict) -> None:
+    device = mx.default_device()
+    with trial(), mx.stream(mx.cpu), mlx_ops.use_backend("reference"):
+        try:
+            rows = _Trial(model, device)
+            if not verdict.passed and (cause := rows.in_a_short_row()):
+                verdict.failed, verdict.cause = 0, cause
+                return
+            for each in dict.fromkeys((max(length, _LONG_ROW), length)):
+                if (cause := rows.at_the_end_of(each)) is None:
+                    verdict.passed = each
+                    return
+                verdict.failed, verdict.cause = each, cause
+        except Exception as error:
+            verdict.failed = 0
+            verdict.cause = f"it could not be run on a packed row ({type(error).__name__}: {error})"
+
+
+def check_packable(op: str, model: nn.Module, length: int) -> None:
+    """Raise ValueError unless the model keeps documents apart in rows of this length."""
+    verdict = remembered(model, _new_verdict)
+    if verdict.passed < length < verdict.failed:
+        _try(model, length, verdict)
+    if length >= verdict.failed:
+        raise CannotPackError(op, verdict.cause)

@@ -1,12 +1,16 @@
-"""Asks how a model works by running a copy of it lazily, which computes nothing."""
+"""Copies of a model in which parts are replaced or watched. They share its weights."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 
 T = TypeVar("T")
+
+# Some of mlx-vlm's models keep these from their last call, and they suit no other tokens.
+_KEPT_FROM_A_CALL = {"_position_ids", "_rope_deltas"}
 
 
 def copied(node: Any, replacement: Callable[[Any], Any]) -> Any:
@@ -24,12 +28,12 @@ def copied(node: Any, replacement: Callable[[Any], Any]) -> Any:
         return node
     if not isinstance(node, dict):
         return type(node)(children)
-    new = _as_class(node, type(node)) if isinstance(node, nn.Module) else {}
+    new = as_class(node, type(node)) if isinstance(node, nn.Module) else {}
     dict.update(new, zip(keys, children, strict=True))
     return new
 
 
-def _as_class(module: nn.Module, cls: type) -> Any:
+def as_class(module: nn.Module, cls: type) -> Any:
     """A shallow copy of `module`, of another class."""
     new: Any = nn.Module.__new__(cls)
     vars(new).update(vars(module))
@@ -37,26 +41,71 @@ def _as_class(module: nn.Module, cls: type) -> Any:
     return new
 
 
+def rebuilt(
+    model: nn.Module,
+    module: Callable[[nn.Module, nn.Module], nn.Module] = lambda original, copy: copy,
+    array: Callable[[str, mx.array], mx.array] = lambda name, array: array,
+) -> Any:
+    """A copy of every module, in evaluation mode so that dropout uses no random numbers.
+
+    Args:
+        model: What is copied.
+        module: Gives what takes a module's place, from the original and its finished copy.
+        array: Gives what takes an array's place, from its name in its module and the array.
+    """
+
+    def replacement(name: str, node: Any) -> Any:
+        if isinstance(node, mx.array):
+            return array(name, node)
+        if not isinstance(node, nn.Module):
+            return None
+        new = as_class(node, type(node))
+        for key, child in node.items():
+            new[key] = copied(child, partial(replacement, key))
+        for key in _KEPT_FROM_A_CALL & new.keys():
+            setattr(new, key, None)
+        vars(new).update(_training=False, _no_grad=set(vars(node).get("_no_grad", ())))
+        return module(node, new)
+
+    return replacement("", model)
+
+
+@cache
+def _intercepting(cls: type, method: str) -> type:
+    """One class serves all calls. A class that held the function would keep its arrays alive."""
+
+    def call(self: nn.Module, *args: Any, **options: Any) -> Any:
+        return vars(self)[f"_in_place_of_{method}"](*args, **options)
+
+    return type(cls.__name__, (cls,), {method: call, "_intercepted": _plain(cls)})
+
+
+def _plain(cls: type) -> type:
+    found: type = vars(cls).get("_intercepted", cls)
+    return found
+
+
 def intercepted(module: nn.Module, method: str, function: Callable[..., Any]) -> Any:
     """A copy of `module` that calls `function` in place of one method."""
-    cls = type(type(module).__name__, (type(module),), {method: staticmethod(function)})
-    return _as_class(module, cls)
+    cls: type = type(module)
+    new = as_class(module, _intercepting(cls, method))
+    vars(new)[f"_in_place_of_{method}"] = function
+    return new
+
+
+def class_of(module: nn.Module) -> type:
+    """The module's class, or the one that it had before it was intercepted."""
+    return _plain(type(module))
 
 
 def without_weights(model: nn.Module, marker: mx.array) -> Any:
-    """A copy for inference whose every array is made from the scalar `marker`."""
+    """A copy whose every array is made from the scalar `marker`."""
+    return rebuilt(model, array=lambda _, a: mx.broadcast_to(marker.astype(a.dtype), a.shape))
 
-    def replacement(node: Any) -> Any:
-        if isinstance(node, mx.array):
-            return mx.broadcast_to(marker.astype(node.dtype), node.shape)
-        if isinstance(node, nn.Module):
-            new = _as_class(node, type(node))
-            dict.update(new, {key: copied(child, replacement) for key, child in node.items()})
-            vars(new)["_training"] = False  # Otherwise dropout would use up random numbers.
-            return new
-        return None
 
-    return copied(model, replacement)
+def logits_of(output: Any) -> Any:
+    """mlx-lm's models return their logits, and mlx-vlm's an object that holds them."""
+    return getattr(output, "logits", output)
 
 
 def remembered(model: nn.Module, find: Callable[[nn.Module], T]) -> T:

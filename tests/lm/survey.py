@@ -84,7 +84,11 @@ def outcome(name):
     other = tiny(name)
     kinds = [type(module) for module in other.modules()]
     # If the patch changed nothing, the comparisons below would be of stock with itself.
-    assert bool(lm.patch(model)) == ([type(module) for module in model.modules()] != kinds)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*stays stock")
+        report = lm.patch(model)
+    assert "not verified" not in report
+    assert bool(report) == ([type(module) for module in model.modules()] != kinds)
     assert ([type(module) for module in model.modules()] == kinds) == (name in NOTHING_TO_PATCH)
     assert [type(module) for module in other.modules()] == kinds
     assert_sums_close(model(batch), logits, 2e-4)

@@ -1,7 +1,7 @@
 """`python -m mlx_ops.lm` against mlx-lm's own commands, on a tiny Gemma 3."""
 
-import dataclasses
 import http.client
+import importlib
 import json
 import os
 import re
@@ -15,14 +15,15 @@ pytest.importorskip("mlx_lm")
 
 import mlx.core as mx
 import mlx_lm
-from mlx.utils import tree_flatten
-from mlx_lm import perplexity
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from mlx_lm import cache_prompt, lora, perplexity
+from mlx_lm.quant import dwq
+from mlx_lm.tuner import datasets
 
+from mlx_ops.lm import _commands
 from mlx_ops.lm.__main__ import main
+from mlx_ops.lm._patch import parts_in
 from tests.helpers import assert_sums_close, on_two_ranks
-from tests.lm.architectures import VOCABULARY, tiny, tokens
+from tests.lm.architectures import tiny, tokens
 
 # On the CPU, compiling a training step takes far longer than running it.
 ENVIRONMENT = os.environ | {"MLX_DISABLE_COMPILE": "1", "HF_HUB_OFFLINE": "1"}
@@ -31,23 +32,6 @@ ENVIRONMENT = os.environ | {"MLX_DISABLE_COMPILE": "1", "HF_HUB_OFFLINE": "1"}
 def run(*arguments):
     command = [sys.executable, "-m", *map(str, arguments)]
     return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=False)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    """A model, its tokenizer and a data set."""
-    model = tiny("gemma3_text")
-    mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
-    (tmp_path / "config.json").write_text(json.dumps(dataclasses.asdict(model.args)))
-    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(tmp_path)
-    texts = [" ".join(f"w{t}" for t in row[i:]) for i, row in enumerate(tokens(8, 30).tolist())]
-    for split in ("train", "valid", "test"):
-        (tmp_path / f"{split}.jsonl").write_text(
-            "".join(json.dumps({"text": text}) + "\n" for text in texts)
-        )
-    return tmp_path
 
 
 def test_it_trains_as_mlx_lm_does(folder):
@@ -126,19 +110,84 @@ def test_it_generates_as_mlx_lm_does(folder):
     assert ours.stdout.startswith("w")
 
 
+def in_this_process(monkeypatch, name, *flags):
+    """The command replaces functions of mlx-lm, and `monkeypatch` puts them back."""
+    for module in (importlib.import_module(_commands.MODULES[name]), datasets):
+        for key, value in list(vars(module).items()):
+            monkeypatch.setattr(module, key, value)
+    monkeypatch.setattr(sys, "argv", ["mlx_ops.lm", name, *map(str, flags)])
+    main()
+
+
 def test_its_perplexity_is_that_of_mlx_lm(folder, monkeypatch, capsys):
     flags = ["--model", str(folder), "--sequence-length", "16"]
-    for name in ("load", "eval_ppl"):  # The command replaces them, and this puts them back.
-        monkeypatch.setattr(perplexity, name, getattr(perplexity, name))
     monkeypatch.setattr(perplexity, "load_data", lambda *_, **__: tokens(11, 16))
-    found = []
-    for command, start in ((perplexity.main, ["mlx_lm"]), (main, ["mlx_ops.lm", "perplexity"])):
-        monkeypatch.setattr(sys, "argv", start + flags)
-        command()
-        printed = capsys.readouterr()
-        found.append(re.search(r"Perplexity: (\S+) ± (\S+)", printed.out).groups())
+    monkeypatch.setattr(sys, "argv", ["mlx_lm", *flags])
+    perplexity.main()
+    in_this_process(monkeypatch, "perplexity", *flags)
+    printed = capsys.readouterr()
+    stock, ours = re.findall(r"Perplexity: (\S+) ± (\S+)", printed.out)
     assert "mlx_ops: patched" in printed.err
-    assert [*map(float, found[1])] == pytest.approx([*map(float, found[0])], 1e-3)
+    assert [*map(float, ours)] == pytest.approx([*map(float, stock)], 1e-3)
+
+
+def test_a_cached_prompt_is_that_of_mlx_lm(folder, monkeypatch, capsys):
+    flags = ["--model", str(folder), "--prompt", "w3 w4 w9 " * 9, "--prompt-cache-file"]
+    monkeypatch.setattr(sys, "argv", ["mlx_lm", *flags, str(folder / "stock.safetensors")])
+    cache_prompt.main()
+    in_this_process(monkeypatch, "cache_prompt", *flags, folder / "ours", "--skip", "activations")
+    assert "patched gemma3_text: attention (x2), masks;" in capsys.readouterr().err
+    stock, ours = (mx.load(str(folder / f"{name}.safetensors")) for name in ("stock", "ours"))
+    for name, array in stock.items():
+        assert_sums_close(ours[name].astype(mx.float32), array, 1e-4)
+
+
+def test_benchmark(folder, monkeypatch, capsys):
+    in_this_process(monkeypatch, "benchmark", "--model", folder, "-p", 20, "-g", 2, "-n", 1)
+    printed = capsys.readouterr()
+    assert "mlx_ops: patched" in printed.err
+    assert "generation_tps" in printed.out
+
+
+def test_chat(folder):
+    command = [sys.executable, "-m", "mlx_ops.lm", "chat", "--model", folder, "--max-tokens", "3"]
+    done = subprocess.run(
+        command, input="w3 w4 w9\nq\n", env=ENVIRONMENT, capture_output=True, text=True, check=True
+    )
+    want = mlx_lm.generate(*mlx_lm.load(str(folder)), [3, 4, 9], max_tokens=3)
+    assert "mlx_ops: patched" in done.stderr
+    assert want.strip() in done.stdout
+
+
+def test_dwq_trains_a_patched_model(folder, monkeypatch, capsys):
+    data = [(row, 0) for row in tokens(2, 20).tolist()]
+    monkeypatch.setattr(dwq, "load_data", lambda *_: (data, data))
+    flags = ["--model", folder, "--mlx-path", folder / "out", "--group-size", 32, "--batch-size", 2]
+    monkeypatch.setattr(dwq, "save", lambda _, __, model, *___: saved.append(model))
+    saved = []
+    with mx.stream(mx.cpu):
+        in_this_process(monkeypatch, "dwq", *flags)
+    assert "mlx_ops: patched" in capsys.readouterr().err
+    assert parts_in(saved[0]) == {"attention", "activations"}
+
+
+@pytest.mark.parametrize(("name", "package"), [("perplexity", "datasets"), ("evaluate", "lm_eval")])
+def test_a_missing_package_is_named(folder, monkeypatch, name, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setattr(perplexity, "load", perplexity.load)
+    monkeypatch.setattr(perplexity, "eval_ppl", perplexity.eval_ppl)
+    monkeypatch.setattr(sys, "argv", ["mlx_ops.lm", name, "--model", str(folder)])
+    with pytest.raises(SystemExit, match=f"needs the package {package}. Run pip install"):
+        main()
+
+
+def test_a_model_that_cannot_pack_gets_one_line(folder, monkeypatch):
+    monkeypatch.setattr(lora, "load", lambda *_, **__: (tiny("gpt2"), mlx_lm.load(str(folder))[1]))
+    flags = ["--data", folder, "--test", "--adapter-path", "", "--pack"]
+    with pytest.raises(
+        SystemExit, match=r"^mlx_ops: --pack does not work .* absolute positions\.$"
+    ):
+        in_this_process(monkeypatch, "lora", *flags)
 
 
 def test_the_server_answers_with_a_patched_model(folder):

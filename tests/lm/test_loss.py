@@ -9,15 +9,17 @@ pytest.importorskip("mlx_lm")
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_map
 from mlx_lm.models import llama
-from mlx_lm.tuner.trainer import default_loss
+from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
+from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_ops
 from mlx_ops import lm
 from mlx_ops.lm._batches import counted_batches
 from mlx_ops.testing import oracle
 from mlx_ops.testing.oracle import exact
-from tests.helpers import assert_close, assert_sums_close
+from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, training_step
 
@@ -139,6 +141,32 @@ def test_bad_arguments_to_logprobs(change, error, message):
         lm.logprobs(tiny("llama"), **{"tokens": tokens(1, 4)} | change)
 
 
+@pytest.mark.parametrize("shape", [(3, 1), (0, 9), (0, 0)])
+def test_too_few_tokens_give_an_empty_result(shape):
+    model, batch = tiny("llama"), mx.zeros(shape, mx.int32)
+    found = lm.logprobs(model, batch, return_entropy=True)
+    assert [each.shape for each in found] == [(shape[0], max(shape[1] - 1, 0))] * 2
+    assert [each.item() for each in lm.loss(model, batch, LENGTHS[: len(batch)])] == [0, 0]
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_checkpointing_repeats_the_masks_of_dropout(monkeypatch, patched):
+    def step(loss):
+        mx.random.seed(1)
+        return training_step(model, loss), mx.random.uniform().item()
+
+    model = tiny("llama").freeze()
+    linear_to_lora_layers(model, 2, {"rank": 2, "scale": 2.0, "dropout": 0.3})
+    model.update(tree_map(lambda w: normal(w.shape, std=0.1), model.trainable_parameters()))
+    want = step(default_loss)
+    assert not patched or lm.patch(model)
+    monkeypatch.setattr(llama.TransformerBlock, "__call__", llama.TransformerBlock.__call__)
+    grad_checkpoint(model.layers[0])
+    got = step(lm.loss)
+    assert_same_step(got[0], want[0], 1e-3)
+    assert got[1] == want[1]
+
+
 def test_a_batch_with_no_targets(backend):
     loss, count = lm.loss(tiny("llama"), tokens(1, 9), mx.array([[0, 0]]))
     assert (loss.item(), count.item()) == (0, 0)
@@ -162,5 +190,7 @@ def test_bad_arguments():
         lm.loss(tiny("llama"), [[1.5, 2]], [[0, 2]])
     with pytest.raises(TypeError, match=r"\[patch\] model must be an nn.Module, got tuple"):
         lm.patch((tiny("llama"), "tokenizer"))
+    with pytest.raises(TypeError, match=r"\[lm.logprobs\] model must be .* with its tokenizer"):
+        lm.logprobs((tiny("llama"), "tokenizer"), tokens(1, 9))
     with pytest.raises(ValueError, match=r"\[lm.loss\] .* got \(1, 9\) and \(1,\)"):
         lm.loss(tiny("llama"), tokens(1, 9), mx.array([9]))

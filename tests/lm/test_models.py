@@ -18,6 +18,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_ops
 from mlx_ops import lm
+from mlx_ops.lm import _lora
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from tests.helpers import assert_sums_close, normal
 from tests.lm.architectures import WINDOW, tiny, tokens
@@ -102,10 +103,14 @@ def test_the_window_and_the_causal_rule_are_passed_by_name(backend, calls, kind)
     model = tiny("gemma3_text", head_dim=32)
     want = logits()
     lm.patch(model)
+    calls.clear()
     # The second layer may round a few of its keys to other codes.
     assert_sums_close(logits(), want, 1e-2 if kind == "quantized" else 1e-4)
     named = [(call["mask"], call.get("window_size", -1)) for call in calls[:4]]
-    assert named == [("causal", WINDOW), ("causal", -1)] * 2
+    if (kind, backend) == ("batched", "gpu") and mx.metal.is_available():
+        assert not named  # MLX keeps a batch there.
+    else:  # MLX has no kernel for these heads in float32, so no layer goes straight to it.
+        assert named == [("causal", WINDOW), ("causal", -1)] * 2
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
@@ -119,6 +124,7 @@ def test_gradient_checkpointing(backend, monkeypatch, calls, family, order):
     lm.patch(model)
     if order == "after":
         grad_checkpoint(layer)
+    calls.clear()
     assert_same_step(training_step(model, lm.loss), want)
     assert calls
     assert all(call["mask"] == "causal" for call in calls)
@@ -140,6 +146,7 @@ def test_wrapped_methods_and_those_of_a_base_class_are_found(calls):
         layer.self_attn = kind(model.args)
     want = model(tokens(1, 9))
     lm.patch(model)
+    calls.clear()
     assert_sums_close(model(tokens(1, 9)), want, 1e-4)
     assert len(calls) == 2
 
@@ -154,8 +161,23 @@ def test_a_copy_is_patched_too(calls, family, clone):
     assert len(calls) == 4
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantized_cache_gives_what_its_dequantized_values_do(backend, bits):
+@pytest.mark.parametrize(
+    ("family", "bits", "changes"),
+    [
+        ("gemma2", 4, {"num_hidden_layers": 1}),
+        (
+            "gemma4_text",
+            8,
+            {
+                "num_hidden_layers": 2,
+                "num_kv_shared_layers": 1,
+                "global_head_dim": 32,
+                "layer_types": ["full_attention"] * 2,
+            },
+        ),
+    ],
+)
+def test_a_quantized_cache_gives_what_its_dequantized_values_do(backend, family, bits, changes):
     class Dequantizing:
         def __init__(self):
             self.cache, self.offset = cache.QuantizedKVCache(32, bits), 0
@@ -173,8 +195,8 @@ def test_a_quantized_cache_gives_what_its_dequantized_values_do(backend, bits):
         parts = [model(prompt[:, part], caches) for part in (slice(7), slice(7, 11), slice(11, 12))]
         return mx.concatenate(parts, 1)
 
-    # With one layer, both runs quantize the very same keys and values.
-    model = tiny("gemma2", head_dim=32, num_hidden_layers=1)
+    # With one layer that makes keys and values, both runs quantize the very same ones.
+    model = tiny(family, head_dim=32, **changes)
     want = logits([Dequantizing()])
     lm.patch(model)
     assert_sums_close(logits([cache.QuantizedKVCache(32, bits)]), want, 1e-4)
@@ -282,7 +304,8 @@ def test_lora_layers_with_dropout(backend, programs, rank, ours):
     linear_to_lora_layers(model, 2, {"rank": rank, "scale": 2, "dropout": 0.3})
     model.update(tree_map(lambda w: normal(w.shape, std=0.1), model.trainable_parameters()))
     want, kinds = step(), [type(m) for m in model.modules()]
-    assert "LoRA (x14)" in lm.patch(model).changed
+    assert ("LoRA (x14)" in lm.patch(model).changed) == (ours and backend != "reference")
+    programs.clear()
     assert_same_step(step(), want, 1e-3)
     launched = {program.name for program in programs if program.name.startswith("lora")}
     assert len(launched) == (3 if ours and backend != "reference" else 0)
@@ -293,4 +316,5 @@ def test_lora_layers_with_dropout(backend, programs, rank, ours):
 def test_a_patched_lora_head_needs_no_logits():
     model = tiny("llama").freeze()
     linear_to_lora_layers(model, 2, {"rank": 2, "scale": 2.0, "dropout": 0.0, "keys": ["lm_head"]})
-    assert re.search("LoRA.*needs no logits", str(lm.patch(model)))
+    assert "needs no logits" in lm.patch(model)
+    assert type(model.lm_head) is _lora.LoRALinear

@@ -38,9 +38,11 @@ def test_an_id_that_comes_back_starts_a_new_document(backend):
     assert_close(got[:, 10:], lm.logprobs(model, row[:, 10:]), 1e-4)
 
 
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_a_packed_step_is_the_sum_of_its_documents(backend, monkeypatch, checkpoint):
-    model, data = tiny("gemma3_text"), documents(9, 14, 6, 11)
+@pytest.mark.parametrize(
+    ("family", "checkpoint"), [("gemma3_text", False), ("gemma3_text", True), ("gemma4_text", True)]
+)
+def test_a_packed_step_is_the_sum_of_its_documents(backend, monkeypatch, family, checkpoint):
+    model, data = tiny(family), documents(9, 14, 6, 11)
 
     def alone(model):
         each = [default_loss(model, mx.array([t]), mx.array([[p, len(t)]])) for t, p in data]
@@ -64,10 +66,10 @@ def test_a_packed_step_is_the_sum_of_its_documents(backend, monkeypatch, checkpo
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("gpt2", "learned absolute positions"),
+        ("gpt2", "absolute positions"),
         ("ministral3", "absolute positions"),
-        ("hunyuan", "weights after RoPE"),
-        ("llama4", "chunks"),
+        ("hunyuan", "depend on where it starts"),
+        ("llama4", "a mask of its own"),
         ("qwen3_next", "recurrent state"),
     ],
 )
@@ -75,6 +77,46 @@ def test_a_model_that_cannot_keep_documents_apart_says_why(family, reason):
     lm.patch(model := tiny(family))
     with pytest.raises(ValueError, match=rf"^\[lm.logprobs\] .* cannot take segments: .*{reason}"):
         lm.logprobs(model, tokens(1, 4), segments=mx.arange(4))
+
+
+def test_it_is_what_a_layer_does_that_counts_and_not_its_name():
+    class Turn(nn.Module):
+        def __call__(self, x, offset=0):
+            return mx.fast.rope(x, 8, traditional=False, base=100, scale=1, offset=offset)
+
+    class Counting(nn.RMSNorm):
+        def __call__(self, x):
+            return super().__call__(x) + 0.1 * mx.sin(mx.arange(x.shape[1]))[:, None]
+
+    model = tiny("llama")
+    model.layers[0].self_attn.rope = Turn()
+    lm.patch(model)
+    assert packs(model)
+    model.layers[1].post_attention_layernorm = Counting(32)
+    assert not packs(model)
+
+
+def test_rope_that_changes_with_the_length_packs_only_shorter_rows():
+    scaling = {"type": "dynamic", "factor": 4.0}
+    lm.patch(model := tiny("llama", max_position_embeddings=20, rope_scaling=scaling))
+    with pytest.raises(ValueError, match="in rows of 35 tokens"):
+        lm.logprobs(model, tokens(1, 36), segments=mx.arange(36) // 12)
+    assert packs(model)
+    with pytest.raises(ValueError, match="in rows of 21 tokens"):
+        lm.logprobs(model, tokens(1, 22), segments=mx.arange(22) // 12)
+
+
+@pytest.mark.lazy
+def test_the_trial_runs_inside_a_compiled_step_and_draws_no_random_number(backend):
+    lm.patch(model := tiny("llama"))
+    nn.quantize(model, 32, 4)
+    row, state, found = tokens(1, 12), mx.random.state[0].tolist(), []
+
+    def step():  # It is only traced, since running it on the CPU would start a C++ compiler.
+        found.append(lm.logprobs(model, row, segments=mx.arange(12) // 5).shape)
+
+    mx.compile(step, model.state)()
+    assert (found, mx.random.state[0].tolist()) == ([(1, 11)], state)
 
 
 def test_segments_need_every_layer_patched():
@@ -112,6 +154,18 @@ def test_every_document_comes_once_and_rows_are_full():
     ]
     for whole, *parts in zip(batches, *shares, strict=True):
         assert sorted(contents(parts)) == sorted(contents([whole]))
+
+
+def test_a_few_short_documents_get_short_rows():
+    with pytest.warns(UserWarning, match="1 empty documents are skipped"):
+        (batch,) = lm.packed_batches([*(data := documents(40, 30, 20, 9)), ([], 0)], 2, 2048)
+    assert batch[0].shape == (2, 64)
+    assert sorted(contents([batch])) == [tokens for tokens, _ in data]
+
+
+def test_a_data_set_must_be_tokenized():
+    with pytest.raises(TypeError, match=r"^\[lm.packed_batches\] item 0 must be tokens.* got dict"):
+        next(lm.packed_batches([{"prompt": "a", "completion": "b"}], 1, 8))
 
 
 def test_a_loop_goes_on_and_long_documents_are_cut():

@@ -1,0 +1,103 @@
+"""All that `patch` replaces."""
+
+import inspect
+import sys
+from functools import partial
+from typing import Any, NamedTuple
+
+from mlx_ops.lm import _activations, _attention, _gemma2, _lora, _masks
+from mlx_ops.lm._stock import Missing, find
+
+# What `skip` may name. The last three have nothing to replace.
+PARTS = ("attention", "activations", "adapters", "quantized", "experts", "recurrent")
+
+ATTENTION, MASKS, LORA = "attention", "masks", "LoRA"
+
+
+class Replacement(NamedTuple):
+    """One class or function, and ours.
+
+    Attributes:
+        part: The one of `PARTS` that it belongs to.
+        label: What the report calls it.
+        path: The dotted path of the stock one.
+        ours: A subclass, or a function that takes the stock one and then its arguments.
+        parameters: For a function, those that the stock one must have.
+    """
+
+    part: str
+    label: str
+    path: str
+    ours: Any
+    parameters: str = ""
+
+    @property
+    def module(self) -> str:
+        return self.path.rpartition(".")[0]
+
+    @property
+    def stock(self) -> Any:
+        """The stock one, or None if no model can hold it, since its module was never imported."""
+        return find(self.path) if self.module in sys.modules else None
+
+    def function(self) -> Any:
+        return partial(self.ours, self.stock)
+
+
+_LM, _VLM = "mlx_lm.models", "mlx_vlm.models"
+_MASK_PARAMETERS = "h cache window_size return_array"
+
+# Any other call of `mx.fast.scaled_dot_product_attention`, as in mlx-vlm, is replaced too.
+FUNCTIONS = (
+    Replacement(
+        "attention",
+        ATTENTION,
+        f"{_LM}.base.scaled_dot_product_attention",
+        _attention.for_helper,
+        "queries keys values cache scale mask sinks",
+    ),
+    Replacement(
+        "attention",
+        ATTENTION,
+        f"{_LM}.gear._softcap_attention",
+        _attention.for_softcap,
+        "queries keys values scale softcap mask",
+    ),
+    Replacement(
+        "attention", MASKS, f"{_LM}.base.create_attention_mask", _masks.for_layers, _MASK_PARAMETERS
+    ),
+    Replacement(
+        "attention",
+        MASKS,
+        f"{_VLM}.base.create_attention_mask",
+        _masks.for_layers,
+        _MASK_PARAMETERS,
+    ),
+    Replacement("activations", "swiglu", f"{_LM}.activations.swiglu", _activations.swiglu),
+    Replacement("activations", "swiglu", f"{_VLM}.activations.swiglu", _activations.swiglu),
+)
+
+CLASSES = (
+    Replacement("attention", ATTENTION, f"{_LM}.gemma2.Attention", _gemma2.Attention),
+    Replacement("attention", MASKS, f"{_LM}.gemma2.GemmaModel", _gemma2.GemmaModel),
+    Replacement("activations", "geglu", f"{_LM}.gemma2.MLP", _gemma2.MLP),
+    Replacement("activations", "geglu", f"{_LM}.gemma3_text.MLP", _activations.Gemma3MLP),
+    Replacement("activations", "final softcap", f"{_LM}.gemma2.Model", _gemma2.Model),
+    Replacement("adapters", LORA, "mlx_lm.tuner.lora.LoRALinear", _lora.LoRALinear),
+)
+
+
+def mismatches(modules: set[str]) -> dict[str, str]:
+    """The parts that this mlx-lm does not suit, and why, for classes from these modules."""
+    found = {}
+    for path in _masks.CACHES:
+        if find(path) is Missing:
+            found["attention"] = f"{path} is missing"
+    for each in (*FUNCTIONS, *CLASSES):
+        if each.stock is None or (each in CLASSES and each.module not in modules):
+            continue
+        if each.stock is Missing:
+            found[each.part] = f"{each.path} is missing"
+        elif each.parameters not in ("", " ".join(inspect.signature(each.stock).parameters)):
+            found[each.part] = f"{each.path} has other parameters than we know"
+    return found

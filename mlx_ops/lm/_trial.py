@@ -1,0 +1,90 @@
+"""Compares two runs of a model on a few tokens, module by module.
+
+In the second run, each watched module's output is replaced by what it was in the first. So rounding
+errors do not add up over the layers, and a tight tolerance suits a model of any depth.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_ops.lm._probe import intercepted
+from mlx_ops.runtime.internals import compile_is_enabled
+
+# While it is set, our replacements take even the small calls that they would leave to mlx-lm.
+in_trial = ContextVar("in_trial", default=False)
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """Inside it nothing is fused, since compiling would take far longer than the trial."""
+    token, compiles = in_trial.set(True), compile_is_enabled()
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        in_trial.reset(token)
+        if compiles:
+            mx.enable_compile()
+
+
+def some_tokens(count: int, first: int = 0) -> mx.array:
+    """One row of ids that any vocabulary has."""
+    return mx.array([[(first + i * i + 3 * i) % 13 for i in range(count)]])
+
+
+class Watcher:
+    """Notes the outputs of modules in the order of their calls.
+
+    Attributes:
+        outputs: Those of the run so far. Of a tuple, only the first array counts.
+        expected: What takes the place of each, if this is a second run.
+    """
+
+    def __init__(self) -> None:
+        self.outputs: list[mx.array] = []
+        self.expected: Sequence[mx.array] = ()
+
+    def watch(self, module: nn.Module) -> nn.Module:
+        """A copy of `module` whose outputs are noted."""
+        watched: nn.Module = intercepted(module, "__call__", partial(self._call, module))
+        return watched
+
+    def _call(self, module: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        output = module(*args, **options)
+        if type(output) is tuple and isinstance(output[0], mx.array):
+            return self.note(output[0]), *output[1:]
+        return self.note(output) if isinstance(output, mx.array) else output
+
+    def note(self, output: mx.array) -> mx.array:
+        number = len(self.outputs)
+        self.outputs.append(mx.array(output))  # The model may change its own in place.
+        return mx.array(self.expected[number]) if number < len(self.expected) else output
+
+    def run(self, function: Callable[[], Any], expected: Sequence[mx.array] = ()) -> list[mx.array]:
+        """The watched outputs during `function()`, and then its own result, evaluated."""
+        self.outputs, self.expected = [], expected
+        self.note(function())
+        mx.eval(self.outputs)
+        return self.outputs
+
+
+def distance(got: mx.array, want: mx.array) -> float:
+    """The norm of the difference over that of `want`. Infinities and NaNs must match."""
+    a, b = (np.array(x.astype(mx.float32), np.float64) for x in (got, want))
+    finite = np.isfinite(b)
+    if a.shape != b.shape or not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return math.inf
+    found = np.linalg.norm(a[finite] - b[finite]) / (np.linalg.norm(b[finite]) + 1e-30)
+    return float(np.nan_to_num(found, nan=math.inf, posinf=math.inf))
+
+
+def largest_distance(got: Sequence[mx.array], want: Sequence[mx.array]) -> float:
+    return max(map(distance, got, want)) if len(got) == len(want) else math.inf

@@ -1,0 +1,74 @@
+"""Checks a patch on the user's own model, since mlx-lm may have changed under our replacements."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+from mlx_lm.models import cache
+
+from mlx_ops.lm._probe import as_class, logits_of, rebuilt
+from mlx_ops.lm._trial import Watcher, largest_distance, some_tokens, trial
+
+# How far a module's output may move, by the coarsest type among the weights. Stock keeps some sums
+# in that type, and on CUDA it multiplies float32 with 10 bits.
+_TOLERANCES = {mx.bfloat16: 2**-4, mx.float16: 2**-6, mx.float32: 2**-8}
+
+
+class CannotRunError(Exception):
+    """The model does not run on tokens even as it is, as a single layer does not."""
+
+
+def _whole(model: nn.Module) -> mx.array:
+    logits: mx.array = logits_of(model(some_tokens(20)))
+    return logits
+
+
+def _with_a_cache(model: nn.Module) -> mx.array:
+    """A prompt in two parts, and then one more token."""
+    caches, parts = cache.make_prompt_cache(model), mx.split(some_tokens(20), [10, 19], 1)
+    return mx.concatenate([logits_of(model(part, cache=caches)) for part in parts], 1)
+
+
+def _show_adapter(layer: nn.Module) -> None:
+    """A new adapter has a factor of zeros, which would hide any mistake in its update."""
+    if isinstance(b := layer.get("lora_b"), mx.array) and getattr(layer, "scale", None):
+        noise = mx.random.normal(b.shape, key=mx.random.key(0))
+        layer.lora_b = (noise / (layer.scale * len(b) ** 0.5)).astype(b.dtype)
+
+
+def objection(model: nn.Module, classes: Mapping[int, type]) -> str | None:
+    """What goes wrong if some modules take other classes, or None. The model is not changed.
+
+    Args:
+        model: The model.
+        classes: The new class of each module that changes, by the module's `id`.
+    """
+    watcher = Watcher()
+
+    def watched(patched: bool, original: nn.Module, copy: nn.Module) -> nn.Module:
+        if id(original) not in classes:
+            return copy
+        _show_adapter(copy)
+        return watcher.watch(as_class(copy, classes[id(original)]) if patched else copy)
+
+    before, after = (rebuilt(model, partial(watched, patched)) for patched in (False, True))
+    dtypes = {array.dtype for array in dict(tree_flatten(model.parameters())).values()}
+    tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in {*dtypes, mx.float32})
+    runs: list[tuple[Callable[[nn.Module], mx.array], list[mx.array]]] = []
+    with trial():
+        for run in (_whole, _with_a_cache):
+            try:
+                runs.append((run, watcher.run(partial(run, before))))
+            except Exception as error:  # It is the model's own, which the patch cannot make worse.
+                if not runs:
+                    raise CannotRunError(type(error).__name__) from error
+        for each, want in runs:
+            try:
+                found = largest_distance(watcher.run(partial(each, after), want), want)
+            except Exception as error:
+                return f"it raises {type(error).__name__}: {error}"
+            if found > tolerance:
+                return f"it changes the model's results by {found:.2g} of their size"
+    return None

@@ -1,0 +1,97 @@
+"""`python -m mlx_ops.lm compare`. Its clock is replaced, so that no test depends on speed."""
+
+import json
+import sys
+
+import pytest
+
+pytest.importorskip("mlx_lm")
+
+import mlx.core as mx
+import mlx_lm
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from mlx_ops import lm
+from mlx_ops.lm import _comparison, _phases
+from mlx_ops.lm.__main__ import main
+from mlx_ops.lm._patch import parts_in
+from tests.lm.architectures import tiny
+
+pytestmark = pytest.mark.usefixtures("tuning_folder")
+
+
+@pytest.fixture
+def compare(folder, monkeypatch, capsys):
+    """Runs the command. `costs` multiplies the time of a phase for each part that is ours."""
+
+    def run(*flags, costs=None):
+        calls, make = {}, _comparison.Comparison._call
+
+        def noting(self, phase, parts):
+            factors = [(costs or {}).get((phase, part), 1) for part in parts]
+            calls[call := make(self, phase, parts)] = float(mx.array([1.0, *factors]).prod())
+            return call
+
+        monkeypatch.setattr(_comparison.Comparison, "_call", noting)
+        monkeypatch.setattr(_comparison, "_times", lambda each, _: [calls[call] for call in each])
+        monkeypatch.setattr(
+            sys, "argv", ["", "compare", "--model", str(folder), "--tokens=12", *flags]
+        )
+        with mx.stream(mx.cpu), pytest.raises(SystemExit) as stop:
+            main()
+        mx.enable_compile()
+        return stop.value.code, capsys.readouterr()
+
+    return run
+
+
+def test_it_prints_each_phase_and_part(compare):
+    status, printed = compare(costs={("LoRA step", "adapters"): 0.5, ("Prefill", "attention"): 0.8})
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.out.splitlines()]
+    rows = {row[0]: row[1:] for row in rows if row}
+    assert rows["LoRA step, 12 tokens"][:3] == ["1,000.0", "500.0", "2.00x"]
+    assert [cell[:5] for cell in rows["attention"]] == ["1.00x", "1.25x", "1.00x"]
+    assert [cell[:5] for cell in rows["adapters"]] == ["2.00x", "", ""]
+    assert 0 < float(rows["Prefill, 12 tokens"][-1]) < 1e-4
+    assert (status, "100%" in printed.err, "- backend: reference" in printed.out) == (0, True, True)
+
+
+def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder):
+    def patched_parts(model):
+        with mx.stream(mx.cpu):
+            lm.patch(model)
+        return parts_in(model)
+
+    # The first only loses. The second gains in training, but makes decoding slower than stock.
+    costs = {("Prefill", "activations"): 1.1, ("Prefill", "attention"): 0.5}
+    status, printed = compare("--json", costs=costs)
+    assert (status, json.loads(printed.out)["losing"]) == (0, ["activations"])
+    assert patched_parts(mlx_lm.load(str(folder))[0]) == {"attention", "activations"}
+
+    costs |= {("Decoding", "attention"): 1.05, ("LoRA step", "adapters"): 1.01}
+    assert (
+        "patch leaves activations and attention as stock" in compare("--save", costs=costs)[1].out
+    )
+    assert patched_parts(mlx_lm.load(str(folder))[0]) == set()
+    assert patched_parts(tiny("llama")) == {"attention", "activations"}
+    compare("--save", "--skip", "attention")
+    assert patched_parts(mlx_lm.load(str(folder))[0]) == {"activations"}
+
+
+def test_results_that_disagree_are_an_error(compare, monkeypatch):
+    decode = _phases.decode
+    monkeypatch.setattr(
+        _phases, "decode", lambda model, tokens: decode(model, tokens) + bool(parts_in(model))
+    )
+    status, printed = compare("--save")
+    assert (status, printed.out.count("WRONG")) == (1, 1)
+
+
+def test_every_phase_runs_on_a_model_with_its_own_adapters(compare, folder, monkeypatch):
+    model = tiny("llama")  # Its state holds more than arrays.
+    linear_to_lora_layers(model, 1, {"rank": 2, "scale": 2.0, "dropout": 0.0})
+    tokenizer = mlx_lm.load(str(folder))[1]
+    monkeypatch.setattr(mlx_lm, "load", lambda *_, **__: (model, tokenizer))
+    status, printed = compare("--json")
+    phases = json.loads(printed.out)["phases"]
+    assert (status, ["adapters" in each["parts"] for each in phases.values()]) == (0, [True] * 3)
