@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from bench import accuracy, tables
 from bench.tables import Result, share, speedup
+from mlx_ops.testing.tables import markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -45,22 +46,17 @@ def _headline(results: list[Result]) -> str:
 
     trained = "attention + backward"
     models = ("Gemma 3 1B", "Qwen 3 1.7B", "Gemma 2 2B")
-    packing = next(r for r in results if r["group"] == "packing")
     rows = [
         *((f"{model}: a LoRA step", lean(f"{model}, LoRA step")) for model in models),
-        ("Qwen 3 1.7B: packed documents of mixed length", lean(packing["name"])),
         ("Gemma 3 1B: prefill of 8,192 tokens", times("Gemma 3 1B, prefill")),
+        *((f"{model}: decoding", times(f"{model}, decoding")) for model in models),
         ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
         ("Training attention: a window of 1,024", lean("Window of 1,024", trained)),
-        (
-            "Decoding from a 4-bit cache, against bfloat16",
-            times("4 bits, against a bfloat16 cache"),
-        ),
         ("Softmax, geometric mean of 18 shapes and types", mean("forward")),
         ("Projection and capped loss, frozen head", lean("cross entropy, frozen head")),
         ("Distillation: projections and KL divergence", lean("KL", "linear")),
     ]
-    return tables.markdown(["Case", "Speed over stock MLX"], rows, left=2)
+    return markdown(["Case", "Speed over stock MLX"], rows, left=2)
 
 
 def _blocks() -> dict[str, str]:
@@ -92,7 +88,6 @@ def _blocks() -> dict[str, str]:
     return {
         "setting": f"{_setting(speed)}\n\n```sh\n{speed['command']}\n```",
         "device": _setting(speed),
-        "first call": f"A first softmax call took {speed['first_call_s']:.1f} s.",
         "headline": _headline(results),
         "behind": "\n".join(
             f"- {title(r)}, {tables.shape(r)}, {r['dtype']}: {speedup(r):.2f}x" for r in behind

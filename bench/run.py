@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-import time
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib.metadata import version
@@ -13,7 +12,6 @@ from typing import Any
 
 import mlx.core as mx
 
-import mlx_ops
 from bench import harness, tables
 from mlx_ops.testing import measure, parallel
 from mlx_ops.testing.families import FAMILIES
@@ -74,14 +72,6 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
     return None
 
 
-def _first_call_seconds() -> float:
-    x = mx.random.normal((64, 4096), mx.float16)
-    mx.eval(x)
-    start = time.perf_counter()
-    mx.eval(mlx_ops.softmax(x, -1))
-    return round(time.perf_counter() - start, 2)
-
-
 def _key(result: tables.Result) -> tuple[Any, ...]:
     return result["group"], result["name"], tuple(result["shape"]), result["dtype"]
 
@@ -127,7 +117,6 @@ def main() -> None:
         "command": f"python -m bench{' --models' * options.models}{' --rivals' * options.rivals} "
         f"--rounds {options.rounds}",
         "environment": environment,
-        "first_call_s": _first_call_seconds(),
     }
     earlier = _earlier_results(options.json, environment)
     order = [(c.group, c.name, c.shape, measure.type_name(c.dtype)) for c in _cases(options, True)]
