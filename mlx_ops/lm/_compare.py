@@ -85,14 +85,14 @@ def _part_row(part: str, phases: dict[str, Any]) -> list[str]:
 
 
 def _text(record: dict[str, Any]) -> str:
-    phases, losing = record["phases"], " and ".join(record["losing"])
+    phases, losing = record["phases"], ", ".join(record["losing"])
     titles = ["Phase", "Stock, ms", "Patched, ms", "Speed-up", "Stock, MiB", "Patched, MiB"]
     parts = dict.fromkeys(part for phase in phases.values() for part in phase["parts"])
     verdict = "No part loses on this device."
     if losing and record["saved"]:
-        verdict = f"From now on, patch leaves {losing} as stock for this model on this device."
+        verdict = f"From now on, patch leaves as stock, for this model on this device: {losing}."
     elif losing:
-        verdict = f"Stock is faster here for {losing}. Run with --save to have patch leave that."
+        verdict = f"These parts lose here: {losing}. With --save, patch leaves them as stock."
     paragraphs = [
         "\n".join(f"- {key}: {value}" for key, value in record["environment"].items()),
         record["patch"],

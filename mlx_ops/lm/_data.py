@@ -13,9 +13,9 @@ class DataError(ValueError):
 
 
 def _is_empty(row: dict[str, Any], fields: tuple[str, ...]) -> bool:
-    """Whether the last of its fields, which holds what the model is to learn, has nothing in it."""
-    value = row[fields[-1]]
-    return not (value.strip() if isinstance(value, str) else value)
+    """Whether it has nothing to learn. An empty completion of a prompt is something."""
+    values = [row[field] for field in fields]
+    return values[-1] is None or not any(v.strip() if isinstance(v, str) else v for v in values)
 
 
 def _fields(row: dict[str, Any], config: Any) -> tuple[str, ...]:
@@ -30,12 +30,12 @@ def _fields(row: dict[str, Any], config: Any) -> tuple[str, ...]:
 
 
 def _check(row: Any, fields: tuple[str, ...], chat: str) -> None:
+    if missing := [field for field in fields if field not in row]:
+        raise ValueError(f"it lacks the field {missing[0]!r}, which the first row has")
     for field in fields:
-        if field not in row:
-            raise ValueError(f"it lacks the field {field!r}, which the first row has")
-        kind = list if field == chat else str
-        if not isinstance(row[field], kind) and not (field == fields[-1] and row[field] is None):
-            raise ValueError(f"{field!r} must be a {kind.__name__}, got {row[field]!r:.40}")
+        kinds = (list,) if field == chat else (str,) if len(fields) == 1 else (str, list)
+        if not isinstance(row[field], kinds) and row[fields[-1]] is not None:
+            raise ValueError(f"{field!r} must be a {kinds[0].__name__}, got {row[field]!r:.40}")
 
 
 def _rows(path: Path, config: Any) -> list[dict[str, Any]]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache
 
-from mlx_ops.lm._probe import as_class, logits_of, rebuilt
+from mlx_ops.lm._probe import as_class, intercepted, logits_of, rebuilt
 from mlx_ops.lm._trial import Watcher, largest_distance, some_tokens, trial
 
 # How far a module's output may move, by the coarsest type among the weights. Stock keeps some sums
@@ -45,30 +46,54 @@ def objection(model: nn.Module, classes: Mapping[int, type]) -> str | None:
         model: The model.
         classes: The new class of each module that changes, by the module's `id`.
     """
+    dtypes = {array.dtype for array in dict(tree_flatten(model.parameters())).values()}
+    coarsest = max({*dtypes, mx.float32}, key=lambda dtype: _TOLERANCES.get(dtype, 0))
+    found = _objection(model, classes, coarsest)
+    if isinstance(found, float) and coarsest != mx.float32:
+        # It may be stock's own rounding, as of large scores. A real difference stays in float32.
+        found = _objection(model, classes, mx.float32, widen=True)
+    if isinstance(found, float):
+        return f"it changes the model's results by {found:.2g} of their size"
+    return None if found is None else f"it raises {type(found).__name__}: {found}"
+
+
+def _in_float32(module: nn.Module, x: Any, *args: Any, **options: Any) -> Any:
+    """MLX then promotes each weight as it is used, so no copy of them all is made."""
+    is_float = isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)
+    return module(x.astype(mx.float32) if is_float else x, *args, **options)
+
+
+def _objection(
+    model: nn.Module, classes: Mapping[int, type], dtype: mx.Dtype, widen: bool = False
+) -> Exception | float | None:
+    """What the new classes raise, or how far they move a result if that is too far for `dtype`."""
     watcher = Watcher()
 
     def watched(patched: bool, original: nn.Module, copy: nn.Module) -> nn.Module:
         if id(original) not in classes:
             return copy
         _show_adapter(copy)
-        return watcher.watch(as_class(copy, classes[id(original)]) if patched else copy)
+        copy = as_class(copy, classes[id(original)]) if patched else copy
+        if widen:
+            copy = intercepted(copy, "__call__", partial(_in_float32, copy))
+        return watcher.watch(copy)
 
     before, after = (rebuilt(model, partial(watched, patched)) for patched in (False, True))
-    dtypes = {array.dtype for array in dict(tree_flatten(model.parameters())).values()}
-    tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in {*dtypes, mx.float32})
     runs: list[tuple[Callable[[nn.Module], mx.array], list[mx.array]]] = []
     with trial():
         for run in (_whole, _with_a_cache):
             try:
                 runs.append((run, watcher.run(partial(run, before))))
             except Exception as error:  # It is the model's own, which the patch cannot make worse.
+                if not runs and widen:
+                    return error
                 if not runs:
                     raise CannotRunError(type(error).__name__) from error
         for each, want in runs:
             try:
                 found = largest_distance(watcher.run(partial(each, after), want), want)
             except Exception as error:
-                return f"it raises {type(error).__name__}: {error}"
-            if found > tolerance:
-                return f"it changes the model's results by {found:.2g} of their size"
+                return error
+            if found > _TOLERANCES[dtype]:
+                return found
     return None

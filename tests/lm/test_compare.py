@@ -69,9 +69,7 @@ def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder):
     assert patched_parts(mlx_lm.load(str(folder))[0]) == {"attention", "activations"}
 
     costs |= {("Decoding", "attention"): 1.05, ("LoRA step", "adapters"): 1.01}
-    assert (
-        "patch leaves activations and attention as stock" in compare("--save", costs=costs)[1].out
-    )
+    assert "on this device: activations, attention." in compare("--save", costs=costs)[1].out
     assert patched_parts(mlx_lm.load(str(folder))[0]) == set()
     assert patched_parts(tiny("llama")) == {"attention", "activations"}
     compare("--save", "--skip", "attention")

@@ -93,6 +93,13 @@ print(json.dumps({{family: parts_left_stock(family) for family in {list(wanted)}
     assert {k: sorted(v) for k, v in found.items()} == {k: sorted(v) for k, v in wanted.items()}
 
 
+def test_a_real_difference_is_found_in_a_half_type(monkeypatch):
+    monkeypatch.setattr("mlx_ops.swiglu", lambda gate, x: nn.relu(gate) * x)
+    (model := tiny("llama")).set_dtype(mx.bfloat16)
+    with pytest.warns(UserWarning, match="activations stays stock, as it changes"):
+        lm.patch(model)
+
+
 def test_a_part_that_raises_stays_stock(monkeypatch):
     monkeypatch.setattr("mlx_ops.swiglu", lambda *_: 1 / 0)
     model = tiny("llama")
@@ -114,6 +121,16 @@ def test_rounding_is_no_objection_and_the_trial_leaves_no_trace(dtype):
     assert mx.random.state[0].tolist() == state
     assert all(module.training for module in model.modules())
     assert all(array is before[name] for name, array in tree_flatten(model.parameters()))
+
+
+@pytest.mark.filterwarnings("error:.*stays stock")
+def test_a_rounding_error_of_stock_is_no_objection():
+    """Qwen 2's keys have large biases, and MLX's unfused attention rounds the scores to bfloat16."""
+    (model := tiny("qwen2", rope_theta=1e12)).set_dtype(mx.bfloat16)
+    for layer in model.layers:
+        for projection, size in ((layer.self_attn.k_proj, 200), (layer.self_attn.q_proj, 5)):
+            projection.bias += size * (mx.arange(projection.bias.size) % 4 == 3)
+    assert "attention" in lm.patch(model).changed[0]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
