@@ -125,7 +125,7 @@ def test_rounding_is_no_objection_and_the_trial_leaves_no_trace(dtype):
 
 @pytest.mark.filterwarnings("error:.*stays stock")
 def test_a_rounding_error_of_stock_is_no_objection():
-    """Qwen 2's keys have large biases, and MLX's unfused attention rounds the scores to bfloat16."""
+    """Qwen 2's keys have large biases, and MLX's unfused attention rounds the scores."""
     (model := tiny("qwen2", rope_theta=1e12)).set_dtype(mx.bfloat16)
     for layer in model.layers:
         for projection, size in ((layer.self_attn.k_proj, 200), (layer.self_attn.q_proj, 5)):
