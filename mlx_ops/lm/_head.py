@@ -10,6 +10,7 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.lm._dropout import repeatable
+from mlx_ops.lm._masks import packed
 from mlx_ops.lm._probe import copied, intercepted, logits_of, remembered, without_weights
 from mlx_ops.ops.linear_losses.heads import read_module
 from mlx_ops.runtime.internals import depends_on
@@ -123,19 +124,22 @@ def _say_why(model: nn.Module) -> None:
     )
 
 
-def forward(model: Any, tokens: mx.array, **inputs: Any) -> Parts | mx.array:
+def forward(
+    model: Any, tokens: mx.array, inputs: dict[str, Any], segments: mx.array | None
+) -> Parts | mx.array:
     """The model's forward pass up to its head, or else its own logits.
 
     The head is made to return the test logits, from which this call's scale and cap are read.
     """
+    # The search for the head runs other tokens, so it must come before the segments are in force.
     if (name := find_head(model).name) is not None:
-        with repeatable(model) as copy:
+        with packed(segments), repeatable(model) as copy:
             head = dict(copy.named_modules())[name]
             output, seen = _with_test_logits(copy, head, tokens, **inputs)
         if len(seen) == 1 and (scoring := _scale_and_cap(output, _classes_of(head))) is not None:
             return Parts(seen[0], head, *scoring)
     elif isinstance(model, nn.Module):
         remembered(model, _say_why)
-    with repeatable(model) as copy:
+    with packed(segments), repeatable(model) as copy:
         own: mx.array = logits_of(copy(tokens, **inputs))
     return own

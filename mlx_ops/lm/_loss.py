@@ -1,7 +1,6 @@
 """The training loss and the log-probabilities of mlx-lm models."""
 
 import math
-from contextlib import nullcontext
 from typing import Any, Literal, overload
 
 import mlx.core as mx
@@ -11,7 +10,7 @@ from mlx.utils import tree_flatten
 
 import mlx_ops
 from mlx_ops.lm import _head
-from mlx_ops.lm._packing import check_packable, packed
+from mlx_ops.lm._packing import check_packable
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.losses.rows import signed_indices
 from mlx_ops.runtime.internals import may_be_differentiated, may_be_transformed
@@ -61,15 +60,13 @@ def _forward(
     # We cannot tell which axes of other inputs go with the tokens, so they keep the last one.
     given = slice(None if inputs else -1)
     targets = signed_indices(tokens[:, 1:], _IGNORED).astype(mx.int64)
-    within: Any = nullcontext()
     if segments is not None:
         ids = _documents(op, model, segments, tokens)
         targets = mx.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0), targets, _IGNORED)
-        tokens, within = mx.where(ids < 0, 0, tokens), packed(ids[:, given])
+        tokens, segments = mx.where(ids < 0, 0, tokens), ids[:, given]
     # Some models scale their embeddings in place, which must not change the caller's array.
     inputs = {name: mx.array(x) if isinstance(x, mx.array) else x for name, x in inputs.items()}
-    with within:
-        found = _head.forward(model, tokens[:, given], **inputs)
+    found = _head.forward(model, tokens[:, given], inputs, segments)
     if not inputs:
         return found, targets
     if isinstance(found, mx.array):

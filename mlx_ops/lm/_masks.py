@@ -1,8 +1,9 @@
 """Masks that say what rule they follow, so that attention can skip the blocks that they hide."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
@@ -60,7 +61,7 @@ class Packing:
     """The segments of the forward pass under way, and the masks that its attention was given."""
 
     segments: mx.array
-    masks: list[Mask] = field(default_factory=list)
+    masks: list[Mask]
 
 
 packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
@@ -69,9 +70,20 @@ packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 layers_take_ours: ContextVar[Callable[[], bool]] = ContextVar("layers_take_ours")
 
 
+@contextmanager
+def packed(segments: mx.array | None) -> Iterator[list[Mask]]:
+    """Inside it, patched models keep any segments apart. It gives the masks that they attend by."""
+    masks: list[Mask] = []
+    token = packing.set(None if segments is None else Packing(segments, masks))
+    try:
+        yield masks
+    finally:
+        packing.reset(token)
+
+
 def note_mask(mask: Mask) -> None:
-    if (packed := packing.get()) is not None:
-        packed.masks.append(mask)
+    if (state := packing.get()) is not None:
+        state.masks.append(mask)
 
 
 def _described(stock: mx.array, layer_cache: Any, window: int | None) -> CausalMask | mx.array:
@@ -96,8 +108,8 @@ def create_mask(
     return_array: bool = False,
 ) -> Mask:
     """The mask that `stock` makes. `takes_causal_masks()` says if all attention is ours."""
-    packed = packing.get()
-    mask = stock(h, cache, window_size, return_array or packed is not None or in_trial.get())
+    state = packing.get()
+    mask = stock(h, cache, window_size, return_array or state is not None or in_trial.get())
     if not isinstance(mask, mx.array):
         return mask
     if isinstance(cache, list | tuple):  # mlx-vlm may pass the caches of all layers.
@@ -105,8 +117,8 @@ def create_mask(
     described = _described(mask, cache, window_size)
     if not isinstance(described, CausalMask):
         return described
-    if packed is not None:
-        described = replace(described, segments=packed.segments)
+    if state is not None:
+        described = replace(described, segments=state.segments)
     if return_array or (h.shape[1] == 1 and not hasattr(cache, "bits")) or not takes_causal_masks():
         return as_stock(described)
     return described

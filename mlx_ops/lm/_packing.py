@@ -1,7 +1,5 @@
 """Finds by trial whether a model gives each document of a packed row what it gives it alone."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +9,7 @@ from mlx_lm.models import cache
 
 import mlx_ops
 from mlx_ops.lm._light import light_copy
-from mlx_ops.lm._masks import Mask, Packing, as_stock, packing
+from mlx_ops.lm._masks import Mask, as_stock, packed
 from mlx_ops.lm._patch import parts_in
 from mlx_ops.lm._probe import logits_of, remembered
 from mlx_ops.lm._rebind import lacks_our_attention
@@ -33,16 +31,6 @@ class CannotPackError(ValueError):
 
     def __str__(self) -> str:
         return f"[{self.op}] this model cannot take segments: {self.cause}."
-
-
-@contextmanager
-def packed(segments: mx.array) -> Iterator[Packing]:
-    """Inside it, patched models keep the segments of their rows apart."""
-    token = packing.set(state := Packing(segments))
-    try:
-        yield state
-    finally:
-        packing.reset(token)
 
 
 class _EmptyCache:
@@ -87,11 +75,11 @@ class _Trial:
     def _outputs(self, tokens: mx.array, expected: Any = (), **options: Any) -> list[mx.array]:
         return self._watcher.run(lambda: logits_of(self._model(tokens, **options)), expected)
 
-    def _in_one_row(self, offset: int, **options: Any) -> tuple[bool, Packing]:
-        with packed(self._segments) as state:
+    def _in_one_row(self, offset: int, **options: Any) -> tuple[bool, list[Mask]]:
+        with packed(self._segments) as masks:
             got = self._outputs(mx.concatenate(self._documents, 1), self._alone, **options)
         tolerance = _TOLERANCE + offset * _TOLERANCE_PER_POSITION
-        return largest_distance(got, self._alone) <= tolerance, state
+        return largest_distance(got, self._alone) <= tolerance, masks
 
     def in_a_short_row(self) -> str | None:
         if self._in_one_row(0)[0]:
@@ -106,9 +94,9 @@ class _Trial:
     def at_the_end_of(self, length: int) -> str | None:
         empty = _EmptyCache(max(length - _FIRST - _SECOND, 0))
         caches = [empty] * len(cache.make_prompt_cache(self._model))
-        same, state = self._in_one_row(empty.offset, cache=caches)
+        same, masks = self._in_one_row(empty.offset, cache=caches)
         # Attention that is not ours may be right on a few tokens, and sparse on more.
-        if sum(map(_hides_the_first_document, state.masks)) < max(len(state.masks), empty.updates):
+        if sum(map(_hides_the_first_document, masks)) < max(len(masks), empty.updates):
             return "some of its attention is not patched, or makes its own mask"
         if same:
             return None

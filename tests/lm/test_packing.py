@@ -14,6 +14,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 
 from mlx_ops import lm
+from mlx_ops.lm._head import find_head
 from tests.helpers import assert_close
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, packs
@@ -117,6 +118,15 @@ def test_the_trial_runs_inside_a_compiled_step_and_draws_no_random_number(backen
 
     mx.compile(step, model.state)()
     assert (found, mx.random.state[0].tolist()) == ([(1, 11)], state)
+
+
+def test_the_head_is_found_when_the_first_call_is_packed(backend):
+    lm.patch(model := tiny("llama"))
+    nn.quantize(model, 32, 4)  # The head that the patch found is gone.
+    row = tokens(1, 12)
+    got = lm.logprobs(model, row, segments=mx.arange(12) // 6)
+    assert find_head(model).name == "lm_head"
+    assert_close(got[:, 6:], lm.logprobs(model, row[:, 6:]), 1e-4)
 
 
 def test_segments_need_every_layer_patched():

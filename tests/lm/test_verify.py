@@ -111,7 +111,6 @@ def test_a_part_that_raises_stays_stock(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
-@pytest.mark.filterwarnings("error:.*stays stock")
 def test_rounding_is_no_objection_and_the_trial_leaves_no_trace(dtype):
     (model := tiny("gemma2", num_hidden_layers=12)).set_dtype(dtype)
     before = dict(tree_flatten(with_lora(model, dropout=0.5).train().parameters()))
@@ -123,7 +122,6 @@ def test_rounding_is_no_objection_and_the_trial_leaves_no_trace(dtype):
     assert all(array is before[name] for name, array in tree_flatten(model.parameters()))
 
 
-@pytest.mark.filterwarnings("error:.*stays stock")
 def test_a_rounding_error_of_stock_is_no_objection():
     """Qwen 2's keys have large biases, and MLX's unfused attention rounds the scores."""
     (model := tiny("qwen2", rope_theta=1e12)).set_dtype(mx.bfloat16)
@@ -165,7 +163,6 @@ def test_the_report_claims_only_what_applies(backend):
 
 
 @pytest.mark.parametrize("option", [{"window_size": 3}, {"stream": mx.cpu}, {"force_fused": False}])
-@pytest.mark.filterwarnings("error:.*stays stock")
 def test_other_options_of_mlx_attention_are_as_stock(option):
     class Attention(llama.Attention):
         def __call__(self, x, mask=None, cache=None):

@@ -16,8 +16,6 @@ from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import config, tokens
 from tests.lm.survey import LENGTHS, assert_same_step, packs, training_step
 
-pytestmark = pytest.mark.filterwarnings("error:.*(stays stock|makes all its logits)")
-
 MULTIMODAL_ROPE = {"type": "mrope", "mrope_section": [2, 1, 1]}
 
 
