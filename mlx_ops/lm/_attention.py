@@ -1,5 +1,6 @@
 """What a patched model calls in place of mlx-lm's attention."""
 
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +14,13 @@ from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.matrix import WIDTHS
 from mlx_ops.runtime.tuned import KERNEL
 
+# Set for a forward pass outside any transform or trial. Asking in every layer would slow decoding.
+in_inference = ContextVar("in_inference", default=False)
+
+
+def is_inference() -> bool:
+    return in_inference.get() or not (may_be_transformed() or in_trial.get())
+
 
 def _from_mlx(
     q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask, sinks: mx.array | None
@@ -20,7 +28,7 @@ def _from_mlx(
     """MLX's result, for calls on which `attention` would only cost the host more time."""
     stock = mx.fast.scaled_dot_product_attention
     few = q.shape[2] <= builtin.MOST_VECTOR_QUERIES
-    if may_be_transformed() or in_trial.get():
+    if not is_inference():
         # We have no kernel for wider heads, but MLX's gradient fails on Metal with few queries.
         if few or max(q.shape[3], v.shape[3]) <= WIDTHS[-1]:
             return None
@@ -98,6 +106,9 @@ def for_helper(
     sinks: mx.array | None = None,
 ) -> mx.array:
     """mlx-lm's `scaled_dot_product_attention`."""
+    # A decode step comes this way in every layer, where each Python call counts.
+    if mask is None and in_inference.get() and type(keys) is mx.array and queries.shape[2] == 1:
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, sinks=sinks)
     return attend(queries, keys, values, scale, mask, sinks)
 
 

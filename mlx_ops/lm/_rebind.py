@@ -13,7 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_ops.lm import _masks
-from mlx_ops.lm._attention import for_builtin
+from mlx_ops.lm._attention import for_builtin, in_inference, is_inference
 from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._table import ATTENTION, FUNCTIONS, MASKS, PARTS
 
@@ -80,14 +80,16 @@ def _rebuilt(function: Any, parts: Parts, callers: tuple[Any, ...] = ()) -> tupl
 
 
 def _as_maker(method: Any) -> Any:
-    """`method`, which tells `_masks.for_layers` about its module while it runs."""
+    """`method`, which tells masks and attention about the forward pass while it runs."""
 
     @functools.wraps(method)
     def making_masks(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         token = _masks.layers_take_ours.set(functools.partial(_all_attention_is_ours, self))
+        inference = in_inference.set(is_inference())
         try:
             return method(self, *args, **kwargs)
         finally:
+            in_inference.reset(inference)
             _masks.layers_take_ours.reset(token)
 
     return making_masks
