@@ -35,6 +35,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 comma := ,
+# Compiling every installed module in advance would take a minute, and few of them are imported.
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*$(if $(MLX),$(comma)$(MLX))]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*$(if $(MLX),$(comma)$(MLX))]"
 	touch $@
