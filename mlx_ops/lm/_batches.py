@@ -48,14 +48,15 @@ def counted_batches(
     ahead = list(itertools.islice(batches, min(steps, len(dataset) // batch_size)))
     most: dict[tuple[int, ...], int] = {}
 
-    def count(batch: mx.array, lengths: mx.array) -> int:
-        most[batch.shape] = max(most.get(batch.shape, 0), _rounded_count(_targets(batch, lengths)))
-        return most[batch.shape]
+    def count(targets: np.ndarray) -> int:
+        most[targets.shape] = max(most.get(targets.shape, 0), _rounded_count(targets))
+        return most[targets.shape]
 
     for each in ahead:
-        count(*each)
+        count(_targets(*each))
     for batch, lengths in itertools.chain(ahead, batches):
-        yield batch, lengths, None, _positions_of(_targets(batch, lengths), count(batch, lengths))
+        targets = _targets(batch, lengths)
+        yield batch, lengths, None, _positions_of(targets, count(targets))
 
 
 def _rows(lengths: Sequence[int], room: int) -> list[list[int]]:

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 from mlx_lm.tuner import trainer, utils
 from tqdm import tqdm
 
 from mlx_ops.lm import _phases, loss
 from mlx_ops.lm._patch import parts_in, patch_parts
-from mlx_ops.lm._probe import rebuilt
+from mlx_ops.lm._probe import arrays_in, rebuilt
 from mlx_ops.lm._rebind import EVERY_PART, Parts
 from mlx_ops.lm._table import PARTS
 from mlx_ops.lm._trial import largest_distance
+from mlx_ops.lm._verify import coarsest_type
 from mlx_ops.testing import measure
 
 TRAINING, PREFILL, DECODING = PHASES = ("LoRA step", "Prefill", "Decoding")
@@ -86,8 +86,7 @@ class Comparison:
         patched = rebuilt(self._models[TRAINING])
         self.report = patch_parts(patched, Parts(skip), (), verify=True)
         self.parts = [part for part in PARTS if part in parts_in(patched)]
-        dtypes = {array.dtype for array in dict(tree_flatten(model.parameters())).values()}
-        self.tolerance = max(TOLERANCES.get(dtype, 0) for dtype in {*dtypes, mx.float32})
+        self.tolerance = TOLERANCES[coarsest_type(model)]
         self.results: dict[str, Results] = {}
         self._calls: dict[tuple[str, Parts], Callable[[], Any]] = {}
         self._applies = {TRAINING: Parts([*self.parts, LOSS])}
@@ -132,7 +131,7 @@ class Comparison:
         calls, outputs, peaks = [self._call(phase, parts) for parts in variants], [], []
         for call in calls:
             bar.set_description(f"{phase}: compiling")
-            outputs.append(list(dict(tree_flatten([call()])).values()))
+            outputs.append(arrays_in([call()]))
             mx.eval(outputs[-1])
             peaks.append(max(measure.peak_bytes(call, []) for _ in range(2)))
             bar.update()

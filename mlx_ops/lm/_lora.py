@@ -14,7 +14,7 @@ from mlx_ops.runtime.backends import context_of
 LEAST_ROWS = 128
 LIMITS = f"our kernels take float32 adapters of rank {low_rank.LARGEST_RANK} or less"
 
-_LoRALinear: Any = find("mlx_lm.tuner.lora.LoRALinear")
+StockLoRALinear: Any = find("mlx_lm.tuner.lora.LoRALinear")
 _LoRAEmbedding: Any = find("mlx_lm.tuner.lora.LoRAEmbedding")
 
 
@@ -26,7 +26,7 @@ def suits(layer: Any) -> bool:
     return a.dtype == b.dtype == mx.float32 and len(b) <= low_rank.LARGEST_RANK
 
 
-class LoRALinear(_LoRALinear):
+class LoRALinear(StockLoRALinear):
     def __call__(self, x: mx.array) -> mx.array:
         few = x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
         if few or not isinstance(self.scale, int | float):
@@ -55,4 +55,4 @@ def _as_head(layer: Any) -> Head | None:
     )
 
 
-READERS.update(dict.fromkeys((_LoRALinear, _LoRAEmbedding, LoRALinear), _as_head))
+READERS.update(dict.fromkeys((StockLoRALinear, _LoRAEmbedding, LoRALinear), _as_head))

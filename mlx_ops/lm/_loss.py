@@ -6,11 +6,11 @@ from typing import Any, Literal, overload
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
 
 import mlx_ops
 from mlx_ops.lm import _head
 from mlx_ops.lm._packing import check_packable
+from mlx_ops.lm._probe import arrays_in
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.losses.rows import signed_indices
 from mlx_ops.runtime.internals import may_be_differentiated, may_be_transformed
@@ -79,7 +79,7 @@ def _is_training(model: nn.Module) -> bool:
     # A model that skips nn.Module's constructor, as Recurrent Gemma does, cannot be trained.
     if not may_be_transformed() or not hasattr(model, "training"):
         return False
-    trainable = list(dict(tree_flatten(model.trainable_parameters())).values())
+    trainable = arrays_in(model.trainable_parameters())
     return any(map(may_be_differentiated, trainable[-1:]))
 
 

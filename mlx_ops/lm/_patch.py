@@ -9,8 +9,7 @@ from mlx_ops.lm import _lora, _rebind, _saved, _table, _verify
 from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._rebind import Parts, Uses
 from mlx_ops.lm._report import Report, report
-from mlx_ops.lm._stock import find
-from mlx_ops.lm._table import CLASSES, LORA, PARTS
+from mlx_ops.lm._table import CLASSES, PARTS
 
 _BY_OURS = {each.ours: each for each in CLASSES}
 
@@ -135,8 +134,8 @@ def patch_parts(model: nn.Module, skip: Parts, losing: Collection[str], verify: 
         if (new := classes.get(id(module))) is not None:
             changes += [(label, module) for _, label in _uses(new) - _uses(type(module))]
             _become(module, new)
-    stock_lora = find(next(each.path for each in CLASSES if each.label == LORA))
-    if "adapters" in parts and (left := sum(type(module) is stock_lora for module in modules)):
+    left = sum(type(module) is _lora.StockLoRALinear for module in modules)
+    if left and "adapters" in parts:
         notes.append(f"{left} LoRA layers stay stock, as {_lora.LIMITS}")
     return report(model, changes, notes)
 

@@ -6,16 +6,13 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optimizers
-from mlx.utils import tree_flatten
 from mlx_lm.models import cache
+
+from mlx_ops.lm._probe import arrays_in
 
 LORA = {"rank": 8, "scale": 20.0, "dropout": 0.0}  # mlx-lm's defaults
 LORA_LAYERS = 16
 PREFILL_STEP = 2048
-
-
-def _arrays(tree: Any) -> list[mx.array]:
-    return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
 
 
 def lora_step(model: nn.Module, loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,10 +27,10 @@ def lora_step(model: nn.Module, loss: Callable[..., Any]) -> Callable[..., Any]:
     def step(*batch: mx.array) -> list[mx.array]:
         (value, _), gradients = nn.value_and_grad(model, loss)(model, *batch)
         optimizer.update(model, gradients)
-        return [value, mx.concatenate([g.flatten() for g in _arrays(gradients)])]
+        return [value, mx.concatenate([g.flatten() for g in arrays_in(gradients)])]
 
     compiled = mx.compile(step, inputs=state, outputs=state)
-    return lambda *batch: mx.depends(compiled(*batch), _arrays(state))
+    return lambda *batch: mx.depends(compiled(*batch), arrays_in(state))
 
 
 def train(step: Callable[..., Any], tokens: mx.array) -> Any:

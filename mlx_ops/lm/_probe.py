@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 
 T = TypeVar("T")
 
@@ -101,6 +102,11 @@ def class_of(module: nn.Module) -> type:
 def without_weights(model: nn.Module, marker: mx.array) -> Any:
     """A copy whose every array is made from the scalar `marker`."""
     return rebuilt(model, array=lambda _, a: mx.broadcast_to(marker.astype(a.dtype), a.shape))
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    """The arrays of a tree. A model's state holds other values too."""
+    return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
 
 
 def logits_of(output: Any) -> Any:

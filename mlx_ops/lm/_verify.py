@@ -6,10 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 from mlx_lm.models import cache
 
-from mlx_ops.lm._probe import as_class, intercepted, logits_of, rebuilt
+from mlx_ops.lm._probe import arrays_in, as_class, intercepted, logits_of, rebuilt
 from mlx_ops.lm._trial import Watcher, largest_distance, some_tokens, trial
 
 # How far a module's output may move, by the coarsest type among the weights. Stock keeps some sums
@@ -19,6 +18,12 @@ _TOLERANCES = {mx.bfloat16: 2**-4, mx.float16: 2**-6, mx.float32: 2**-8}
 
 class CannotRunError(Exception):
     """The model does not run on tokens even as it is, as a single layer does not."""
+
+
+def coarsest_type(model: nn.Module) -> mx.Dtype:
+    """The least precise float type among a model's weights, or float32 if none is less precise."""
+    dtypes = {array.dtype for array in arrays_in(model.parameters())}
+    return max({*dtypes, mx.float32}, key=lambda dtype: _TOLERANCES.get(dtype, 0))
 
 
 def _whole(model: nn.Module) -> mx.array:
@@ -46,8 +51,7 @@ def objection(model: nn.Module, classes: Mapping[int, type]) -> str | None:
         model: The model.
         classes: The new class of each module that changes, by the module's `id`.
     """
-    dtypes = {array.dtype for array in dict(tree_flatten(model.parameters())).values()}
-    coarsest = max({*dtypes, mx.float32}, key=lambda dtype: _TOLERANCES.get(dtype, 0))
+    coarsest = coarsest_type(model)
     found = _objection(model, classes, coarsest)
     if isinstance(found, float) and coarsest != mx.float32:
         # It may be stock's own rounding, as of large scores. A real difference stays in float32.

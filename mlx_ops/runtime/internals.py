@@ -14,14 +14,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import (
-    ONE_THREAD,
-    Arrays,
-    Function,
-    Launcher,
-    after,
-    launcher_for,
-)
+from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, Launcher, after, launcher_for
 from mlx_ops.runtime.program import Kernel
 
 _BUFFERS_IN_FLIGHT = 11

@@ -18,9 +18,13 @@ QUANTIZATION_ARRAYS = ("scales", "biases")
 _PARTNERS = {"hidden": "weight", "weight": "hidden", "low_rank": "lora", "lora": "low_rank"}
 
 
-def _quantized_matmul_is_unsafe(x: mx.array) -> bool:
-    """On CUDA, MLX's is wrong in float32 at some sizes."""
-    return x.dtype == mx.float32 and mx.cuda.is_available() and mx.default_device().type == mx.gpu
+def _quantized_matmul(x: mx.array, a: Named, transpose: bool, **quantization: Any) -> mx.array:
+    """The product with a quantized head. On CUDA, MLX's is wrong in float32 at some sizes."""
+    triple = a["weight"], a["scales"], a.get("biases")
+    if x.dtype == mx.float32 and mx.cuda.is_available() and mx.default_device().type == mx.gpu:
+        weight = mx.dequantize(*triple, **quantization, dtype=x.dtype)
+        return x @ (weight.T if transpose else weight)
+    return mx.quantized_matmul(x, *triple, transpose=transpose, **quantization)
 
 
 class Projection(NamedTuple):
@@ -40,11 +44,7 @@ class Projection(NamedTuple):
     def logits(self, a: Named) -> mx.array:
         hidden, weight = a["hidden"], a["weight"]
         if self.quantization:
-            triple = weight, a["scales"], a.get("biases")
-            if _quantized_matmul_is_unsafe(hidden):
-                logits = hidden @ mx.dequantize(*triple, **self.quantization, dtype=hidden.dtype).T
-            else:
-                logits = mx.quantized_matmul(hidden, *triple, **self.quantization)
+            logits = _quantized_matmul(hidden, a, transpose=True, **self.quantization)
             logits = logits + a["bias"] if "bias" in a else logits
         else:
             logits = mx.addmm(a["bias"], hidden, weight.T) if "bias" in a else hidden @ weight.T
@@ -65,10 +65,7 @@ class Projection(NamedTuple):
         if name == "bias":
             return mx.sum(dlogits.astype(mx.result_type(dlogits, mx.float32)), 0)
         if name == "hidden" and self.quantization:
-            triple = a["weight"], a["scales"], a.get("biases")
-            if _quantized_matmul_is_unsafe(dlogits):
-                return dlogits @ mx.dequantize(*triple, **self.quantization, dtype=dlogits.dtype)
-            return mx.quantized_matmul(dlogits, *triple, transpose=False, **self.quantization)
+            return _quantized_matmul(dlogits, a, transpose=False, **self.quantization)
         return (dlogits if name in self.features else dlogits.T) @ a[_PARTNERS[name]]
 
     def head_rows(self, a: Named, classes: mx.array) -> Named:
