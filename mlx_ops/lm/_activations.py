@@ -6,11 +6,12 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_ops
+from mlx_ops.lm._attention import is_inference
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.runtime.internals import end_buffer, may_be_transformed
+from mlx_ops.runtime.internals import end_buffer
 from mlx_ops.runtime.launch import Arrays, after
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own is the cheapest.
@@ -36,7 +37,7 @@ def _paced(x: mx.array) -> mx.array:
 
 def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
     """mlx-lm's is one kernel too, so ours gains only where a gradient may follow."""
-    if (gate.size >= LEAST_ELEMENTS and may_be_transformed()) or in_trial.get():
+    if not is_inference() and (gate.size >= LEAST_ELEMENTS or in_trial.get()):
         return _paced(mlx_ops.swiglu(gate, x))
     return stock(gate, x)
 

@@ -76,7 +76,9 @@ LAYOUTS = {
     "reversed": lambda make, heads: make((2, heads, 128, 64))[::-1, ::-1, ::-1],
     "rows of odd length": lambda make, heads: make((2, heads, 128, 67))[..., :64],
     "one batch": lambda make, heads: mx.broadcast_to(make((heads, 128, 64)), (2, heads, 128, 64)),
-    "one row": lambda make, heads: mx.broadcast_to(make((2, heads, 1, 64)), (2, heads, 128, 64)),
+    # cuDNN rounds each query head's share of a gradient. Equal rows make those shares far larger
+    # than their terms, so here no head is shared.
+    "one row": lambda make, _: mx.broadcast_to(make((2, 4, 1, 64)), (2, 4, 128, 64)),
 }
 
 
