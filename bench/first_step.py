@@ -17,9 +17,9 @@ MODEL = "Qwen 3 1.7B"
 
 
 def seconds(patched: bool) -> float:
-    from bench import models  # It needs mlx-lm, which writing the docs does not.
+    from bench import models, shapes  # They need mlx-lm, which writing the docs does not.
 
-    shape = models.SHAPES[MODEL]
+    shape = shapes.SHAPES[MODEL]
     tokens = mx.random.randint(0, shape.vocabulary, (shape.batch[0], shape.batch[1] + 1))
     step = models.steps(shape)[0 if patched else 1]
     mx.eval(tokens)

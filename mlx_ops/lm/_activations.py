@@ -6,44 +6,37 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_ops
+from mlx_ops.lm import _scope
 from mlx_ops.lm._attention import is_inference
+from mlx_ops.lm._pacing import paced
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
-from mlx_ops.runtime.autodiff import Pullback, differentiable
-from mlx_ops.runtime.backends import context_of
-from mlx_ops.runtime.internals import end_buffer
-from mlx_ops.runtime.launch import Arrays, after
+from mlx_ops.ops.grouped.activation import Activation
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own is the cheapest.
 LEAST_ELEMENTS = 1 << 18
-LEAST_PACED_ELEMENTS = 1 << 24
+
+_SWIGLU, _GEGLU = Activation("silu"), Activation("gelu_approx")
 
 
-def _paced(x: mx.array) -> mx.array:
-    """`x`. If it is large, a command buffer ends after it and another after its gradient.
-
-    On CUDA, the buffers that the host encodes ahead would otherwise keep the used arrays of about
-    ten layers alive, which take as much memory as the backward pass needs. See `Pacer`.
-    """
-    if x.size < LEAST_PACED_ELEMENTS or (context := context_of(None)).backend != "cuda":
-        return x
-
-    def ended(arrays: Arrays) -> Arrays:
-        return [after(arrays[0], end_buffer(context, arrays[0]))]
-
-    backward = Pullback((0,), lambda _, cotangents, __: ended(cotangents))
-    return differentiable(context.stream, ended, list, [backward])([x])[0]
+def _activate(
+    activation: Activation, op: Callable[..., mx.array], gate: mx.array, x: mx.array
+) -> mx.array:
+    hidden = paced(op(gate, x))
+    if (scope := _scope.current.get()) and (gate.shape, gate.dtype) == (x.shape, x.dtype):
+        scope.activated = _scope.Activated(hidden, activation, op, gate, x)
+    return hidden
 
 
 def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
     """mlx-lm's is one kernel too, so ours gains only where a gradient may follow."""
     if not is_inference() and (gate.size >= LEAST_ELEMENTS or in_trial.get()):
-        return _paced(mlx_ops.swiglu(gate, x))
+        return _activate(_SWIGLU, mlx_ops.swiglu, gate, x)
     return stock(gate, x)
 
 
 def geglu(gate: mx.array, x: mx.array) -> mx.array:
-    return _paced(mlx_ops.geglu(gate, x))
+    return _activate(_GEGLU, mlx_ops.geglu, gate, x)
 
 
 _Gemma3MLP: Any = find("mlx_lm.models.gemma3_text.MLP")

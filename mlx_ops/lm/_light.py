@@ -17,8 +17,8 @@ from mlx_ops.lm._probe import class_of, intercepted, rebuilt
 # The layers of these files take each token by itself, and hold nearly all of a model's weights.
 # Any other layer runs as it is, which only takes longer.
 _PACKAGES = ("mlx", "mlx_lm", "mlx_vlm", "mlx_ops")
-_FILES = {"linear", "quantized", "embedding", "distributed", "lora", "dora", "_lora"}
-_FILES |= {"switch_layers", "bitlinear_layers", "mla"}
+_FILES = {"linear", "quantized", "embedding", "distributed", "lora", "dora"}
+_FILES |= {"switch_layers", "bitlinear_layers", "mla", "_lora", "_quantized"}
 
 
 def _is_projection(module: nn.Module) -> bool:

@@ -1,20 +1,36 @@
-"""mlx-lm's LoRA layers: the update on our kernels, and their form as the head of a loss."""
+"""mlx-lm's LoRA and DoRA layers: the update on our kernels, and LoRA as the head of a loss."""
 
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_ops.lm import _quantized, _scope
+from mlx_ops.lm._pacing import paced
+from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.linear_losses.heads import READERS, Head, read_module
 from mlx_ops.ops.lora import low_rank
-from mlx_ops.runtime.backends import context_of
+from mlx_ops.ops.quantized import matmul
+from mlx_ops.runtime.backends import KERNEL_FLOATS, Context, context_of
 
 # Fewer rows, as in decoding, would leave most of the GPU idle in our kernels.
 LEAST_ROWS = 128
-LIMITS = f"our kernels take float32 adapters of rank {low_rank.LARGEST_RANK} or less"
+LIMITS = f"our kernels take adapters of rank {low_rank.LARGEST_RANK} or less"
+
+# Layers of one module with these names are expected to get the same input. If they do not, some
+# work is wasted, but the results are the same.
+_SIBLINGS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("wq", "wk", "wv"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 
 StockLoRALinear: Any = find("mlx_lm.tuner.lora.LoRALinear")
+StockDoRALinear: Any = find("mlx_lm.tuner.dora.DoRALinear")
 _LoRAEmbedding: Any = find("mlx_lm.tuner.lora.LoRAEmbedding")
 
 
@@ -23,21 +39,91 @@ def suits(layer: Any) -> bool:
     a, b = layer.get("lora_a"), layer.get("lora_b")
     if not isinstance(a, mx.array) or not isinstance(b, mx.array):
         return False
-    return a.dtype == b.dtype == mx.float32 and len(b) <= low_rank.LARGEST_RANK
+    return a.dtype in KERNEL_FLOATS and len(b) <= low_rank.LARGEST_RANK
+
+
+def drops(layer: Any) -> bool:
+    """Whether a layer's dropout is in force."""
+    return bool(layer.dropout.training and getattr(layer.dropout, "_p_1", None) != 1)
+
+
+def _takes(context: Context, layer: Any, x: mx.array) -> bool:
+    fixed = isinstance(layer.scale, int | float)
+    return fixed and low_rank.suits(context, x, layer.lora_a, layer.lora_b)
+
+
+def _siblings(context: Context, scope: _scope.Scope, layer: Any, x: mx.array) -> list[mx.array]:
+    """The `lora_a` of the layer, and of the others that are expected to read the same input."""
+    for names in _SIBLINGS:
+        layers = (scope.module[name] for name in names if name in scope.module)
+        factors = [
+            each.lora_a
+            for each in layers
+            if class_of(each) in (LoRALinear, DoRALinear)
+            and not drops(each)
+            and _takes(context, each, x)
+        ]
+        if any(a is layer.lora_a for a in factors):
+            return factors
+    return [layer.lora_a]
+
+
+def _project_down(context: Context, layer: Any, x: mx.array) -> tuple[mx.array, mx.array]:
+    """The input for the layer's own weight, which equals `x`, and `dropout(x) @ lora_a`."""
+    a, scope = layer.lora_a, _scope.current.get() or _scope.Scope(layer)
+    if drops(layer):
+        return x, low_rank.product(context, layer.dropout(x), a)
+    if scope.activated is not None and scope.activated.hidden is x:
+        hidden, low = low_rank.activate_and_project_down(context, *scope.activated[1:], a)
+        return paced(hidden), low
+    if scope.lows.get(id(a), [None])[0] is not x:
+        factors = _siblings(context, scope, layer, x)
+        same, lows = low_rank.project_down(context, x, factors)
+        scope.lows |= {id(each): (x, same, low) for each, low in zip(factors, lows, strict=True)}
+    return scope.lows.pop(id(a))[1:]
 
 
 class LoRALinear(StockLoRALinear):
-    def __call__(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array) -> Any:
         few = x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
-        if few or not isinstance(self.scale, int | float):
-            result: mx.array = super().__call__(x)
-            return result
-        context, a, b = context_of(None), self.lora_a, self.lora_b
-        y, kept = self.linear(x), self.dropout(x)
-        if low_rank.suits(context, y, kept, a, b):
-            return low_rank.add_low_rank(context, y, kept, a, b, self.scale)
-        result = y + (self.scale * (kept @ a @ b)).astype(x.dtype)
-        return result
+        if few:
+            return StockLoRALinear.__call__(self, x)
+        if not _takes(context := context_of(None), self, x):
+            update = self.dropout(x) @ self.lora_a @ self.lora_b
+            return self.linear(x) + (self.scale * update).astype(x.dtype)
+        x, low = _project_down(context, self, x)
+        return _add_update(context, self, self.linear(x), low, x.dtype)
+
+
+def _add_update(
+    context: Context, layer: Any, y: mx.array, low: mx.array, dtype: mx.Dtype
+) -> mx.array:
+    if y.dtype == dtype and y.shape == (*low.shape[:-1], layer.lora_b.shape[1]):
+        return low_rank.project_up(context, y, low, layer.lora_b, layer.scale)
+    result: mx.array = y + (layer.scale * (low @ layer.lora_b)).astype(dtype)
+    return result
+
+
+class DoRALinear(StockDoRALinear):
+    def __call__(self, x: mx.array) -> Any:
+        few = x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
+        if few or not _takes(context := context_of(None), self, x):
+            return StockDoRALinear.__call__(self, x)
+        weight = _quantized.weight_of(self.linear)
+        if not weight.suits(x.dtype):
+            return StockDoRALinear.__call__(self, x)
+
+        x, low = _project_down(context, self, x)
+        if weight.quantization is None:
+            floats = weight.arrays["weight"]
+            y = x @ floats.T
+        else:
+            floats = matmul.dequantized_for(context, weight, mx.stop_gradient(x))
+            ours = _quantized.product(self.linear, x)
+            y = matmul.builtin(x, weight) if ours is None else ours
+        norms = low_rank.merged_norms(context, floats, self.lora_a, self.lora_b, self.scale)
+        out = (self.m / norms).astype(x.dtype) * _add_update(context, self, y, low, x.dtype)
+        return out + self.linear.bias if "bias" in self.linear else out
 
 
 def _as_head(layer: Any) -> Head | None:

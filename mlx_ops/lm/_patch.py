@@ -5,13 +5,21 @@ from collections.abc import Collection, Iterable
 
 import mlx.nn as nn
 
-from mlx_ops.lm import _lora, _rebind, _saved, _table, _verify
+from mlx_ops.lm import _experts, _lora, _rebind, _saved, _table, _verify
+from mlx_ops.lm._classes import changes_for, stock_of, uses
 from mlx_ops.lm._probe import class_of
-from mlx_ops.lm._rebind import Parts, Uses
+from mlx_ops.lm._rebind import Parts
 from mlx_ops.lm._report import Report, report
-from mlx_ops.lm._table import CLASSES, PARTS
+from mlx_ops.lm._table import PARTS
 
-_BY_OURS = {each.ours: each for each in CLASSES}
+# For the report on layers that a part leaves as they are.
+_LEFT = (
+    ("adapters", "LoRA layers", (_lora.StockLoRALinear, _lora.StockDoRALinear), _lora.LIMITS),
+    ("experts", "layers of experts", (_experts.StockGLU, _experts.StockMLP), _experts.LIMITS),
+)
+
+# The parts whose kernels take only the type of the weights.
+_ONE_TYPE = ("quantized", "experts")
 
 
 def _modules(op: str, model: nn.Module) -> list[nn.Module]:
@@ -25,42 +33,10 @@ def _become(module: nn.Module, cls: type) -> None:
     object.__setattr__(module, "__class__", cls)  # nn.Module's own __setattr__ is for parameters
 
 
-def _stock_of(cls: type) -> type:
-    stock: type = _BY_OURS[cls].stock if cls in _BY_OURS else _rebind.stock_of(cls) or cls
-    return stock
-
-
-def _uses(cls: type) -> Uses:
-    each = _BY_OURS.get(cls)
-    return Uses({(each.part, each.label)}) if each else _rebind.uses(cls)
-
-
-def _class_for(stock: type, parts: Parts) -> type:
-    for each in CLASSES:
-        if stock is each.stock:
-            ours: type = each.ours
-            return ours if each.part in parts else stock
-    if stock.__module__.endswith(".switch_layers"):
-        return stock  # All mixtures of experts share one activation, as a default argument.
-    return _rebind.patched(stock, parts)
-
-
-def _changes(modules: list[nn.Module], parts: Parts) -> dict[int, type]:
-    """The new class of each module that must change, for exactly these parts to be ours."""
-    classes = {cls: _class_for(_stock_of(cls), parts) for cls in set(map(type, modules))}
-    classes = {cls: new for cls, new in classes.items() if _uses(new) != _uses(cls)}
-    return {
-        id(module): new
-        for module in modules
-        if (new := classes.get(type(module)))
-        and (new is not _lora.LoRALinear or _lora.suits(module))
-    }
-
-
 def parts_in(model: nn.Module, recurse: bool = True) -> Parts:
     """The parts that are ours in a model, or only in its outermost module."""
     classes = set(map(class_of, model.modules() if recurse else [model]))
-    return Parts(part for cls in classes for part, _ in _uses(cls))
+    return Parts(part for cls in classes for part, _ in uses(cls))
 
 
 def _checked(skip: str | Iterable[str]) -> Parts:
@@ -75,15 +51,19 @@ def _objections(model: nn.Module, parts: Parts, verify: bool, notes: list[str]) 
     modules, present = model.modules(), parts_in(model)
     known = _table.mismatches({type(module).__module__ for module in modules})
     found = {part: why for part, why in known.items() if part in parts}
-    others = _changes(modules, present)  # Layers that were added since an earlier patch.
+    others = changes_for(modules, present)  # Layers that were added since an earlier patch.
     for part in (each for each in PARTS if verify and each in parts and each not in found):
+        # An adapter may take over the activation before it, so the two are tried together.
+        helped = {"activations"} & parts - found.keys() if part == "adapters" else set()
         classes = {
             key: cls
-            for key, cls in _changes(modules, present | {part}).items()
-            if key not in others or any(part == used for used, _ in _uses(cls))
+            for key, cls in changes_for(modules, present | {part} | helped).items()
+            if key not in others or any(part == used for used, _ in uses(cls))
         }
+        if not any(part == used for cls in classes.values() for used, _ in uses(cls)):
+            continue
         try:
-            if classes and (why := _verify.objection(model, classes)):
+            if why := _verify.objection(model, classes, widens=part not in _ONE_TYPE):
                 found[part] = why
         except _verify.CannotRunError as error:
             notes.append(f"it was not verified, as it does not run on tokens ({error})")
@@ -129,14 +109,14 @@ def patch_parts(model: nn.Module, skip: Parts, losing: Collection[str], verify: 
         notes.append(f"{part} stays stock, as it does not suit this model's code")
         parts -= {part}
 
-    classes, changes = _changes(modules, parts), []
+    classes, changes = changes_for(modules, parts), []
     for module in modules:
         if (new := classes.get(id(module))) is not None:
-            changes += [(label, module) for _, label in _uses(new) - _uses(type(module))]
+            changes += [(label, module) for _, label in uses(new) - uses(type(module))]
             _become(module, new)
-    left = sum(type(module) is _lora.StockLoRALinear for module in modules)
-    if left and "adapters" in parts:
-        notes.append(f"{left} LoRA layers stay stock, as {_lora.LIMITS}")
+    for part, what, stock, why in _LEFT:
+        if part in parts and (left := sum(type(module) in stock for module in modules)):
+            notes.append(f"{left} {what} stay stock, as {why}")
     return report(model, changes, notes)
 
 
@@ -155,4 +135,4 @@ def unpatch(model: nn.Module) -> None:
         True
     """
     for module in _modules("unpatch", model):
-        _become(module, _stock_of(type(module)))
+        _become(module, stock_of(type(module)))

@@ -39,11 +39,11 @@ def _all_attention_is_ours(maker: nn.Module) -> bool:
     return not any(map(lacks_our_attention, kinds.values()))
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
 def _rebuilt(function: Any, parts: Parts, callers: tuple[Any, ...] = ()) -> tuple[Any, Uses]:
@@ -66,7 +66,7 @@ def _rebuilt(function: Any, parts: Parts, callers: tuple[Any, ...] = ()) -> tupl
         used.update(more)
         return value
 
-    names, scope = set(_names(function.__code__)), function.__globals__
+    names, scope = set(names_in(function.__code__)), function.__globals__
     changes = {name: replaced(scope[name]) for name in names & scope.keys()}
     if {"fast", _FAST} <= names and "attention" in parts:
         changes |= {name: _MX for name, value in changes.items() if value is mx}

@@ -7,9 +7,10 @@ from typing import Any
 import mlx.nn as nn
 
 import mlx_ops
+from mlx_ops.lm import _quantized
 from mlx_ops.lm._head import find_head
 from mlx_ops.lm._saved import name_of
-from mlx_ops.lm._table import ATTENTION, LORA
+from mlx_ops.lm._table import ATTENTION, DORA, EXPERTS, LORA, QUANTIZED, SCOPE
 from mlx_ops.runtime.matrix import WIDTHS
 
 
@@ -60,7 +61,10 @@ def report(model: nn.Module, changes: list[tuple[str, nn.Module]], notes: list[s
     """`changes` has the label and the module of each replacement."""
     counts = Counter(label for label, _ in changes)
     if mlx_ops.backend() == "reference":
-        del counts[LORA]  # Without kernels, ours is mlx-lm's formula.
+        del counts[LORA], counts[DORA], counts[EXPERTS]  # Without kernels, ours are mlx-lm's.
+    if not _quantized.is_ours():
+        del counts[QUANTIZED]
+    del counts[SCOPE]
     head, reason = find_head(model)
     loss = "lm.loss needs no logits" if head else f"lm.loss takes its own logits, as {reason}"
     changed = [what if n == 1 else f"{what} (x{n})" for what, n in sorted(counts.items())]

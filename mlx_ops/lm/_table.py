@@ -2,16 +2,19 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from mlx_ops.lm import _activations, _attention, _gemma2, _lora, _masks
+from mlx_ops.lm import _activations, _attention, _experts, _gemma2, _lora, _masks, _quantized
 from mlx_ops.lm._stock import Missing, find
 
-# What `skip` may name. The last three have nothing to replace.
+# What `skip` may name. The last has nothing to replace.
 PARTS = ("attention", "activations", "adapters", "quantized", "experts", "recurrent")
 
-ATTENTION, MASKS, LORA = "attention", "masks", "LoRA"
+ATTENTION, MASKS, LORA, DORA = "attention", "masks", "LoRA", "DoRA"
+QUANTIZED, EXPERTS = "quantized layers", "experts"
+SCOPE = "scope"  # The module only lets its layers work together, and so is not reported.
 
 
 class Replacement(NamedTuple):
@@ -23,6 +26,7 @@ class Replacement(NamedTuple):
         path: The dotted path of the stock one.
         ours: A subclass, or a function that takes the stock one and then its arguments.
         parameters: For a function, those that the stock one must have.
+        suits: For a class, whether an instance may become one of ours.
     """
 
     part: str
@@ -30,6 +34,7 @@ class Replacement(NamedTuple):
     path: str
     ours: Any
     parameters: str = ""
+    suits: Callable[[Any], bool] = lambda module: True
 
     @property
     def module(self) -> str:
@@ -45,6 +50,7 @@ class Replacement(NamedTuple):
 
 
 _LM, _VLM = "mlx_lm.models", "mlx_vlm.models"
+_TUNER, _SWITCH = "mlx_lm.tuner", f"{_LM}.switch_layers"
 _MASK_PARAMETERS = "h cache window_size return_array"
 
 # Any other call of `mx.fast.scaled_dot_product_attention`, as in mlx-vlm, is replaced too.
@@ -83,7 +89,12 @@ CLASSES = (
     Replacement("activations", "geglu", f"{_LM}.gemma2.MLP", _gemma2.MLP),
     Replacement("activations", "geglu", f"{_LM}.gemma3_text.MLP", _activations.Gemma3MLP),
     Replacement("activations", "final softcap", f"{_LM}.gemma2.Model", _gemma2.Model),
-    Replacement("adapters", LORA, "mlx_lm.tuner.lora.LoRALinear", _lora.LoRALinear),
+    Replacement("adapters", LORA, f"{_TUNER}.lora.LoRALinear", _lora.LoRALinear, "", _lora.suits),
+    Replacement("adapters", DORA, f"{_TUNER}.dora.DoRALinear", _lora.DoRALinear, "", _lora.suits),
+    Replacement("quantized", QUANTIZED, "mlx.nn.QuantizedLinear", _quantized.QuantizedLinear),
+    Replacement("quantized", QUANTIZED, "mlx.nn.QuantizedEmbedding", _quantized.QuantizedEmbedding),
+    Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchGLU", _experts.SwitchGLU, "", _experts.suits),
+    Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchMLP", _experts.SwitchMLP, "", _experts.suits),
 )
 
 

@@ -61,7 +61,11 @@ class Watcher:
         output = module(*args, **options)
         if type(output) is tuple and isinstance(output[0], mx.array):
             return self.note(output[0]), *output[1:]
-        return self.note(output) if isinstance(output, mx.array) else output
+        if isinstance(output, mx.array):
+            return self.note(output)
+        if hasattr(output, "__mlx_array__"):  # Its own uses are on trial too, so it is passed on.
+            self.note(output.__mlx_array__())
+        return output
 
     def note(self, output: mx.array) -> mx.array:
         number = len(self.outputs)

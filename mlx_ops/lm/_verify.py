@@ -41,19 +41,22 @@ def _show_adapter(layer: nn.Module) -> None:
     """A new adapter has a factor of zeros, which would hide any mistake in its update."""
     if isinstance(b := layer.get("lora_b"), mx.array) and getattr(layer, "scale", None):
         noise = mx.random.normal(b.shape, key=mx.random.key(0))
-        layer.lora_b = (noise / (layer.scale * len(b) ** 0.5)).astype(b.dtype)
+        layer.lora_b = (noise / (layer.scale * b.shape[0 if b.ndim == 2 else -1] ** 0.5)).astype(
+            b.dtype
+        )
 
 
-def objection(model: nn.Module, classes: Mapping[int, type]) -> str | None:
+def objection(model: nn.Module, classes: Mapping[int, type], widens: bool) -> str | None:
     """What goes wrong if some modules take other classes, or None. The model is not changed.
 
     Args:
         model: The model.
         classes: The new class of each module that changes, by the module's `id`.
+        widens: Whether our kernels also run when a module is given float32 instead.
     """
     coarsest = coarsest_type(model)
     found = _objection(model, classes, coarsest)
-    if isinstance(found, float) and coarsest != mx.float32:
+    if isinstance(found, float) and coarsest != mx.float32 and widens:
         # It may be stock's own rounding, as of large scores. A real difference stays in float32.
         found = _objection(model, classes, mx.float32, widen=True)
     if isinstance(found, float):
@@ -74,9 +77,9 @@ def _objection(
     watcher = Watcher()
 
     def watched(patched: bool, original: nn.Module, copy: nn.Module) -> nn.Module:
+        _show_adapter(copy)
         if id(original) not in classes:
             return copy
-        _show_adapter(copy)
         copy = as_class(copy, classes[id(original)]) if patched else copy
         if widen:
             copy = intercepted(copy, "__call__", partial(_in_float32, copy))

@@ -19,11 +19,13 @@ class Pullback(NamedTuple):
     """`run(inputs, cotangents, outputs)` gives the gradients of the inputs numbered `of`.
 
     MLX evaluates all of one pullback's results or none, so a gradient that is seldom wanted
-    should have its own.
+    should have its own. It also keeps all inputs in memory until then, except those numbered
+    `unread`, on which the gradients must not depend.
     """
 
     of: tuple[int, ...]
     run: Callable[[Arrays, Arrays, Arrays], Arrays]
+    unread: tuple[int, ...] = ()
 
 
 def all_at_once(function: Function, batches: Arrays) -> Arrays:
@@ -80,6 +82,11 @@ def pull_back(function: Function, inputs: Arrays, cotangents: Arrays, of: Sequen
     return mx.vjp(_partial(function, inputs, of), [inputs[k] for k in of], cotangents)[1]
 
 
+def _blank(array: mx.array) -> mx.array:
+    """Zeros like `array` that take no memory."""
+    return mx.broadcast_to(mx.array(0, array.dtype), array.shape)
+
+
 def _as_kernel(
     stream: mx.Stream,
     pullback: Pullback,
@@ -133,8 +140,9 @@ def differentiable(
                 run = _as_kernel(
                     stream, pullback, reference, (len(inputs), len(cotangents)), batching
                 )
+                read = [_blank(a) if k in pullback.unread else a for k, a in enumerate(inputs)]
                 kept = outputs[len(cotangents) :]
-                found.update(zip(pullback.of, run(inputs + cotangents + kept), strict=True))
+                found.update(zip(pullback.of, run(read + cotangents + kept), strict=True))
             return [found[k] if k in found else mx.zeros_like(a) for k, a in enumerate(inputs)]
 
     def jvp(inputs: Arrays, tangents: list[mx.array | None]) -> Arrays:

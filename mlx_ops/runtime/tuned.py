@@ -180,8 +180,8 @@ def size_bucket(x: mx.array) -> str:
 
 @contextmanager
 def trying(choices: Mapping[str, Mapping[str, Any]]) -> Iterator[None]:
-    """Put these choices in place of the stored ones that have the same keys."""
-    _overrides.append(choices)
+    """Put these choices in place of any others that have the same keys."""
+    _overrides.append({**_overrides[-1], **choices} if _overrides else choices)
     cache.clear()
     try:
         yield

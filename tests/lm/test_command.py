@@ -168,7 +168,7 @@ def test_dwq_trains_a_patched_model(folder, monkeypatch, capsys):
     with mx.stream(mx.cpu):
         in_this_process(monkeypatch, "dwq", *flags)
     assert "mlx_ops: patched" in capsys.readouterr().err
-    assert parts_in(saved[0]) == {"attention", "activations"}
+    assert parts_in(saved[0]) == {"attention", "activations", "quantized"}
 
 
 @pytest.mark.parametrize(("name", "package"), [("perplexity", "datasets"), ("evaluate", "lm_eval")])

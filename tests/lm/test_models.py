@@ -30,7 +30,7 @@ FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "coh
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._activations.LEAST_PACED_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._pacing.LEAST_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 24 * 64)
 
@@ -294,7 +294,7 @@ def test_adapters_and_quantization(backend, family, keys, quantized, dora):
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
 
 
-@pytest.mark.parametrize(("rank", "ours"), [(8, True), (32, False)])
+@pytest.mark.parametrize(("rank", "ours"), [(8, True), (260, False)])
 def test_lora_layers_with_dropout(backend, programs, rank, ours):
     def step():
         mx.random.seed(0)

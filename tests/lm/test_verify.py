@@ -151,7 +151,7 @@ def test_a_module_that_takes_no_tokens_is_patched_unverified():
 
 
 def test_the_report_claims_only_what_applies(backend):
-    report = lm.patch(with_lora(tiny("llama"), rank=32), verify=False)
+    report = lm.patch(with_lora(tiny("llama"), rank=260), verify=False)
     assert isinstance(report, str)
     assert pickle.loads(pickle.dumps(report)).changed == ("attention (x2)", "masks", "swiglu (x2)")
     assert "14 LoRA layers stay stock" in report

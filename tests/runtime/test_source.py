@@ -26,7 +26,7 @@ def test_each_file_is_expanded_once():
 @pytest.mark.parametrize("header", HEADERS)
 def test_each_file_includes_what_it_uses(emulator, header):
     multiplies = '"../matrix/' in (source.KERNELS / header).read_text()
-    multiplies |= header.startswith(("attention", "matrix"))
+    multiplies |= header.startswith(("attention", "matrix", "grouped"))
     text = source.expanded(("metal.h", *["matrix/metal.h"] * multiplies, header))
     kernel = emulator.metal_kernel(
         name="alone", input_names=["x"], output_names=["y"], source="y[0] = x[0];", header=text
@@ -46,6 +46,6 @@ def test_nothing_imports_what_is_above_it(folder, above):
 
 
 def test_the_runtime_names_no_op():
-    ops = "softmax|attention|lora|entropy|divergence|logsumexp"
+    ops = "softmax|attention|lora|entropy|divergence|logsumexp|expert"
     for path in (PACKAGE / "runtime").glob("*.py"):
         assert not re.search(ops, path.read_text(), re.IGNORECASE), path.name

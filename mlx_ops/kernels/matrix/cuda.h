@@ -29,6 +29,9 @@ inline void load_wide(Pack<T, N>& pack, const T* from) {
   pack = as_type<Pack<T, N>>(*(const Words<sizeof(T) * N / 4>*)from);
 }
 
+// Brings the line of memory that holds an element into the L2 cache.
+inline void prefetch_line(const void* element) { asm volatile("prefetch.global.L2 [%0];" ::"l"(element)); }
+
 // (bits & kept) | set, in one instruction. With two constants the compiler would emit two.
 inline uint and_or(uint bits, uint kept, uint set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(kept), "r"(set));
@@ -115,12 +118,22 @@ struct SharedTile {
 template <typename T, int ROWS, int COLUMNS, int THREADS>
 using ResidentTile = SharedTile<T, ROWS, COLUMNS, THREADS>;
 
-inline void wait_for_tiles() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+inline void publish_tiles() {
 #if __CUDA_ARCH__ == 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // wgmma sees the tiles only after this.
 #endif
   __syncthreads();
+}
+
+inline void wait_for_tiles() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  publish_tiles();
+}
+
+template <int PENDING>
+inline void wait_for_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+  publish_tiles();
 }
 
 // An accumulator rounded to a half type, as the left operand of products 16 columns deep.

@@ -86,5 +86,6 @@ inline void multiply_add(Accumulator<N>& c, const Accumulator<K>& a, Right b, Pl
 
 template <int N>
 inline void finish_products(Accumulator<N>&) {}
+inline void finish_earlier_products() {}
 
 }  // namespace ops

@@ -146,4 +146,6 @@ inline void finish_products(Accumulator<N>& result) {
   pin(result);
 }
 
+inline void finish_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+
 }  // namespace ops

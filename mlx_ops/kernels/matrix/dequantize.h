@@ -1,48 +1,73 @@
 // The loader for matrices from mx.quantize, which dequantizes them into shared tiles.
 //
-// An element is scale * code + bias. Codes of BITS bits lie end to end in 32-bit words, lowest
-// bits first, and each GROUP_SIZE of them have one scale and one bias.
+// Codes of BITS bits lie end to end in 32-bit words, lowest bits first, and each GROUP_SIZE of them
+// have one scale. In the affine mode they have a bias too, and an element is scale * code + bias.
+// In the others, a code is a float of 4 or 8 bits, and a scale one of 8.
 #pragma once
 
 #include "loaders.h"
 
 namespace ops {
 
+enum { AFFINE, MXFP4, MXFP8, NVFP4 };
+
 // Each part is a plain or a gathered matrix. `columns` counts elements, and is a multiple of 32.
-template <int CODE_BITS, int GROUP_CODES, typename Codes, typename Scales, typename Biases>
+template <int CODE_BITS, int GROUP_CODES, int CODE_MODE, typename Codes, typename Scales, typename Biases>
 struct QuantizedMatrix {
-  enum { BITS = CODE_BITS, GROUP_SIZE = GROUP_CODES };
+  enum { BITS = CODE_BITS, GROUP_SIZE = GROUP_CODES, MODE = CODE_MODE };
   Codes codes;
   Scales scales;
   Biases biases;
   int columns;
+  float factor;  // Outside the affine mode, it multiplies every scale.
 };
 
-template <int BITS, int GROUP_SIZE, typename Codes, typename Scales, typename Biases>
-inline QuantizedMatrix<BITS, GROUP_SIZE, Codes, Scales, Biases> quantized(Codes codes, Scales scales, Biases biases, int columns) {
-  return {codes, scales, biases, columns};
+template <int BITS, int GROUP_SIZE, int MODE = AFFINE, typename Codes, typename Scales, typename Biases>
+inline QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> quantized(Codes codes, Scales scales, Biases biases,
+                                                                                int columns, float factor = 1.0f) {
+  return {codes, scales, biases, columns, factor};
 }
 
+// A float of 4 bits (e2m1) over 2^14, or one of 8 bits (e4m3) over 2^8. Its bits are those of a half.
+template <int BITS>
+inline float small_float(uint code) {
+  const uint sign = code >> (BITS - 1) & 1, magnitude = code & ((1u << (BITS - 1)) - 1);
+  return float(as_type<half>(ushort(sign << 15 | magnitude << (BITS == 4 ? 9 : 7))));
+}
+
+template <typename T, int MODE>
+struct ScaleOf {
+  typedef uint8_t Type;
+};
+
+template <typename T>
+struct ScaleOf<T, AFFINE> {
+  typedef T Type;
+};
+
 // A thread's share of a quantized tile, in registers. It is PASSES runs of 32 codes, since a run
-// fills whole words and lies in one group. Scales and biases have the type T.
+// fills whole words. Affine scales and biases have the type T.
 //
 // With RECOMPUTE, addresses are computed again for each block instead of staying in registers.
-template <typename T, int BITS, int PASSES, bool RECOMPUTE>
+// ABREAST neighbouring lanes take runs of one row.
+template <typename T, int BITS, int PASSES, bool RECOMPUTE, int MODE = AFFINE, int ABREAST = 1>
 struct QuantizedRuns {
   enum { PACK = BITS % 4 == 0 ? 4 : BITS % 2 == 0 ? 2 : 1, PACKS = BITS / PACK };
 
   Pack<uint, PACK> words[PASSES][PACKS];
-  T scale[PASSES], bias[PASSES];
+
+  // A run of nvfp4 has two groups, and `bias` holds the second one's scale.
+  typename ScaleOf<T, MODE>::Type scale[PASSES], bias[PASSES];
 
   template <typename Matrix>
   static inline bool is_aligned(Matrix matrix) { return allows_wide_loads<4 * PACK>(matrix.codes.storage()); }
 
-  // Neighbouring lanes take neighbouring rows, and so write to different banks.
+  // Other lanes take neighbouring rows, and so write to different banks.
   template <typename Tile>
-  static inline int row(int run) { return uint(run) % Tile::ROWS; }
+  static inline int row(int run) { return uint(run) / ABREAST % Tile::ROWS; }
 
   template <typename Tile>
-  static inline int column(int run) { return uint(run) / Tile::ROWS * 32; }
+  static inline int column(int run) { return (uint(run) / (ABREAST * Tile::ROWS) * ABREAST + uint(run) % ABREAST) * 32; }
 
   template <typename Tile>
   static inline bool is_past_the_end(int pass, int run) {
@@ -66,7 +91,22 @@ struct QuantizedRuns {
         else gather(words[pass][p], from.codes.row(r) + word * code_stride, code_stride);
       }
       scale[pass] = from.scales.row(r)[group * from.scales.storage().column_stride];
-      bias[pass] = from.biases.row(r)[group * from.biases.storage().column_stride];
+      if (MODE == AFFINE) bias[pass] = from.biases.row(r)[group * from.biases.storage().column_stride];
+      if (MODE == NVFP4) bias[pass] = from.scales.row(r)[(group + 1) * from.scales.storage().column_stride];
+    }
+  }
+
+  // Asks the cache for the share that a later fetch() will read.
+  template <typename Tile, typename Matrix>
+  static inline void prefetch(Matrix from, int first_row, int first_column, int index, bool with_scales) {
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const int run = pass * Tile::THREADS + index, r = first_row + row<Tile>(run);
+      if (is_past_the_end<Tile>(pass, run)) continue;
+      const int start = least(first_column + column<Tile>(run), from.columns - 32);
+      prefetch_line(from.codes.row(r) + start / 32 * BITS);
+      if (!with_scales || column<Tile>(run) != 0) continue;
+      prefetch_line(from.scales.row(r) + quotient(start, int(Matrix::GROUP_SIZE)));
+      if (MODE == AFFINE) prefetch_line(from.biases.row(r) + quotient(start, int(Matrix::GROUP_SIZE)));
     }
   }
 
@@ -80,52 +120,67 @@ struct QuantizedRuns {
     return as_type<float>(and_or(bits, ((1u << BITS) - 1) << top, 0x3f800000u));
   }
 
+  // What multiplies small_float() for the element of a run with this number.
+  inline float float_scale(int pass, int index, float factor) const thread {
+    const uint code = uint(MODE == NVFP4 && index >= 16 ? bias[pass] : scale[pass]);
+    const float value = MODE == NVFP4 ? 256.0f * small_float<8>(code) : as_type<float>(code << 23);
+    return value * (factor * (BITS == 4 ? 16384.0f : 256.0f));
+  }
+
   // Dequantizes the same share. The tile's first `columns` lie in the matrix, and the rest are zero.
   template <typename Tile>
-  inline void write(Tile to, int columns, int index) const thread {
+  inline void write(Tile to, int columns, int index, float factor = 1.0f) const thread {
     if (RECOMPUTE) index = not_hoisted(index);
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const int run = pass * Tile::THREADS + index;
       if (is_past_the_end<Tile>(pass, run)) continue;
       const bool exists = columns >= Tile::COLUMNS || column<Tile>(run) < columns;
       const float slope = exists ? float(scale[pass]) * (1 << BITS) : 0.0f;
-      const float offset = exists ? float(bias[pass]) - slope : 0.0f;
+      const float offset = exists && MODE == AFFINE ? float(bias[pass]) - slope : 0.0f;
       UNROLL for (int start = 0; start < 32; start += Tile::CHUNK) {
+        const float multiplier = MODE == AFFINE ? 0.0f : float_scale(pass, start, exists ? factor : 0.0f);
         float values[Tile::CHUNK];
-        UNROLL for (int i = 0; i < Tile::CHUNK; ++i) values[i] = fma(fraction(pass, start + i), slope, offset);
+        UNROLL for (int i = 0; i < Tile::CHUNK; ++i) {
+          const int bit = (start + i) * BITS;
+          if (MODE == AFFINE) values[i] = fma(fraction(pass, start + i), slope, offset);
+          else values[i] = multiplier * small_float<BITS>(word(pass, bit / 32) >> bit % 32);
+        }
         to.store_chunk(row<Tile>(run), column<Tile>(run) + start, values);
       }
     }
   }
 };
 
-// The runs that each thread must take to cover a tile.
-template <typename Tile>
-struct RunsPerThread {
-  enum { COUNT = (Tile::ROWS * Tile::COLUMNS / 32 + Tile::THREADS - 1) / Tile::THREADS };
-};
-
 // A loader as in loaders.h. Its blocks must start at multiples of 32 columns.
-template <typename Tile, int STAGES, typename Matrix>
+template <typename Tiles, typename Matrix>
 struct DequantizingLoader {
+  typedef typename Tiles::Tile Tile;
   enum { THROUGH_REGISTERS = true, STAGGERED = false };
-  typedef QuantizedRuns<typename Tile::Element, Matrix::BITS, RunsPerThread<Tile>::COUNT, false> Runs;
-  StagedTiles<Tile, STAGES> tiles;
+  enum { PASSES = (Tile::ROWS * Tile::COLUMNS / 32 + Tile::THREADS - 1) / Tile::THREADS };
+
+  // The cache is asked for this many blocks at once, since they may share a line.
+  enum { PREFETCHED = 4 };
+  typedef QuantizedRuns<typename Tile::Element, Matrix::BITS, PASSES, false, Matrix::MODE, Tile::COLUMNS % 64 ? 1 : 2> Runs;
+  Tiles tiles;
   Matrix matrix;
   Walk walk;
   Runs runs;
 
   inline void fetch(int block, Place place) thread {
     runs.template fetch<Tile>(Runs::is_aligned(matrix), matrix, walk.row(block), walk.column(block), place.index());
+    const int later = block + PREFETCHED;
+    if (walk.row_step != 0 || (walk.column_step != 0 && block % 2 == 0)) {
+      Runs::template prefetch<Tile>(matrix, walk.row(later), walk.column(later), place.index(), walk.row_step != 0);
+    }
   }
 
   inline void write(int block, int stage, Place place) const thread {
-    runs.write(tiles.at(stage), matrix.columns - walk.column(block), place.index());
+    runs.write(tiles.at(stage), matrix.columns - walk.column(block), place.index(), matrix.factor);
   }
 };
 
-template <typename Tile, int STAGES, typename Matrix>
-inline DequantizingLoader<Tile, STAGES, Matrix> dequantizing_loader(StagedTiles<Tile, STAGES> tiles, Matrix matrix, Walk walk) {
+template <typename Tiles, typename Matrix>
+inline DequantizingLoader<Tiles, Matrix> dequantizing_loader(Tiles tiles, Matrix matrix, Walk walk) {
   return {tiles, matrix, walk};
 }
 

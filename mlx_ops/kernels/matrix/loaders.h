@@ -10,13 +10,14 @@
 
 namespace ops {
 
-// The tiles of one operand, one for each stage of a pipeline.
-template <typename Tile, int STAGES>
+// The tiles of one operand, one for each stage of a pipeline. They lie PITCH words apart.
+template <typename StageTile, int STAGES, int PITCH = StageTile::WORDS>
 struct StagedTiles {
-  enum { WORDS = STAGES * Tile::WORDS };
+  typedef StageTile Tile;
+  enum { WORDS = STAGES * PITCH };
   threadgroup uint* memory;
 
-  inline Tile at(int stage) const thread { return {memory + stage * Tile::WORDS}; }
+  inline Tile at(int stage) const thread { return {memory + stage * PITCH}; }
 
   // The threadgroup memory that follows them.
   inline threadgroup uint* end() const thread { return memory + WORDS; }

@@ -10,6 +10,8 @@
 //   wait_for_tiles()           a barrier, after which all loads that were started have arrived
 //   multiply_add(c, a, b)      c += a x b
 //   finish_products(c)         waits for the products, and must come before c is used
+//   wait_for_batches<N>()      as wait_for_tiles(), but for all except the N last commit_copies()
+//   finish_earlier_products()  waits for all products but the last
 //   lane_row(), lane_column()  where the lane's first element of an accumulator is
 //   INDEPENDENT_SIMDGROUPS     whether a simdgroup may skip a product that the others make
 //
@@ -22,7 +24,9 @@
 //   device_matrix.h  describes matrices in device memory, plain or gathered
 //   loaders.h        copies their blocks into shared tiles
 //   dequantize.h     does that for quantized matrices
-//   pipeline.h       overlaps those loads with the products
+//   split.h          does that for floats that must keep their precision on units for half types
+//   pipeline.h       overlaps those loads with the products, in a loop that the kernel writes
+//   gemm.h           is the whole loop of a plain product, with any number of stages
 //   store.h          writes accumulators back to device memory
 #pragma once
 

@@ -30,6 +30,9 @@ inline bool allows_wide_loads(Matrix matrix) { return matrix.column_stride == 1;
 template <typename T, int N, typename Pointer>
 inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from); }
 
+template <typename Pointer>
+inline void prefetch_line(Pointer) {}
+
 // These three steer the CUDA compiler, and are plain here.
 inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
 inline int not_hoisted(int x) { return x; }
@@ -102,6 +105,9 @@ struct SharedTile {
 
 inline void wait_for_tiles() { threadgroup_barrier(mem_flags::mem_threadgroup); }
 
+template <int PENDING>
+inline void wait_for_batches() { wait_for_tiles(); }
+
 template <typename T>
 inline simdgroup_float8x8 as_matrix(T first, T second) {
   simdgroup_float8x8 matrix;
@@ -157,5 +163,6 @@ inline void multiply_add(thread Accumulator<N>& c, Left a, Right b, Place place)
 
 template <int N>
 inline void finish_products(thread Accumulator<N>&) {}
+inline void finish_earlier_products() {}
 
 }  // namespace ops

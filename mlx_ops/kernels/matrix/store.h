@@ -1,4 +1,4 @@
-// Writes accumulators to device memory: straight from registers, or by way of a shared tile.
+// Writes results to device memory: straight from an accumulator, or from a shared tile.
 #pragma once
 
 #include "device_matrix.h"
@@ -31,22 +31,8 @@ inline void store_fragments(thread const Accumulator<N>& from, DeviceMatrix<devi
 template <int N, int GROUP, int WIDTH>
 inline void store_fragments(thread const Accumulator<N>&, DeviceMatrix<Absent, GROUP, WIDTH>, int, Place) {}
 
-// Rounds an accumulator into a shared tile. With ADD, it first adds what the tile held.
-template <bool ADD, int N, typename Tile>
-inline void write_to_tile(thread const Accumulator<N>& from, Tile to, Place place) {
-  UNROLL for (int i = 0; i < N / 8; ++i) {
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      const int row = lane_row(place) + 8 * r, column = lane_column(place) + 8 * i;
-      float pair[2] = {};
-      if (ADD) to.load_pair(row, column, pair);
-      pair[0] += from.at[i][r][0], pair[1] += from.at[i][r][1];
-      to.store_pair(row, column, pair);
-    }
-  }
-}
-
-// Copies a shared tile into a row-major output with wide stores. A barrier must come between
-// write_to_tile() and this.
+// Copies a shared tile into a row-major output with wide stores. A barrier must come between the
+// writes to the tile and this.
 template <typename Tile, typename Matrix>
 inline void store_tile(Tile from, Matrix to, int first_row, int first_column, Place place) {
   enum { CHUNK = Tile::CHUNK, ROW_CHUNKS = Tile::COLUMNS / CHUNK, CHUNKS = Tile::ROWS * ROW_CHUNKS };

@@ -9,7 +9,10 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_ops.ops import checks as check
+from mlx_ops.ops.grouped.weight import Quantization, Weight
+from mlx_ops.ops.quantized import matmul
 from mlx_ops.runtime.autodiff import pull_back
+from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Named
 
 QUANTIZATION_ARRAYS = ("scales", "biases")
@@ -20,6 +23,10 @@ _PARTNERS = {"hidden": "weight", "weight": "hidden", "low_rank": "lora", "lora":
 
 def _quantized_matmul(x: mx.array, a: Named, transpose: bool, **quantization: Any) -> mx.array:
     """The product with a quantized head. On CUDA, MLX's is wrong in float32 at some sizes."""
+    parts = {name: a[name] for name in ("weight", *QUANTIZATION_ARRAYS) if name in a}
+    context, whole = context_of(None), Weight(parts, Quantization(**quantization))
+    if matmul.dequantizes_first(context, whole, x.dtype, x.size // x.shape[-1]):
+        return matmul.matmul(context, x, whole, transpose)
     triple = a["weight"], a["scales"], a.get("biases")
     if x.dtype == mx.float32 and mx.cuda.is_available() and mx.default_device().type == mx.gpu:
         weight = mx.dequantize(*triple, **quantization, dtype=x.dtype)

@@ -1,100 +1,70 @@
-"""How the three LoRA kernels divide their work."""
+"""How the products of an adapter divide their work."""
 
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import mlx.core as mx
 
-from mlx_ops.runtime import matrix
+from mlx_ops.ops.grouped import product
+from mlx_ops.ops.grouped.product import Tiling
+from mlx_ops.ops.grouped.terms import block_depth
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import SIMD, pieces
-from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX, MatrixUnits
-from mlx_ops.runtime.tuned import Tunable, most_threads, require, require_counts
+from mlx_ops.runtime.matrix import TF32
+from mlx_ops.runtime.tuned import Tunable, require
 
-FILE = "lora/low_rank.h"
-Product = Literal["project_down", "project_up", "weight_gradient"]
+Kind = Literal["project_down", "project_up", "activation_gradient", "weight_gradient"]
+NARROW = ("project_down", "weight_gradient")  # Their results are as wide as the rank.
+BUCKETS = {"up to 16": 16, "over 16": 64}  # of the rank, with the rank at which each is tuned
 
-
-class Tiling(NamedTuple):
-    """The launch config of one kernel.
-
-    Attributes:
-        simdgroups: The simdgroups of a threadgroup.
-        block: The columns of a tile or, for `weight_gradient`, its rows.
-        stages: The blocks that a pipeline keeps in threadgroup memory: 1 or 2.
-        split_blocks: For `weight_gradient`, the blocks that each partial sum covers.
-    """
-
-    simdgroups: int
-    block: int
-    stages: int = 1
-    split_blocks: int = 1
-
-
-# The defaults for each padded rank. CUDA's are measured on an H100. Metal's loads are synchronous,
-# so a second stage would gain nothing there.
-_CUDA: dict[Product, dict[int, Tiling]] = {
-    "project_down": {8: Tiling(4, 64, 2), 16: Tiling(4, 64, 2)},
-    "project_up": {8: Tiling(4, 128), 16: Tiling(8, 64)},
-    "weight_gradient": {8: Tiling(4, 64, 2, 4), 16: Tiling(4, 64, 2, 4)},
+# CUDA's are measured on an H100. Metal's loads are synchronous, so more stages would gain nothing.
+_CUDA: dict[Kind, Tiling] = {
+    "project_down": Tiling(4, 64, 3, 0, 3),
+    "project_up": Tiling(4, 128, 1, 0, 4),
+    "activation_gradient": Tiling(4, 64, 1, 0, 4),
+    "weight_gradient": Tiling(4, 64, 3, 0, 3),
 }
-_METAL: dict[Product, Tiling] = {
-    "project_down": Tiling(4, 64),
+_METAL: dict[Kind, Tiling] = {
+    "project_down": Tiling(4, 32, resident=4),
     "project_up": Tiling(4, 64),
-    "weight_gradient": Tiling(8, 32, 1, 8),
+    "activation_gradient": Tiling(4, 32),
+    "weight_gradient": Tiling(8, 32, resident=4),
 }
 
 
-def units_for(backend: str) -> MatrixUnits | None:
-    """The adapters are float32, so whatever the model's type, the products are those of float32."""
-    return matrix.units_for(backend, mx.float32)
+def fits(kind: Kind, backend: str, tiling: Tiling, dtype: mx.Dtype) -> bool:
+    """Whether threadgroup memory holds the tiles, in whichever way the factors lie."""
+    units = product.units_for(backend, dtype)
+    assert units is not None
+    words, rows = units.shared_words, tiling.rows(units)
+    if kind not in NARROW:
+        return 3 * words(rows, tiling.columns, dtype.size) <= units.memory_words
+    # The products of float16 take the units of float32, which may have less memory.
+    room = min(units.memory_words, TF32.memory_words)
+    depth = block_depth(units, dtype)
+    left = max(words(rows, depth, dtype.size), words(depth, rows, dtype.size))
+    right = max(words(tiling.columns, depth, 4), words(depth, tiling.columns, 4))
+    return tiling.stages * (left + right) <= room and tiling.columns <= 64
 
 
-def padded_rank(rank: int) -> int:
-    """The rank in a tile, which is also its bucket."""
-    return pieces(rank, 8) * 8
-
-
-def memory_words(
-    units: MatrixUnits, product: Product, tiling: Tiling, rank: int, itemsize: int
-) -> int:
-    """The threadgroup memory that a kernel takes, for a padded rank."""
-    words, block, rows = units.shared_words, tiling.block, tiling.simdgroups * units.rows
-    if product == "project_down":
-        stage = words(units.rows, block, itemsize) + words(rank, block, 4)
-        return tiling.simdgroups * tiling.stages * stage
-    if product == "project_up":
-        return words(rows, block, itemsize) + words(rows, rank, 4) + words(rank, block, 4)
-    return tiling.stages * (words(block, rows, itemsize) + words(block, rank, 4))
-
-
-def _parse(product: Product, backend: str, dtype: mx.Dtype, bucket: str, choice: Any) -> Tiling:
-    tiling, units = Tiling(**choice), units_for(backend)
-    if units is None:
-        raise ValueError("this GPU has no LoRA kernels")
-    require_counts(*tiling)
-    require(tiling.simdgroups * SIMD <= most_threads(backend), "it has too many threads")
-    require(tiling.block in (32, 64, 128), "a block must be 32, 64 or 128")
-    require(tiling.stages <= 2, "there are at most 2 stages")
-    words = memory_words(units, product, tiling, int(bucket), dtype.size)
-    require(words <= units.memory_words, "it needs too much threadgroup memory")
+def _parse(kind: Kind, backend: str, dtype: mx.Dtype, bucket: str, choice: Any) -> Tiling:
+    tiling = product.parse_tiling(backend, product.units_for(backend, dtype), choice)
+    require(fits(kind, backend, tiling, dtype), "its tiles are too large")
     return tiling
 
 
 TUNABLES = {
-    product: Tunable(
-        f"lora {product}",
-        (FILE,),
-        partial(_parse, product),
-        units=lambda backend, _: units_for(backend),
+    kind: Tunable(
+        f"lora {kind}",
+        (product.FILE,),
+        partial(_parse, kind),
+        units=product.units_for,
     )
-    for product in _CUDA
+    for kind in _CUDA
 }
 
 
-def tiling_for(
-    context: Context, units: MatrixUnits, product: Product, rank: int, dtype: mx.Dtype
-) -> Tiling:
-    """The tuned tiling of a kernel for a padded rank, or else its default."""
-    default = _METAL[product] if units == SIMDGROUP_MATRIX else _CUDA[product][rank]
-    return TUNABLES[product].choices(context, dtype).get(str(rank), default)
+def tiling_for(context: Context, kind: Kind, rank: int, dtype: mx.Dtype) -> Tiling:
+    """The tuned tiling of a product, or else its default."""
+    default = _METAL[kind] if context.backend == "metal" else _CUDA[kind]
+    bucket = "up to 16" if rank <= 16 else "over 16"
+    return TUNABLES[kind].choices(context, dtype).get(bucket, default)

@@ -1,145 +1,173 @@
-"""`y + scale * x @ a @ b` for a small rank. Its kernels are in `kernels/lora/low_rank.h`.
+"""`y + scale * x @ a @ b` for a small rank, in two halves that each have their derivatives.
 
-LoRA's weights are float32. So MLX's matmuls need float32 copies of `x`, of the update and of both
-gradients, where these kernels read and write the model's own type.
+Adapters are mostly float32. So MLX's matmuls need float32 copies of `x`, of the update and of both
+gradients, where these kernels read and write the model's own type. `suits` must hold for each.
 """
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import mlx.core as mx
 
-from mlx_ops.ops.lora import launch_configs as configs
-from mlx_ops.ops.lora.launch_configs import Product
+from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.grouped.product import units_for
+from mlx_ops.ops.grouped.terms import Factor
+from mlx_ops.ops.lora import products
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, Arrays, Function, Grid, Named, Outputs, Settings, pieces
-from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
+from mlx_ops.runtime.launch import Arrays, Function
 
-LARGEST_RANK = 16
+LARGEST_RANK = 256
 
 
-def suits(context: Context, y: mx.array, x: mx.array, a: mx.array, b: mx.array) -> bool:
-    """Whether the kernels take these arguments of `add_low_rank`."""
+def suits(context: Context, x: mx.array, a: mx.array, b: mx.array) -> bool:
+    """Whether the kernels take this input and adapter."""
     return (
-        context.has_kernels(x.dtype)
-        and configs.units_for(context.backend) is not None
-        and (y.dtype, a.dtype, b.dtype) == (x.dtype, mx.float32, mx.float32)
-        and a.ndim == 2
-        and 0 < a.shape[1] <= LARGEST_RANK
-        and 1 < x.ndim <= launch.MAX_RANK
-        and (x.shape[-1], b.shape) == (a.shape[0], (a.shape[1], y.shape[-1]))
-        and x.shape[:-1] == y.shape[:-1]
-        and all(0 < n < launch.LARGE_ARRAY for n in (x.shape[-1], y.shape[-1]))
+        context.has_kernels(x.dtype, a.dtype, b.dtype)
+        and units_for(context.backend, x.dtype) is not None
+        and x.ndim > 1
+        and a.ndim == b.ndim == 2
+        and (x.shape[-1], len(b)) == a.shape
+        and 0 < len(b) <= LARGEST_RANK
+        and all(0 < n < launch.LARGE_ARRAY for n in (x.shape[-1], b.shape[1]))
         and 0 < x.size // x.shape[-1] < launch.LARGE_ARRAY
     )
 
 
-def add_low_rank(
-    context: Context, y: mx.array, x: mx.array, a: mx.array, b: mx.array, scale: float
-) -> mx.array:
-    """`y + scale * x @ a @ b`, computed in float32 and rounded once. `suits` must hold."""
-    down, up = cached(_with_rules, context, x.dtype, a.shape[1], float(scale))
-    (low,) = down([x, mx.contiguous(a.T)])
-    result: mx.array = up([y, low, b])[0]
-    return result
+def product(context: Context, x: mx.array, a: mx.array) -> mx.array:
+    """`x @ a` in float32."""
+    return cached(_down, context, False)([x, a.astype(mx.float32, stream=context.stream)])[0]
 
 
-def _with_rules(
-    context: Context, dtype: mx.Dtype, rank: int, scale: float
-) -> tuple[Function, Function]:
-    """The two halves of the update: `low = scale * x @ a.T`, and `y + low @ b`.
+def project_down(
+    context: Context, x: mx.array, factors: Sequence[mx.array]
+) -> tuple[mx.array, Arrays]:
+    """`x` itself, and `x @ a` in float32 for each of the factors, from one pass over `x`.
 
-    Here both weights have the shape (rank, columns), so that their rows suit wide loads.
+    A layer that takes the `x` from here has its gradient added to ours without another pass.
     """
-    scaled, plain = (Products(context, dtype, rank, factor) for factor in (scale, 1.0))
+    with mx.stream(context.stream):
+        a = mx.concatenate([each.astype(mx.float32) for each in factors], 1)
+        x, low = cached(_down, context, True)([x, a])
+        ends = list(accumulate(each.shape[1] for each in factors))
+        return x, list(mx.split(low, ends[:-1], -1)) if len(factors) > 1 else [low]
 
-    def down_reference(arrays: Arrays) -> Arrays:
+
+def activate_and_project_down(
+    context: Context,
+    activation: Activation,
+    activate: Callable[..., mx.array],
+    gate: mx.array,
+    up: mx.array,
+    a: mx.array,
+) -> Arrays:
+    """`hidden = activate(gate, up)`, and `hidden @ a`. The backward pass does not keep `hidden`.
+
+    `activate` is the op that computes `activation`. `gate` and `up` have one shape and type.
+    """
+    function = cached(_activated_down, context, activation, activate)
+    return function([gate, up, a.astype(mx.float32, stream=context.stream)])
+
+
+def project_up(context: Context, y: mx.array, low: mx.array, b: mx.array, scale: float) -> mx.array:
+    """`y + scale * low @ b`, rounded once."""
+    b = b.astype(mx.float32, stream=context.stream)
+    return cached(_up, context, float(scale))([y, low, b])[0]
+
+
+def merged_norms(
+    context: Context, weight: mx.array, a: mx.array, b: mx.array, scale: float
+) -> mx.array:
+    """The norm of each row of `weight + scale * (a @ b).T`, in float32 and without a gradient."""
+    with mx.stream(context.stream):
+        arrays = [weight, a.astype(mx.float32), b.astype(mx.float32)]
+        squares = cached(_norms, context, float(scale))([mx.stop_gradient(x) for x in arrays])
+        return mx.sqrt(squares[0])
+
+
+def _times(context: Context, x: mx.array, weight: Factor) -> mx.array:
+    low = products.narrow_product(context, "project_down", [(Factor(x), weight)], weight.shape[0])
+    return low.reshape(*x.shape[:-1], -1, stream=context.stream)
+
+
+def _gradient(
+    context: Context, x: mx.array, low: mx.array, scale: float = 1.0, transpose: bool = False
+) -> mx.array:
+    """`scale * x.T @ low`."""
+    term = Factor(x, flipped=True), Factor(low, flipped=True, scale=scale)
+    rank = low.shape[-1]
+    return products.narrow_product(context, "weight_gradient", [term], rank, transpose=transpose)
+
+
+def _down(context: Context, returns_x: bool) -> Function:
+    def forward(arrays: Arrays) -> Arrays:
         x, a = arrays
-        return [scale * (x @ a.T)]
+        return [x] * returns_x + [_times(context, x, Factor(a, flipped=True, scale=1.0))]
 
-    def down_backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        (x, a), (g,) = arrays, cotangents
-        return [scaled.project_up(None, g, a), scaled.weight_gradient(g, x)]
+    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+        (x, a), dlow, dx = arrays, cotangents[-1], cotangents[0] if returns_x else None
+        term = Factor(dlow, scale=1.0), Factor(a, scale=1.0)
+        return [products.project_up(context, term, dx, x), _gradient(context, x, dlow)]
 
-    def up_reference(arrays: Arrays) -> Arrays:
+    def definition(arrays: Arrays) -> Arrays:
+        x, a = arrays
+        return [x] * returns_x + [x @ a]
+
+    pullbacks = [Pullback((0, 1), backward)]
+    return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
+
+
+def _activated_down(
+    context: Context, activation: Activation, activate: Callable[..., mx.array]
+) -> Function:
+    def forward(arrays: Arrays) -> Arrays:
+        gate, up, a = arrays
+        hidden = activate(gate, up, stream=context.stream)
+        return [hidden, _times(context, hidden, Factor(a, flipped=True, scale=1.0))]
+
+    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+        (gate, up, a), (dhidden, dlow) = arrays, cotangents
+        term = Factor(dlow, scale=1.0), Factor(a, scale=1.0)
+        found = products.activation_gradients(context, term, activation, dhidden, gate, up)
+        return [found["dgate"], found["dup"], _gradient(context, found["hidden"], dlow)]
+
+    def definition(arrays: Arrays) -> Arrays:
+        gate, up, a = arrays
+        hidden = activation.definition(gate, up).astype(gate.dtype)
+        return [hidden, hidden @ a]
+
+    pullbacks = [Pullback((0, 1, 2), backward)]
+    return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
+
+
+def _up(context: Context, scale: float) -> Function:
+    def forward(arrays: Arrays) -> Arrays:
         y, low, b = arrays
-        return [(y + low @ b).astype(dtype)]
+        term = Factor(low, scale=scale), Factor(b, flipped=True, scale=1.0)
+        return [products.project_up(context, term, y, y)]
 
-    def up_backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
         (low, b), (g,) = arrays[1:], cotangents
-        return [g, plain.project_down(g, b), plain.weight_gradient(low, g)]
+        dlow = _times(context, g, Factor(b, scale=scale))
+        return [g, dlow, _gradient(context, g, low, scale, transpose=True)]
 
-    down = differentiable(
-        context.stream,
-        lambda arrays: [scaled.project_down(*arrays)],
-        down_reference,
-        [Pullback((0, 1), down_backward)],
-        batching=one_by_one,
-    )
-    up = differentiable(
-        context.stream,
-        lambda arrays: [plain.project_up(*arrays)],
-        up_reference,
-        [Pullback((0, 1, 2), up_backward)],
-        batching=one_by_one,
-    )
-    return down, up
+    def definition(arrays: Arrays) -> Arrays:
+        y, low, b = arrays
+        return [(y + scale * (low @ b)).astype(y.dtype)]
+
+    pullbacks = [Pullback((0, 1, 2), backward, unread=(0,))]
+    return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
 
 
-class Products:
-    """Launches the three kernels, which multiply their products by `scale`."""
+def _norms(context: Context, scale: float) -> Function:
+    def forward(arrays: Arrays) -> Arrays:
+        weight, a, b = arrays
+        return [products.squared_norms(context, weight, a, b, scale)]
 
-    def __init__(self, context: Context, dtype: mx.Dtype, rank: int, scale: float) -> None:
-        self._context, self._dtype, self._rank = context, dtype, rank
-        self._settings = Settings(scale=scale)
-        self._kernels: dict[Product, Kernel] = {}
-        self._tilings: dict[Product, configs.Tiling] = {}
-        units, padded = configs.units_for(context.backend), configs.padded_rank(rank)
-        assert units is not None
-        self._simdgroup_rows = units.rows
-        for product in configs.TUNABLES:
-            tiling = self._tilings[product] = configs.tiling_for(
-                context, units, product, padded, dtype
-            )
-            words = configs.memory_words(units, product, tiling, padded, dtype.size)
-            choices = {name.upper(): value for name, value in tiling._asdict().items()}
-            choices |= {"RANK": rank, "PADDED_RANK": padded, "MEMORY_WORDS": words}
-            self._kernels[product] = Kernel(
-                f"lora_{product}",
-                (units.header, configs.FILE),
-                struct("Config", {"T": TYPE_NAMES[dtype]}, choices),
-                f"ops::{product}<ops::Config>(args, place, memory);\n",
-                shapes=("low", "weight") if product == "project_up" else ("x",),
-                optional=("x",),
-                contiguous=True,
-                memory_words=words,
-                threads=tiling.simdgroups * SIMD,
-                resident_groups=1,
-            )
+    def definition(arrays: Arrays) -> Arrays:
+        weight, a, b = arrays
+        return [mx.sum(mx.square(weight + scale * (a @ b).T), 1)]
 
-    def project_down(self, x: mx.array, weight: mx.array) -> mx.array:
-        groups = pieces(x.size // x.shape[-1], self._simdgroup_rows)
-        grid = launch.linear_grid(groups, self._kernels["project_down"].threads)
-        outputs = {"low": ((*x.shape[:-1], self._rank), mx.float32)}
-        return self._launch("project_down", {"x": x, "weight": weight}, outputs, grid)["low"]
-
-    def project_up(self, x: mx.array | None, low: mx.array, weight: mx.array) -> mx.array:
-        tiling, columns = self._tilings["project_up"], weight.shape[1]
-        tiles = pieces(low.size // self._rank, tiling.simdgroups * self._simdgroup_rows)
-        grid = launch.split_grid(tiles, pieces(columns, tiling.block), tiling.simdgroups * SIMD)
-        inputs = {"low": low, "weight": weight} | ({} if x is None else {"x": x})
-        outputs = {"out": ((*low.shape[:-1], columns), self._dtype)}
-        return self._launch("project_up", inputs, outputs, grid)["out"]
-
-    def weight_gradient(self, low: mx.array, x: mx.array) -> mx.array:
-        tiling, columns = self._tilings["weight_gradient"], x.shape[-1]
-        splits = pieces(low.size // self._rank, tiling.block * tiling.split_blocks)
-        tiles = pieces(columns, tiling.simdgroups * self._simdgroup_rows)
-        grid = launch.split_grid(splits, tiles, tiling.simdgroups * SIMD)
-        outputs = {"partials": ((splits, self._rank, columns), mx.float32)}
-        results = self._launch("weight_gradient", {"low": low, "x": x}, outputs, grid)
-        return mx.sum(results["partials"], 0, stream=self._context.stream)
-
-    def _launch(self, product: Product, inputs: Named, outputs: Outputs, grid: Grid) -> Named:
-        kernel = self._kernels[product]
-        return launch.launch(self._context, kernel, inputs, outputs, grid, self._settings)
+    return differentiable(context.stream, forward, definition, batching=one_by_one)

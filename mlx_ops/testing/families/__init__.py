@@ -1,8 +1,18 @@
 """One record for each family of ops. The tests, the self-check, the tuner and the benchmarks all
 iterate over `FAMILIES`."""
 
-from mlx_ops.testing.families import attention, elementwise, linear_losses, lora, losses, softmax
+from mlx_ops.testing.families import (
+    attention,
+    elementwise,
+    experts,
+    linear_losses,
+    lora,
+    losses,
+    quantized,
+    softmax,
+)
 
 FAMILIES = tuple(
-    module.FAMILY for module in (softmax, attention, losses, linear_losses, elementwise, lora)
+    module.FAMILY
+    for module in (softmax, attention, losses, linear_losses, elementwise, lora, quantized, experts)
 )

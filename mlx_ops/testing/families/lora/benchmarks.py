@@ -23,6 +23,6 @@ def _inputs(shape: Shape, rank: int) -> Arrays:
 
 
 def cases() -> Iterator[Case]:
-    for rank, shape in itertools.product((8, 16), (fit(4096, 2048), fit(4096, 6144))):
+    for rank, shape in itertools.product((8, 16, 64), (fit(4096, 2048), fit(4096, 6144))):
         inputs, sides = partial(_inputs, shape, rank), (trained(ours, 4), trained(builtin, 4))
         yield Case("adapters", f"rank {rank}", shape, BF16, inputs, *sides, batch=10, memory=True)

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from mlx_ops.ops.lora import launch_configs, low_rank
+from mlx_ops.ops.grouped.product import units_for
+from mlx_ops.ops.lora import low_rank
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.testing.families.check import Call, Check, Example, normal, offset
 from mlx_ops.testing.oracle import Floats
@@ -15,8 +16,8 @@ SCALE = 2.0
 
 def ours(y: mx.array, a: mx.array, b: mx.array, x: mx.array) -> mx.array:
     """The update as a patched layer makes it: by the kernels, wherever there are any."""
-    if low_rank.suits(context := context_of(None), y, x, a, b):
-        return low_rank.add_low_rank(context, y, x, a, b, SCALE)
+    if low_rank.suits(context := context_of(None), x, a, b):
+        return low_rank.project_up(context, y, low_rank.product(context, x, a), b, SCALE)
     return builtin(y, a, b, x)
 
 
@@ -32,7 +33,7 @@ def true(g: Floats, y: Floats, a: Floats, b: Floats, x: Floats) -> list[Floats]:
 
 
 def has_kernels(backend: str) -> bool:
-    return backend != "reference" and launch_configs.units_for(backend) is not None
+    return backend != "reference" and units_for(backend, mx.float32) is not None
 
 
 def checks(backend: str) -> Iterator[Check]:
@@ -54,7 +55,7 @@ EXAMPLES = {
 
 def awkward_calls() -> Iterator[Call]:
     """Odd offsets, with a last tile and a last block that are not full."""
-    for rank, by, columns in ((3, 1, 36), (16, 1, 36), (8, 0, 72)):
+    for rank, by, columns in ((3, 1, 36), (16, 1, 36), (8, 0, 72), (100, 0, 72)):
         y, x = (offset((267, n), mx.bfloat16, by) for n in (480 + columns, columns))
         weights = normal((columns, rank)), normal((rank, y.shape[1]))
         yield with_backward(ours, 4), (y, y, *weights, x)

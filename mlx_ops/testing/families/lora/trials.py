@@ -1,4 +1,4 @@
-"""How the LoRA kernels are tuned."""
+"""How the products of an adapter are tuned."""
 
 import itertools
 import math
@@ -7,56 +7,67 @@ from functools import partial
 
 import mlx.core as mx
 
+from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.grouped.product import Tiling
+from mlx_ops.ops.grouped.terms import Factor
 from mlx_ops.ops.lora import launch_configs as configs
-from mlx_ops.ops.lora.launch_configs import Product, Tiling
-from mlx_ops.ops.lora.low_rank import Products
+from mlx_ops.ops.lora import products
+from mlx_ops.ops.lora.launch_configs import Kind
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Arrays
+from mlx_ops.testing.experts_oracle import slopes
 from mlx_ops.testing.families import trial
 from mlx_ops.testing.families.benchmark import normals
 from mlx_ops.testing.families.lora.checks import has_kernels
 from mlx_ops.testing.families.trial import TUNED_FLOATS, Trial, judge_of
 from mlx_ops.testing.oracle import Floats
 
-
-def _tilings(backend: str, product: Product) -> list[Tiling]:
-    stages = 2 if backend == "cuda" else 1
-    if product == "project_down":
-        return [Tiling(groups, block, stages) for groups in (2, 4, 8) for block in (32, 64)]
-    if product == "project_up":
-        return [Tiling(groups, block) for groups in (4, 8) for block in (32, 64, 128)]
-    blocks = ((32, 8), (64, 2), (64, 4))
-    return [Tiling(groups, block, stages, n) for groups in (4, 8) for block, n in blocks]
+_SWIGLU = Activation("silu")
 
 
-def _trial(backend: str, product: Product, rank: int, dtype: mx.Dtype) -> Trial:
-    rows, units = math.isqrt(trial.large_size() // 8) * 2, configs.units_for(backend)
-    assert units is not None
+def _tilings(backend: str, kind: Kind) -> list[Tiling]:
+    shapes = ((4, 4), (8, 2))  # simdgroups, and threadgroups to a core
+    if kind not in configs.NARROW:
+        return [Tiling(s, columns, 1, 0, n) for s, n in shapes for columns in (32, 64, 128)]
+    if backend == "metal":
+        return [Tiling(s, columns, 1, 0, n) for s, n in shapes for columns in (32, 64)]
+    return [Tiling(s, 64, stages, 0, n) for s, n in shapes for stages in (2, 3, 4)]
+
+
+def function(kind: Kind, low: mx.array, weight: mx.array, x: mx.array) -> Arrays:
+    """One product, of arrays of shape (rows, rank), (rank, columns) and (rows, columns)."""
+    context, wide = context_of(None), (Factor(low, scale=1.0), Factor(weight, True, scale=1.0))
+    if kind == "project_up":
+        return [products.project_up(context, wide, x, x)]
+    if kind == "activation_gradient":
+        return [products.activation_gradients(context, wide, _SWIGLU, x, x, x)["dgate"]]
+    term = Factor(x), Factor(weight, scale=1.0)
+    if kind == "weight_gradient":
+        term = Factor(x, flipped=True), Factor(low, flipped=True, scale=1.0)
+    return [products.narrow_product(context, kind, [term], len(weight))]
+
+
+def _true(kind: Kind, low: Floats, weight: Floats, x: Floats) -> list[Floats]:
+    if kind in configs.NARROW:
+        return [x @ weight.T if kind == "project_down" else x.T @ low]
+    return [(x + low @ weight) * (1 if kind == "project_up" else slopes(_SWIGLU, x, x)[0])]
+
+
+def _trial(backend: str, kind: Kind, bucket: str, dtype: mx.Dtype) -> Trial:
+    rows, rank = math.isqrt(trial.large_size() // 8) * 2, configs.BUCKETS[bucket]
     columns = max(rows // 32, 1) * 8
-    words = partial(configs.memory_words, units, product, rank=rank, itemsize=dtype.size)
-    tilings = [t._asdict() for t in _tilings(backend, product) if words(t) <= units.memory_words]
+    tilings = [
+        t._asdict() for t in _tilings(backend, kind) if configs.fits(kind, backend, t, dtype)
+    ]
 
     def inputs() -> Arrays:
         return normals(mx.float32, (rows, rank), (rank, columns)) + normals(dtype, (rows, columns))
 
-    def function(low: mx.array, weight: mx.array, x: mx.array) -> Arrays:
-        products = Products(context_of(None), dtype, rank, 1.0)
-        if product == "project_down":
-            return [products.project_down(x, weight)]
-        if product == "project_up":
-            return [products.project_up(x, low, weight)]
-        return [products.weight_gradient(low, x)]
-
-    def true(low: Floats, weight: Floats, x: Floats) -> list[Floats]:
-        if product == "project_down":
-            return [x @ weight.T]
-        return [x + low @ weight if product == "project_up" else low.T @ x]
-
-    judge = partial(judge_of, true, lambda x: x)
-    return Trial(configs.TUNABLES[product], dtype, str(rank), tilings, inputs, function, judge)
+    run, judge = partial(function, kind), partial(judge_of, partial(_true, kind), lambda x: x)
+    return Trial(configs.TUNABLES[kind], dtype, bucket, tilings, inputs, run, judge)
 
 
 def trials(backend: str) -> Iterator[Trial]:
     if has_kernels(backend):
-        for product, dtype, rank in itertools.product(configs.TUNABLES, TUNED_FLOATS, (8, 16)):
-            yield _trial(backend, product, rank, dtype)
+        for each in itertools.product(configs.TUNABLES, configs.BUCKETS, TUNED_FLOATS):
+            yield _trial(backend, *each)

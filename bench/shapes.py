@@ -1,0 +1,107 @@
+"""The shapes of real models, and how to build one with random weights. Needs mlx-lm."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from mlx_ops.lm._phases import LORA, LORA_LAYERS
+from mlx_ops.testing.families.benchmark import length_cut
+
+
+class Shape(NamedTuple):
+    """A model, the batch that it trains on, and its adapters. A dense one has a tied head."""
+
+    architecture: str
+    layers: int
+    hidden: int
+    mlp: int  # or the width of one expert
+    heads: tuple[int, int, int]  # for queries, for keys, and their size
+    vocabulary: int
+    batch: tuple[int, int]
+    experts: tuple[int, int] = (0, 0)  # in a layer, and for each token
+    quantization: Mapping[str, Any] | None = None
+    rank: int = 8
+    dora: bool = False
+
+
+_FOUR_BITS = {"group_size": 64, "bits": 4}
+_MXFP4_EXPERTS = {
+    "mode": "mxfp4",
+    "class_predicate": lambda _, m: "Switch" in type(m).__name__ and hasattr(m, "to_quantized"),
+}
+
+_QWEN = Shape("qwen3", 28, 2048, 6144, (16, 8, 128), 151936, (1, 4064))
+_LLAMA = Shape("llama", 28, 3072, 8192, (24, 8, 128), 128256, (4, 736), rank=16)
+_QWEN_MOE = Shape("qwen3_moe", 4, 2048, 768, (32, 4, 128), 151936, (1, 2048), (128, 8))
+_GPT_OSS = Shape("gpt_oss", 4, 2880, 2880, (64, 8, 64), 201088, (1, 2048), (32, 4))
+
+SHAPES = {
+    "Gemma 3 1B": Shape("gemma3_text", 26, 1152, 6912, (4, 1, 256), 262144, (1, 8192)),
+    "Qwen 3 1.7B": _QWEN,
+    "Gemma 2 2B": Shape("gemma2", 26, 2304, 9216, (8, 4, 256), 256000, (2, 2048)),
+    "Llama 3.2 3B, 4 bits": _LLAMA._replace(quantization=_FOUR_BITS),
+    "Qwen 3 MoE": _QWEN_MOE,
+    "Qwen 3 MoE, 4 bits": _QWEN_MOE._replace(quantization=_FOUR_BITS),
+    "gpt-oss": _GPT_OSS._replace(quantization=_MXFP4_EXPERTS),
+}
+
+# These are only trained.
+VARIANTS = {
+    "Qwen 3 1.7B, rank 64": _QWEN._replace(rank=64),
+    "Qwen 3 1.7B, DoRA": _QWEN._replace(dora=True),
+    "Llama 3.2 3B": _LLAMA,
+}
+
+
+def _config(shape: Shape) -> dict[str, Any]:
+    """It is shrunk to fit the device, in sizes that can still be quantized."""
+    cut, (experts, choices) = length_cut(), shape.experts
+    hidden, mlp = (max(size // cut // 64, 1) * 64 for size in (shape.hidden, shape.mlp))
+    return {
+        "model_type": shape.architecture,
+        "num_hidden_layers": max(shape.layers // cut, min(shape.layers, 6)),
+        "hidden_size": hidden,
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), mlp),
+        **dict.fromkeys(("num_experts", "num_local_experts"), max(experts // cut, choices + 1)),
+        "num_experts_per_tok": choices,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "norm_topk_prob": True,
+        "num_attention_heads": shape.heads[0],
+        "num_key_value_heads": shape.heads[1],
+        **dict.fromkeys(("head_dim", "query_pre_attn_scalar"), max(shape.heads[2] // cut, 8)),
+        "vocab_size": shape.vocabulary // cut,
+        "sliding_window": (128 if experts else 512) // cut,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "max_position_embeddings": 32768,
+        "tie_word_embeddings": not experts,
+    }
+
+
+def build(shape: Shape, lora: bool) -> nn.Module:
+    """The stock model, frozen, in bfloat16."""
+    module = importlib.import_module(f"mlx_lm.models.{shape.architecture}")
+    model: nn.Module = module.Model(module.ModelArgs.from_dict(_config(shape)))
+    if "gemma" in shape.architecture:
+        if "lm_head" in model:  # Gemma 3 ties its head on loading weights that have none.
+            model.sanitize({})
+        # Its norms multiply by 1 + weight. At twice the size, rounding errors grow without bound.
+        model.update(tree_map(lambda w: w if w.ndim > 1 else mx.zeros_like(w), model.parameters()))
+    # On a CPU, MLX has a product for dense experts only in float32.
+    if mx.default_device().type == mx.gpu or not shape.experts[0]:
+        model.set_dtype(mx.bfloat16)
+    if shape.quantization:
+        nn.quantize(model, **shape.quantization)
+    model.freeze()
+    if lora:
+        layers = min(LORA_LAYERS, len(model.layers))
+        linear_to_lora_layers(model, layers, LORA | {"rank": shape.rank}, shape.dora)
+    for part in (*model.layers, model):  # One layer at a time takes less memory.
+        mx.eval(part.parameters())
+    return model

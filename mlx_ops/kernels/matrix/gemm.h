@@ -1,0 +1,120 @@
+// The loop of a plain product: add_product(c, left, right, ...) is c += left x right.
+#pragma once
+
+#include "dequantize.h"
+#include "split.h"
+
+namespace ops {
+
+// Each kind of matrix has its loader.
+template <typename Tiles, typename Matrix>
+inline CopyLoader<Tiles, Matrix> loader_for(Tiles tiles, Matrix matrix, Walk walk) { return {tiles, matrix, walk}; }
+
+template <typename Tiles, int BITS, int GROUP_SIZE, int MODE, typename Codes, typename Scales, typename Biases>
+inline auto loader_for(Tiles tiles, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> matrix, Walk walk) {
+  return dequantizing_loader(tiles, matrix, walk);
+}
+
+template <typename Tiles, int PARTS, int LOW, bool BESIDE, typename Floats>
+inline auto loader_for(Tiles tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats> matrix, Walk walk) {
+  return SplittingLoader<Tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats>>{tiles, matrix, walk};
+}
+
+// One side of a product. The sum runs along its matrix's columns or, if it is FLIPPED, down its rows.
+template <typename FactorTile, bool IS_FLIPPED, typename Matrix>
+struct Factor {
+  typedef FactorTile Tile;
+  enum { FLIPPED = IS_FLIPPED };
+  Matrix matrix;
+  Walk walk;
+
+  template <int PITCH>
+  inline auto loader(threadgroup uint* memory) const thread {
+    return loader_for(StagedTiles<Tile, 1, PITCH>{memory}, matrix, walk);
+  }
+};
+
+// The factor's first block is at `first` across the sum and at `start` along it. Each covers `depth` terms.
+template <typename Tile, bool FLIPPED, typename Matrix>
+inline Factor<Tile, FLIPPED, Matrix> factor(Matrix matrix, int first, int start, int depth) {
+  // NVRTC 13.0 crashes on a conditional expression here.
+  if (FLIPPED) return {matrix, {start, first, depth, 0}};
+  return {matrix, {first, start, 0, depth}};
+}
+
+// Two right factors, which make the two halves of the result's columns. Neither is flipped, and their
+// rows take 128 bytes at most, so the second's tile continues the first's.
+template <typename First, typename Second>
+struct StackedFactors {
+  typedef typename First::Tile Half;
+  typedef SharedTile<typename Half::Element, 2 * Half::ROWS, Half::COLUMNS, Half::THREADS> Tile;
+  enum { FLIPPED = false };
+  First first;
+  Second second;
+
+  template <int PITCH>
+  inline auto loader(threadgroup uint* memory) const thread {
+    return both(first.template loader<PITCH>(memory), second.template loader<PITCH>(memory + Half::WORDS));
+  }
+};
+
+template <typename First, typename Second>
+inline StackedFactors<First, Second> stacked(First first, Second second) { return {first, second}; }
+
+template <bool TRANSPOSE>
+struct View {
+  template <typename Tile>
+  static inline Tile of(Tile tile) { return tile; }
+};
+
+template <>
+struct View<true> {
+  template <typename Tile>
+  static inline Transposed<Tile> of(Tile tile) { return {tile}; }
+};
+
+// Whether this simdgroup takes part in products of which only the first `rows` are wanted.
+inline bool has_wanted_rows(int rows, Place place) {
+  const int first = INDEPENDENT_SIMDGROUPS ? place.simdgroup : place.simdgroup & ~3;
+  return same_in_all_lanes(first) * 8 * LANE_ROWS < rows;
+}
+
+// Adds the product of `blocks` blocks, through a ring of STAGES pairs of tiles. With LAG, the product
+// of one block may still run while the next one starts, which takes a stage from the loads. Afterwards
+// the memory is free for another use.
+template <int STAGES, bool LAG, typename Result, typename Left, typename Right>
+inline void add_product(thread Result& c, Left left, Right right, int blocks, bool wanted, Place place,
+                        threadgroup uint* memory) {
+  enum { PITCH = Left::Tile::WORDS + Right::Tile::WORDS, AHEAD = STAGES - 1 - int(LAG) };
+  const StagedTiles<typename Left::Tile, STAGES, PITCH> lefts = {memory};
+  const StagedTiles<typename Right::Tile, STAGES, PITCH> rights = {memory + Left::Tile::WORDS};
+  auto loader = both(left.template loader<PITCH>(lefts.memory), right.template loader<PITCH>(rights.memory));
+
+  // The first AHEAD rounds only load, so that each loader's code appears once.
+  int stage = STAGES - AHEAD;
+  if (blocks > 0) loader.fetch(0, place);
+  NO_UNROLL for (int block = -AHEAD; block < blocks; ++block, ++stage) {
+    if (stage == STAGES) stage = 0;
+    if (AHEAD == 0) {
+      loader.write(block, 0, place);
+      wait_for_tiles();
+    } else if (block >= 0) {
+      wait_for_batches<(AHEAD > 0 ? AHEAD - 1 : 0)>();
+    }
+    if (wanted && block >= 0) {
+      multiply_add(c, View<Left::FLIPPED>::of(lefts.at(stage)), View<!Right::FLIPPED>::of(rights.at(stage)), place);
+    }
+    if (AHEAD > 0) {
+      if (block + AHEAD < blocks) loader.write(block + AHEAD, stage + AHEAD - (stage + AHEAD < STAGES ? 0 : STAGES), place);
+      commit_copies();
+    }
+    if (block + AHEAD + 1 < blocks) loader.fetch(block + AHEAD + 1, place);
+    if (LAG) finish_earlier_products();
+    else finish_products(c);
+    if (AHEAD == 0) threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+  if (LAG) finish_products(c);
+  if (AHEAD > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+}  // namespace ops

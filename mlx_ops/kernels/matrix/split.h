@@ -1,0 +1,94 @@
+// The loader for a float matrix that is multiplied on the units for bfloat16.
+//
+// A float is the sum of a high and a low part in bfloat16, to 16 bits. The tile holds the block PARTS
+// times, side by side or one below the other. Part number LOW holds the low parts, and the others the
+// high ones. Then a plain product of tiles does the rest:
+//
+//   x * w    is  x * [high | low], with the two halves of the result added
+//   v * w    is  [v.high | v.low | v.high] * [w.high; w.high; w.low]
+//
+// Where tiles can hold floats, there is one part.
+#pragma once
+
+#include "loaders.h"
+
+namespace ops {
+
+template <int COUNT, int LOW_PART, bool SIDE_BY_SIDE, typename Matrix>
+struct SplitMatrix {
+  enum { PARTS = COUNT, LOW = LOW_PART, BESIDE = SIDE_BY_SIDE };
+  Matrix floats;
+  float scale;  // It multiplies every element.
+};
+
+template <int PARTS, int LOW, bool BESIDE, typename Matrix>
+inline SplitMatrix<PARTS, LOW, BESIDE, Matrix> split(Matrix floats, float scale) { return {floats, scale}; }
+
+// A loader as in loaders.h, for a row-major matrix. A block may also start before the matrix does.
+template <typename Tiles, typename Matrix>
+struct SplittingLoader {
+  typedef typename Tiles::Tile Tile;
+  enum { THROUGH_REGISTERS = true, STAGGERED = false, CHUNK = Tile::CHUNK };
+  enum { ROWS = Tile::ROWS / (Matrix::BESIDE ? 1 : Matrix::PARTS) };
+  enum { COLUMNS = Tile::COLUMNS / (Matrix::BESIDE ? Matrix::PARTS : 1) };
+  enum { ROW_CHUNKS = COLUMNS / CHUNK, CHUNKS = ROWS * ROW_CHUNKS, PASSES = (CHUNKS + Tile::THREADS - 1) / Tile::THREADS };
+  Tiles tiles;
+  Matrix matrix;
+  Walk walk;
+  float values[PASSES][CHUNK];
+
+  inline void fetch(int block, Place place) thread {
+    const auto from = matrix.floats;
+    if ((from.columns() | walk.first_column) % CHUNK == 0 && allows_wide_loads<16>(from)) fetch(true, block, place);
+    else fetch(false, block, place);
+  }
+
+  inline void fetch(bool wide, int block, Place place) thread {
+    const auto from = matrix.floats;
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const uint index = pass * Tile::THREADS + place.index();
+      const int row = walk.row(block) + index / ROW_CHUNKS, column = walk.column(block) + index % ROW_CHUNKS * CHUNK;
+      const uint columns = index < CHUNKS && uint(row) < uint(from.rows) ? from.columns() : 0;
+      const auto line = from.base + (int64_t(row) * from.outer_stride + column);
+      UNROLL for (int i = 0; i < CHUNK; i += 4) {
+        Pack<float, 4> four = {};
+        if (wide && uint(column) < columns) load_wide(four, line + i);
+        UNROLL for (int j = 0; j < 4; ++j) {
+          values[pass][i + j] = wide ? element(four, j) : uint(column + i + j) < columns ? line[i + j] : 0.0f;
+        }
+      }
+    }
+  }
+
+  inline void write(int, int stage, Place place) const thread {
+    const Tile tile = tiles.at(stage);
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const uint index = pass * Tile::THREADS + place.index();
+      if (index >= CHUNKS) continue;
+      float whole[CHUNK], low[CHUNK];
+      UNROLL for (int i = 0; i < CHUNK; ++i) {
+        whole[i] = matrix.scale * values[pass][i];
+        low[i] = whole[i] - float(typename Tile::Element(whole[i]));
+      }
+      UNROLL for (int part = 0; part < Matrix::PARTS; ++part) {
+        const int row = index / ROW_CHUNKS + (Matrix::BESIDE ? 0 : part * ROWS);
+        const int column = index % ROW_CHUNKS * CHUNK + (Matrix::BESIDE ? part * COLUMNS : 0);
+        if (part == Matrix::LOW) tile.store_chunk(row, column, low);
+        else tile.store_chunk(row, column, whole);
+      }
+    }
+  }
+};
+
+// The first N columns of a result plus its next N, if it has as many.
+template <int N, typename Result>
+inline Accumulator<N> joined(thread const Result& result) {
+  Accumulator<N> sum;
+  EACH_ELEMENT(N, i, r, c) {
+    sum.at[i][r][c] = result.at[i][r][c];
+    if (Result::COLUMNS > N) sum.at[i][r][c] += result.at[(Result::COLUMNS - N) / 8 + i][r][c];
+  }
+  return sum;
+}
+
+}  // namespace ops

@@ -1,0 +1,62 @@
+"""MLX's quantized layers, which dequantize their weight first where that is the faster."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_ops.lm._trial import in_trial
+from mlx_ops.ops.grouped.weight import WEIGHT_PARTS, Quantization, Weight
+from mlx_ops.ops.linear_losses.heads import READERS
+from mlx_ops.ops.quantized import launch_configs, matmul
+from mlx_ops.runtime.backends import context_of
+
+_StockLinear: Any = nn.QuantizedLinear
+_StockEmbedding: Any = nn.QuantizedEmbedding
+
+
+def weight_of(layer: Any) -> Weight:
+    """The weight of a linear layer of any kind, dense or quantized."""
+    arrays = {name: layer[name] for name in WEIGHT_PARTS if layer.get(name) is not None}
+    if "scales" not in arrays:
+        return Weight(arrays)
+    return Weight(arrays, Quantization(layer.group_size, layer.bits, layer.mode))
+
+
+def is_ours() -> bool:
+    """Whether this device sends any product to our route."""
+    context = context_of(None)
+    return context.has_kernels() and any(
+        launch_configs.prefers_ours(context, dtype, rows)
+        for dtype in (mx.bfloat16, mx.float16, mx.float32)
+        for rows in launch_configs.BUCKETS.values()
+    )
+
+
+def product(layer: Any, x: mx.array) -> mx.array | None:
+    """`x` times the layer's weight, or None if MLX's own product is the one to take."""
+    rows = max(launch_configs.BUCKETS.values()) if in_trial.get() else x.size // x.shape[-1]
+    if rows < launch_configs.LEAST_ROWS:
+        return None
+    context, weight = context_of(None), weight_of(layer)
+    if x.shape[-1] == weight.shape[1] and matmul.dequantizes_first(context, weight, x.dtype, rows):
+        return matmul.matmul(context, x, weight)
+    return None
+
+
+class QuantizedLinear(_StockLinear):
+    def __call__(self, x: mx.array) -> Any:
+        # A decode step comes this way in every layer, where each Python call counts.
+        few = x.size < launch_configs.LEAST_ROWS * x.shape[-1] and not in_trial.get()
+        if few or (y := product(self, x)) is None:
+            return _StockLinear.__call__(self, x)
+        return y + self["bias"] if "bias" in self else y
+
+
+class QuantizedEmbedding(_StockEmbedding):
+    def as_linear(self, x: mx.array) -> Any:
+        y = product(self, x)
+        return _StockEmbedding.as_linear(self, x) if y is None else y
+
+
+READERS.update(dict.fromkeys((QuantizedLinear, QuantizedEmbedding), READERS[_StockLinear]))

@@ -1,0 +1,1 @@
+"""The expert layers of a mixture of experts."""

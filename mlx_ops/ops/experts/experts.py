@@ -1,0 +1,134 @@
+"""A layer of experts as one function, with its derivative rules."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import mlx.core as mx
+
+from mlx_ops.ops.experts.layer import Layer, Projection
+from mlx_ops.ops.experts.passes import Passes
+from mlx_ops.ops.experts.routing import Routing, sort_slots
+from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.grouped.product import units_for
+from mlx_ops.runtime import launch
+from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.internals import may_be_transformed
+from mlx_ops.runtime.launch import Arrays, Function, Named
+
+
+def suits(
+    context: Context, x: mx.array, indices: mx.array, projections: Sequence[Projection]
+) -> bool:
+    """Whether the kernels take these arguments of `experts`, and MLX would keep the type of `x`."""
+    *first, down = weights = [each.weight for each in projections]
+    biases = [each.arrays["bias"] for each in projections if "bias" in each.arrays]
+    return (
+        context.has_kernels(x.dtype)
+        and units_for(context.backend, x.dtype) is not None
+        and mx.issubdtype(indices.dtype, mx.integer)
+        and 0 < indices.size < launch.LARGE_ARRAY
+        and indices.ndim == x.ndim > 1
+        and indices.shape[:-1] == x.shape[:-1]
+        and all(each.shape == (down.shape[1], x.shape[-1]) for each in first)
+        and all(each.suits(x.dtype) and each.arrays["weight"].size for each in weights)
+        and all(bias.dtype == x.dtype for bias in biases)
+    )
+
+
+def experts(
+    context: Context,
+    x: mx.array,
+    indices: mx.array,
+    scores: mx.array | None,
+    projections: Sequence[Projection],
+    activation: Activation,
+) -> mx.array:
+    """`down(activation(gate(x), up(x)))` by each chosen expert. `suits` must hold.
+
+    Args:
+        context: Where it runs.
+        x: The tokens, `(..., features)`.
+        indices: The experts that each token has chosen, `(..., choices)`.
+        scores: A float for each choice, by which the results are summed. None keeps them apart.
+        projections: `gate`, `up` if the activation is gated, and `down`.
+        activation: What lies between them.
+
+    Returns:
+        An array of shape `(..., outputs)`, or without scores `(..., choices, outputs)`.
+    """
+    with mx.stream(context.stream):
+        a = {"x": x, "indices": mx.stop_gradient(indices)}
+        a |= {} if scores is None else {"scores": scores}
+        named = dict(zip((*activation.inputs, "down"), projections, strict=True))
+        for name, projection in named.items():
+            for part, array in projection.arrays.items():
+                a[f"{name}_{part}"] = array.astype(mx.float32) if "lora" in part else array
+        if firsts := [a.pop(f"{n}_lora_a") for n in activation.inputs if f"{n}_lora_a" in a]:
+            a["first_lora_a"] = mx.concatenate(firsts, 1)
+        bias = a.pop("down_bias", None)
+
+        quantizations = tuple(each.quantization for each in projections)
+        layer = Layer(activation, quantizations, tuple(float(p.scale) for p in projections))
+        trained = {f"{name}_{part}" for name, each in named.items() for part in each.trained}
+        plan = context, layer, tuple(a), frozenset(trained & a.keys()), may_be_transformed()
+        out = cached(_with_rules, *plan)(list(a.values()))[0]
+        return out if bias is None else _with_bias(out, bias, a["indices"], scores)
+
+
+def _with_bias(
+    out: mx.array, bias: mx.array, indices: mx.array, scores: mx.array | None
+) -> mx.array:
+    if scores is None:
+        return out + bias[indices]
+    chosen = indices[..., None] == mx.arange(len(bias), dtype=indices.dtype)
+    shares = mx.where(chosen, scores[..., None], 0).sum(-2)  # of each expert in each token
+    return mx.addmm(out, shares.astype(out.dtype), bias.astype(out.dtype))
+
+
+def _with_rules(
+    context: Context, layer: Layer, names: tuple[str, ...], trained: frozenset[str], keeps: bool
+) -> Function:
+    lows = [f"{name}_low" for name in ("first", "down") if f"{name}_lora_a" in names]
+    kept = (*layer.activation.inputs, *lows, *Routing._fields) if keeps else ()
+
+    def named(arrays: Arrays) -> Named:
+        return dict(zip(names, arrays, strict=True))
+
+    def forward(arrays: Arrays) -> Arrays:
+        a = named(arrays)
+        x, indices, outputs = a["x"], a["indices"], a["down_weight"].shape[1]
+        shape = (*x.shape[:-1], outputs) if "scores" in a else (*indices.shape, outputs)
+        dtype = mx.result_type(x, a.get("scores", x))
+        with mx.stream(context.stream):
+            routing = sort_slots(context, indices, len(a["down_weight"]))
+            found = Passes(context, layer, a, routing).forward(shape, dtype, keeps)
+        return [(found | routing._asdict())[name] for name in ("out", *kept)]
+
+    def definition(arrays: Arrays, copies: bool = True) -> Arrays:
+        return [layer.definition(named(arrays), copies)]
+
+    wanted = [n for n in names if n in ("x", "scores") or "lora" in n or n in trained]
+
+    def backward(arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
+        held = dict(zip(kept, saved, strict=True))
+        routing = Routing(*(held[name] for name in Routing._fields))
+        passes = Passes(context, layer, named(arrays), routing)
+        found = passes.backward(cotangents[0], held, trained)
+        return [found[name] for name in wanted]
+
+    def is_frozen_float(name: str) -> bool:
+        projection, _, part = name.partition("_")
+        if f"{projection}_scales" not in names:
+            return part in ("weight", "bias") and name not in trained
+        affine = f"{projection}_biases" in names and part in ("scales", "biases")
+        return affine or (part == "bias" and name not in trained)
+
+    pullbacks = [Pullback(tuple(map(names.index, wanted)), backward)]
+    if others := tuple(k for k, name in enumerate(names) if is_frozen_float(name)):
+        gathered = partial(definition, copies=False)
+        pullbacks.append(Pullback(others, lambda a, g, _: pull_back(gathered, a, g, others)))
+    return differentiable(
+        context.stream, forward, definition, pullbacks, saved=len(kept), batching=one_by_one
+    )

@@ -1,0 +1,110 @@
+"""What a layer of experts is made of, and its definition in plain MLX."""
+
+from typing import Any, NamedTuple, cast
+
+import mlx.core as mx
+
+from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.grouped.weight import WEIGHT_PARTS, Quantization, Weight
+from mlx_ops.runtime.launch import Named
+
+
+class Projection(NamedTuple):
+    """One linear layer for each expert, as mlx-lm holds them.
+
+    Attributes:
+        arrays: The parts of a `Weight` of shape `(experts, outputs, inputs)`, and any of `bias`
+            `(experts, outputs)`, `lora_a` `(experts, rank, inputs)` and `lora_b`
+            `(experts, outputs, rank)`.
+        quantization: None for a weight of floats.
+        scale: That of the adapter.
+        trained: Which of `weight` and `bias` are expected to need gradients. The others get theirs
+            from the definition, which is slow.
+    """
+
+    arrays: Named
+    quantization: Quantization | None = None
+    scale: float = 1.0
+    trained: frozenset[str] = frozenset()
+
+    @property
+    def weight(self) -> Weight:
+        parts = {name: array for name, array in self.arrays.items() if name in WEIGHT_PARTS}
+        return Weight(parts, self.quantization)
+
+
+class Layer(NamedTuple):
+    """All of a layer but its arrays, which are named `PROJECTION_PART`.
+
+    The projections are `gate`, `up` if the activation is gated, and `down`. Those that read `x`
+    have their `lora_a` in one array, `first_lora_a`. The bias of `down` is added outside.
+    """
+
+    activation: Activation
+    quantizations: tuple[Quantization | None, ...]
+    scales: tuple[float, ...]
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return (*self.activation.inputs, "down")
+
+    def weight(self, name: str, a: Named) -> Weight:
+        parts = {part: a[f"{name}_{part}"] for part in WEIGHT_PARTS if f"{name}_{part}" in a}
+        return Weight(parts, self.quantizations[self.projections.index(name)])
+
+    def scale(self, name: str) -> float:
+        return self.scales[self.projections.index(name)]
+
+    def ranks(self, a: Named) -> dict[str, range]:
+        """The rows of `first_lora_a` that belong to each projection which has any."""
+        found, start = {}, 0
+        for name in self.activation.inputs:
+            if f"{name}_lora_b" in a:
+                found[name] = range(start, start := start + a[f"{name}_lora_b"].shape[2])
+        return found
+
+    def definition(self, a: Named, copies: bool = True) -> mx.array:
+        """The layer's result.
+
+        With `copies`, each slot gets a copy of its weights of floats. That takes much memory, but
+        MLX's gathered products have no JVP, `vmap` or second derivative.
+        """
+        indices, ranks = mx.stop_gradient(a["indices"]), self.ranks(a)
+
+        def times(x: mx.array, weight: Weight) -> mx.array:
+            if copies and weight.quantization is None:
+                w = weight.arrays["weight"]
+                chosen = (indices[..., None] == mx.arange(len(w))) @ w.flatten(1)
+                return x @ mx.unflatten(chosen, -1, weight.shape).swapaxes(-1, -2)
+            return gathered_product(x, weight, indices)
+
+        def project(name: str, x: mx.array) -> mx.array:
+            y = times(x, self.weight(name, a))
+            if f"{name}_bias" in a:
+                y = y + a[f"{name}_bias"][indices][..., None, :]
+            if f"{name}_lora_b" not in a:
+                return y
+            rows = ranks.get(name)
+            first = a["first_lora_a"][:, rows.start : rows.stop] if rows else a["down_lora_a"]
+            for factor in (first, a[f"{name}_lora_b"]):
+                x = times(x, Weight({"weight": factor}))
+            return (y + self.scale(name) * x).astype(y.dtype)
+
+        x = a["x"][..., None, None, :]
+        gate, *up = (project(name, x) for name in self.activation.inputs)
+        hidden = self.activation.definition(gate, up[0] if up else None).astype(x.dtype)
+        y = project("down", hidden).squeeze(-2)
+        return (y * a["scores"][..., None]).sum(-2) if "scores" in a else y
+
+
+def gathered_product(
+    x: mx.array, weight: Weight, indices: mx.array, transpose: bool = True, in_order: bool = False
+) -> mx.array:
+    """MLX's product of each matrix in `x` with the weight of its expert."""
+    w, options = weight.arrays["weight"], {"rhs_indices": indices, "sorted_indices": in_order}
+    if weight.quantization is None:
+        product = cast(Any, mx.gather_mm)(x, w.swapaxes(1, 2) if transpose else w, **options)
+    else:
+        options |= {"transpose": transpose, **weight.arguments()}
+        product = cast(Any, mx.gather_qmm)(x, w, **options)
+    return cast(mx.array, product)

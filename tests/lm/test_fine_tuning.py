@@ -1,0 +1,216 @@
+"""Adapters, quantized layers and experts in patched models, against the same models as stock."""
+
+import copy
+import importlib
+import pickle
+
+import pytest
+
+pytest.importorskip("mlx_lm")
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_map
+from mlx_lm.models import switch_layers
+from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
+from mlx_lm.tuner.utils import linear_to_lora_layers
+
+from mlx_ops import lm
+from mlx_ops.lm import _experts
+from mlx_ops.lm._classes import uses
+from mlx_ops.lm._expert_activations import identify
+from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.quantized import launch_configs as quantized
+from mlx_ops.runtime.tuned import KERNEL, trying
+from tests.helpers import assert_close, assert_sums_close, normal
+from tests.lm.architectures import tiny, tokens
+from tests.lm.survey import assert_same_step, training_step
+
+
+@pytest.fixture(autouse=True)
+def small_calls_are_ours(monkeypatch):
+    monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._pacing.LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm._experts.LEAST_SLOTS", 8)
+    monkeypatch.setattr(quantized, "LEAST_ROWS", 8)
+    monkeypatch.setitem(quantized.BUCKETS, "from 256 rows", 8)
+
+
+def adapted(family, dora=False, bits=0, **lora):
+    model = tiny(family)
+    if bits:
+        nn.quantize(model, group_size=32, bits=bits)
+    options = {"rank": 4, "scale": 2.0, "dropout": 0.0} | lora
+    linear_to_lora_layers(model.freeze(), 2, options, dora)
+    model.update(tree_map(lambda w: w + normal(w.shape, std=0.1), model.trainable_parameters()))
+    return model
+
+
+def stock_step(model):
+    """On CUDA, MLX's own products with small quantized weights can be wrong."""
+    with mx.stream(mx.cpu):
+        return training_step(model, default_loss)
+
+
+def names(programs):
+    return [each.name for each in programs]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("dora", "bits"), [(False, 0), (True, 0), (True, 4)])
+def test_projections_share_their_passes(backend, programs, dora, bits):
+    want = stock_step(model := adapted("llama", dora, bits))
+    assert f"{'DoRA' if dora else 'LoRA'} (x14)" in lm.patch(model, verify=not bits).changed
+    programs.clear()
+    model(tokens(2, 12))
+    assert names(programs).count("lora_project_down") == 2 * 4
+    assert names(programs).count("lora_norms") == 14 * dora
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+    assert names(programs).count("lora_activation_gradient") == 2
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("changed", ["input", "hidden"])
+def test_an_array_that_is_changed_in_place_is_noticed(backend, changed):
+    from mlx_lm.models.activations import swiglu
+
+    class Changing(nn.Module):
+        def __call__(self, x):
+            gate = self.gate_proj(x := x + 0)
+            x *= 2 if changed == "input" else 1
+            hidden = swiglu(gate, self.up_proj(x))
+            hidden *= 2 if changed == "hidden" else 1
+            return self.down_proj(hidden)
+
+    model = adapted("llama")
+    object.__setattr__(model.layers[0].mlp, "__class__", Changing)
+    want = stock_step(model)
+    with pytest.warns(UserWarning, match="adapters stays stock"):
+        lm.patch(model)
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+
+
+@pytest.mark.kernels
+def test_quantized_layers_follow_the_route(backend, programs):
+    want = stock_step(model := adapted("qwen2", bits=4))
+    on_cuda = mx.cuda.is_available() and backend == "gpu"
+    report = lm.patch(copy.deepcopy(model), verify=False)
+    assert ("quantized layers (x15)" in report.changed) == on_cuda
+    with trying({quantized.ROUTE.key(mx.float32): dict.fromkeys(quantized.BUCKETS, KERNEL)}):
+        assert "quantized layers (x15)" in lm.patch(model, verify=not on_cuda).changed
+        programs.clear()
+        assert_same_step(training_step(model, default_loss), want, 1e-3)
+        assert names(programs).count("dequantize") == 2 * 15
+        assert_same_step(training_step(model, lm.loss), want, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "bits"), [("qwen3_moe", 0), ("gpt_oss", 0), ("phixtral", 0), ("qwen3_moe", 4)]
+)
+def test_experts_and_their_router_learn_as_in_stock(backend, programs, family, bits):
+    want, kernels = stock_step(model := adapted(family, bits=bits)), backend != "reference"
+    assert ("experts (x2)" in lm.patch(model, verify=not bits).changed) == kernels
+    programs.clear()
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+    fused = [each for each in programs if each.name == "experts_activate"]
+    assert len(fused) == 2 * kernels
+    clone = pickle.loads(pickle.dumps(model))
+    assert [uses(type(m)) for m in clone.modules()] == [uses(type(m)) for m in model.modules()]
+
+
+@pytest.mark.kernels
+def test_unfrozen_experts_under_gradient_checkpointing(backend, monkeypatch):
+    want, layer = stock_step(model := tiny("mixtral")), model.layers[0]
+    monkeypatch.setattr(type(layer), "__call__", type(layer).__call__)  # to put it back afterwards
+    lm.patch(model)
+    grad_checkpoint(layer)
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+
+
+@pytest.mark.kernels
+def test_experts_with_dropout_are_left_to_mlx_lm_in_training(backend, programs):
+    lm.patch(model := adapted("qwen3_moe", dropout=0.1))
+    for training in (True, False):
+        programs.clear()
+        model.train(training)(tokens(2, 12))
+        assert ("experts_activate" in names(programs)) != training
+
+
+USES = {
+    "the weighted sum": lambda y, s: (y * s).sum(axis=-2).astype(y.dtype),
+    "scores first": lambda y, s: (s * y).sum(-2),
+    "a function of MLX": lambda y, s: mx.sum(y * s, axis=1),
+    "another axis": lambda y, s: (y * s).sum(axis=0, keepdims=True),
+    "twice": lambda y, s: (y * s * s).sum(-2),
+    "no scores": lambda y, s: (1 + y[:, :1] - y / 2).sum(-2) + y.astype(mx.float32).sum(-2),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("use", USES)
+def test_any_use_of_the_experts_results_is_right(backend, programs, use):
+    class Block(nn.Module):
+        def __call__(self, x, indices, scores):
+            y = self.experts(x, indices)
+            x *= 0
+            return USES[use](y, scores[..., None]) + x.sum()
+
+    block, indices = Block(), mx.array([[0, 1], [2, 0], [1, 1]] * 3)
+    block.experts = switch_layers.SwitchGLU(16, 24, 3)
+    want = block(normal((9, 16)), indices, normal((9, 2)))
+    lm.patch(block, verify=False)
+    programs.clear()
+    assert_sums_close(block(normal((9, 16)), indices, normal((9, 2))), want, 1e-4)
+    assert names(programs).count("experts_activate") == 1
+    assert type(block.experts(normal((9, 16)), indices)) is mx.array
+
+
+def module(path, *arguments):
+    name, _, cls = path.partition(".")
+    return getattr(importlib.import_module(f"mlx_lm.models.{name}"), cls)(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("given", "found"),
+    [
+        (module("switch_layers.SwiGLU"), Activation("silu")),
+        (module("muse_spark.PreciseSwiGLU"), Activation("silu")),
+        (module("gemma4_text.GeGLU"), Activation("gelu_approx")),
+        (
+            module("activations.SwigluOAI"),
+            Activation("silu", alpha=1.702, gate_limit=7, up_limit=7, up_offset=1),
+        ),
+        (
+            module("deepseek_v41.DeepseekV41SwiGLU", 10),
+            Activation("silu", gate_limit=10, up_limit=10),
+        ),
+        (module("deepseek_v41.DeepseekV41SwiGLU", 0), Activation("silu")),
+        (module("step3p5.ClampedSwiGLU", 7.0), Activation("silu", limit=7, up_limit=7)),
+        (module("kimi_k3.SiTU", 4.0), Activation("capped_silu", gate_cap=4)),
+        (module("kimi_k3.SiTU", 4.0, 25.0), Activation("capped_silu", gate_cap=4, up_cap=25)),
+        (nn.GELU("precise"), Activation("gelu_approx", gated=False)),
+        (nn.GELU(), Activation("gelu", gated=False)),
+        (nn.ReLU2(), Activation("relu2", gated=False)),
+        (nn.silu, Activation("silu", gated=False)),
+    ],
+)
+def test_every_activation_of_mlx_lm_is_recognised(given, found):
+    assert identify(given, found.gated) == found
+
+
+@pytest.mark.parametrize("activation", [nn.Mish(), nn.GELU("fast"), nn.PReLU()])
+def test_experts_with_another_activation_stay_stock(activation):
+    layer = switch_layers.SwitchMLP(16, 24, 3, activation)
+    assert "1 layers of experts stay stock" in lm.patch(layer, verify=False)
+    assert type(layer) is _experts.StockMLP
+
+
+@pytest.mark.kernels
+def test_a_wrong_adapter_of_an_expert_is_found_before_it_has_learned(backend, monkeypatch):
+    linear_to_lora_layers(model := tiny("qwen3_moe"), 2, {"rank": 2, "scale": 2.0, "dropout": 0.0})
+    monkeypatch.setattr("mlx_ops.ops.experts.layer.Layer.scale", lambda *_: 1.0)
+    want = model(tokens(1, 12))
+    with pytest.warns(UserWarning, match="experts stays stock, as it changes"):
+        lm.patch(model)
+    assert_close(model(tokens(1, 12)), want, 1e-3, 1e-4)
