@@ -17,6 +17,7 @@ from mlx_ops.testing import measure, parallel
 from mlx_ops.testing.families import FAMILIES
 from mlx_ops.testing.families.attention.benchmarks import SHAPES
 from mlx_ops.testing.families.benchmark import Case
+from mlx_ops.testing.families.experts.benchmarks import SETTINGS
 
 
 def _stage(case: Case) -> str:
@@ -62,10 +63,14 @@ def _prepare(
 
 def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
     """The function that times other frameworks on the case, if any has it."""
-    from bench import attention_rivals, rivals
+    from bench import attention_rivals, expert_rivals, rivals
 
     if case.group == "forward":
         return rivals.prepare(case.shape, measure.type_name(case.dtype), case.batch, rounds)
+    if case.group == "experts":
+        setting = SETTINGS[case.name].fitted()
+        plain = not (setting.rank or setting.quantization)
+        return expert_rivals.prepare(setting, case.batch, rounds) if plain else None
     if case.flops:
         shape = SHAPES[case.name].fitted()
         return attention_rivals.prepare(shape, "backward" in case.group, case.batch, rounds)

@@ -31,6 +31,8 @@ class Shape(NamedTuple):
 
 _FOUR_BITS = {"group_size": 64, "bits": 4}
 _MXFP4_EXPERTS = {
+    "group_size": 32,
+    "bits": 4,
     "mode": "mxfp4",
     "class_predicate": lambda _, m: "Switch" in type(m).__name__ and hasattr(m, "to_quantized"),
 }

@@ -31,9 +31,11 @@ def _time(result: Result, microseconds: float) -> str:
 
 
 def _rival(result: Result, name: str) -> str:
-    """Its time where the case counts FLOPs, and else its share of its own copy."""
+    """An amount if its name has a unit. Else its time or, without FLOPs, its share of its copy."""
     if (value := result["rivals"].get(name)) is None:
         return ""
+    if name.endswith((", µs", ", MiB")):
+        return _amount(value)
     return _time(result, value) if "flops" in result else f"{value:.0%}"
 
 

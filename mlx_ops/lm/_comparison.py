@@ -26,7 +26,7 @@ DECODED_TOKENS = 16
 MARGIN = 1.02  # Times closer than this are level.
 
 # Each phase is timed for at least `LEAST_ROUNDS`, and then until its seconds or rounds run out.
-LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 60, 10.0
+LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 60, 5.0
 
 # How far whole results may differ, by the coarsest type among the weights. Rounding errors add up
 # over the layers, and a token that is routed to another expert moves a gradient by more.

@@ -10,7 +10,7 @@ from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.linear_losses.heads import READERS, Head, read_module
-from mlx_ops.ops.lora import low_rank
+from mlx_ops.ops.lora import dora, low_rank
 from mlx_ops.ops.quantized import matmul
 from mlx_ops.runtime.backends import KERNEL_FLOATS, Context, context_of
 
@@ -63,7 +63,7 @@ def _siblings(context: Context, scope: _scope.Scope, layer: Any, x: mx.array) ->
             and not drops(each)
             and _takes(context, each, x)
         ]
-        if any(a is layer.lora_a for a in factors):
+        if any(a is layer.lora_a for a in factors) and low_rank.can_share(factors):
             return factors
     return [layer.lora_a]
 
@@ -78,7 +78,7 @@ def _project_down(context: Context, layer: Any, x: mx.array) -> tuple[mx.array, 
         return paced(hidden), low
     if scope.lows.get(id(a), [None])[0] is not x:
         factors = _siblings(context, scope, layer, x)
-        same, lows = low_rank.project_down(context, x, factors)
+        same, *lows = low_rank.project_down(context, x, factors)
         scope.lows |= {id(each): (x, same, low) for each, low in zip(factors, lows, strict=True)}
     return scope.lows.pop(id(a))[1:]
 
@@ -92,16 +92,10 @@ class LoRALinear(StockLoRALinear):
             update = self.dropout(x) @ self.lora_a @ self.lora_b
             return self.linear(x) + (self.scale * update).astype(x.dtype)
         x, low = _project_down(context, self, x)
-        return _add_update(context, self, self.linear(x), low, x.dtype)
-
-
-def _add_update(
-    context: Context, layer: Any, y: mx.array, low: mx.array, dtype: mx.Dtype
-) -> mx.array:
-    if y.dtype == dtype and y.shape == (*low.shape[:-1], layer.lora_b.shape[1]):
-        return low_rank.project_up(context, y, low, layer.lora_b, layer.scale)
-    result: mx.array = y + (layer.scale * (low @ layer.lora_b)).astype(dtype)
-    return result
+        y = self.linear(x)
+        if y.dtype == x.dtype and y.shape == (*x.shape[:-1], self.lora_b.shape[1]):
+            return low_rank.project_up(context, y, low, self.lora_b, self.scale)
+        return y + (self.scale * (low @ self.lora_b)).astype(x.dtype)
 
 
 class DoRALinear(StockDoRALinear):
@@ -121,8 +115,8 @@ class DoRALinear(StockDoRALinear):
             floats = matmul.dequantized_for(context, weight, mx.stop_gradient(x))
             ours = _quantized.product(self.linear, x)
             y = matmul.builtin(x, weight) if ours is None else ours
-        norms = low_rank.merged_norms(context, floats, self.lora_a, self.lora_b, self.scale)
-        out = (self.m / norms).astype(x.dtype) * _add_update(context, self, y, low, x.dtype)
+        norms = dora.merged_norms(context, floats, self.lora_a, self.lora_b, self.scale)
+        out = dora.project_up(context, y, low, self.lora_b, self.scale, self.m / norms)
         return out + self.linear.bias if "bias" in self.linear else out
 
 

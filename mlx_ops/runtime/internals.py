@@ -17,6 +17,7 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, Launcher, after, launcher_for
 from mlx_ops.runtime.program import Kernel
 
+LEAST_PACED_ELEMENTS = 1 << 24  # Smaller arrays are not worth ending a command buffer for.
 _BUFFERS_IN_FLIGHT = 11
 _METAL_BUFFER_ELEMENTS = 51 << 20  # more than any Mac lets the arrays of a command buffer have
 _REPEATED_INPUTS = tuple(f"in{k}" for k in range(32))
@@ -36,6 +37,15 @@ def end_buffer(context: Context, array: mx.array) -> Arrays:
         launcher = launcher_for(context, _END_BUFFER, inputs, outputs, None)
         _end_buffer_launchers[key] = launcher
     return [launcher(inputs, outputs, ONE_THREAD)["token"]]
+
+
+def after_earlier_buffers(context: Context, array: mx.array, filler: mx.array) -> mx.array:
+    """`array`, but not to be used until the command buffers before its own have finished.
+
+    `filler` is an array that is large enough for `end_buffer`.
+    """
+    filler = after(filler, [array])
+    return after(array, [end_buffer(context, filler)[0] for _ in range(_BUFFERS_IN_FLIGHT - 1)])
 
 
 class Pacer:

@@ -30,7 +30,7 @@ from tests.lm.survey import assert_same_step, training_step
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
     monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._pacing.LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._pacing.LEAST_PACED_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
     monkeypatch.setattr("mlx_ops.lm._experts.LEAST_SLOTS", 8)
     monkeypatch.setattr(quantized, "LEAST_ROWS", 8)
@@ -41,7 +41,7 @@ def adapted(family, dora=False, bits=0, **lora):
     model = tiny(family)
     if bits:
         nn.quantize(model, group_size=32, bits=bits)
-    options = {"rank": 4, "scale": 2.0, "dropout": 0.0} | lora
+    options = {"rank": 8, "scale": 2.0, "dropout": 0.0} | lora
     linear_to_lora_layers(model.freeze(), 2, options, dora)
     model.update(tree_map(lambda w: w + normal(w.shape, std=0.1), model.trainable_parameters()))
     return model

@@ -29,14 +29,16 @@ inline void load_wide(Pack<T, N>& pack, const T* from) {
   pack = as_type<Pack<T, N>>(*(const Words<sizeof(T) * N / 4>*)from);
 }
 
-// Brings the line of memory that holds an element into the L2 cache.
-inline void prefetch_line(const void* element) { asm volatile("prefetch.global.L2 [%0];" ::"l"(element)); }
-
 // (bits & kept) | set, in one instruction. With two constants the compiler would emit two.
 inline uint and_or(uint bits, uint kept, uint set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(kept), "r"(set));
   return bits;
 }
+
+inline __half2 pair_of(half, float x) { return __float2half2_rn(x); }
+inline __nv_bfloat162 pair_of(bfloat, float x) { return __float2bfloat162_rn(x); }
+inline bool is_bfloat(half) { return false; }
+inline bool is_bfloat(bfloat) { return true; }
 
 // Hides a value from the optimizer, so that nothing computed from it is hoisted out of a loop.
 inline int not_hoisted(int x) {
@@ -74,6 +76,29 @@ struct SharedTile {
 
   inline void store_pair(int row, int column, const float (&values)[2]) const { store(pointer(row, column), values); }
   inline void store_chunk(int row, int column, const float (&values)[CHUNK]) const { store(pointer(row, column), values); }
+
+  // Stores scale * code + bias for the eight codes of 4 bits in a word. Scale and bias are exact in T.
+  // It works on pairs of halves, and so takes half the instructions that floats would.
+  enum { PAIRS_OF_HALVES = sizeof(T) == 2 };
+  inline void store_nibbles(int row, int column, uint codes, float scale, float bias) const {
+    if constexpr (PAIRS_OF_HALVES) {
+      // From this number on, the type's last bit stands for 1.
+      const auto base = pair_of(T(), is_bfloat(T()) ? 128.0f : 1024.0f);
+      Words<4> words;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const uint bits = and_or(__byte_perm(codes, codes >> 4, 0x0400 + 0x0101 * i), 0x000f000f, as_type<uint>(base));
+        const auto pair = __hsub2(as_type<decltype(pair_of(T(), 0.0f))>(bits), base);
+        words.word[i] = as_type<uint>(__hfma2(pair, pair_of(T(), scale), pair_of(T(), bias)));
+      }
+      *(Words<4>*)pointer(row, column) = words;
+    }
+  }
+
+  // Starts to copy a chunk from an aligned address, or else to fill it with zeros.
+  inline void start_chunk(int row, int column, const T* from, bool exists) const {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, column / CHUNK)), "l"(from),
+                 "r"(exists ? 16 : 0) : "memory");
+  }
 
   // Takes the part of a matrix that starts at this row and column. What lies outside it is zero.
   template <typename Matrix>

@@ -96,20 +96,6 @@ struct QuantizedRuns {
     }
   }
 
-  // Asks the cache for the share that a later fetch() will read.
-  template <typename Tile, typename Matrix>
-  static inline void prefetch(Matrix from, int first_row, int first_column, int index, bool with_scales) {
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const int run = pass * Tile::THREADS + index, r = first_row + row<Tile>(run);
-      if (is_past_the_end<Tile>(pass, run)) continue;
-      const int start = least(first_column + column<Tile>(run), from.columns - 32);
-      prefetch_line(from.codes.row(r) + start / 32 * BITS);
-      if (!with_scales || column<Tile>(run) != 0) continue;
-      prefetch_line(from.scales.row(r) + quotient(start, int(Matrix::GROUP_SIZE)));
-      if (MODE == AFFINE) prefetch_line(from.biases.row(r) + quotient(start, int(Matrix::GROUP_SIZE)));
-    }
-  }
-
   inline uint word(int pass, int index) const thread { return element(words[pass][index / PACK], index % PACK); }
 
   // 1 + code / 2^BITS. Putting the code at the top of a mantissa is cheaper than converting it.
@@ -138,6 +124,11 @@ struct QuantizedRuns {
       const float slope = exists ? float(scale[pass]) * (1 << BITS) : 0.0f;
       const float offset = exists && MODE == AFFINE ? float(bias[pass]) - slope : 0.0f;
       UNROLL for (int start = 0; start < 32; start += Tile::CHUNK) {
+        if (MODE == AFFINE && BITS == 4 && Tile::PAIRS_OF_HALVES) {
+          to.store_nibbles(row<Tile>(run), column<Tile>(run) + start, word(pass, start / 8),
+                           exists ? float(scale[pass]) : 0.0f, exists ? float(bias[pass]) : 0.0f);
+          continue;
+        }
         const float multiplier = MODE == AFFINE ? 0.0f : float_scale(pass, start, exists ? factor : 0.0f);
         float values[Tile::CHUNK];
         UNROLL for (int i = 0; i < Tile::CHUNK; ++i) {
@@ -157,9 +148,6 @@ struct DequantizingLoader {
   typedef typename Tiles::Tile Tile;
   enum { THROUGH_REGISTERS = true, STAGGERED = false };
   enum { PASSES = (Tile::ROWS * Tile::COLUMNS / 32 + Tile::THREADS - 1) / Tile::THREADS };
-
-  // The cache is asked for this many blocks at once, since they may share a line.
-  enum { PREFETCHED = 4 };
   typedef QuantizedRuns<typename Tile::Element, Matrix::BITS, PASSES, false, Matrix::MODE, Tile::COLUMNS % 64 ? 1 : 2> Runs;
   Tiles tiles;
   Matrix matrix;
@@ -168,10 +156,6 @@ struct DequantizingLoader {
 
   inline void fetch(int block, Place place) thread {
     runs.template fetch<Tile>(Runs::is_aligned(matrix), matrix, walk.row(block), walk.column(block), place.index());
-    const int later = block + PREFETCHED;
-    if (walk.row_step != 0 || (walk.column_step != 0 && block % 2 == 0)) {
-      Runs::template prefetch<Tile>(matrix, walk.row(later), walk.column(later), place.index(), walk.row_step != 0);
-    }
   }
 
   inline void write(int block, int stage, Place place) const thread {

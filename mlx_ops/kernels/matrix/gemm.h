@@ -6,17 +6,39 @@
 
 namespace ops {
 
-// Each kind of matrix has its loader.
-template <typename Tiles, typename Matrix>
-inline CopyLoader<Tiles, Matrix> loader_for(Tiles tiles, Matrix matrix, Walk walk) { return {tiles, matrix, walk}; }
+template <bool TRANSPOSE>
+struct View {
+  template <typename Tile>
+  static inline Tile of(Tile tile) { return tile; }
+};
 
-template <typename Tiles, int BITS, int GROUP_SIZE, int MODE, typename Codes, typename Scales, typename Biases>
-inline auto loader_for(Tiles tiles, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> matrix, Walk walk) {
+template <>
+struct View<true> {
+  template <typename Tile>
+  static inline Transposed<Tile> of(Tile tile) { return {tile}; }
+};
+
+template <typename Tiles, typename Matrix>
+inline auto plain_loader(Tiles tiles, Matrix matrix, Walk walk, View<true>, Place) { return copy_loader(tiles, matrix, walk); }
+
+template <typename Tiles, typename Matrix>
+inline auto plain_loader(Tiles tiles, Matrix matrix, Walk walk, View<false>, Place place) {
+  return row_loader(tiles, matrix, walk, place);
+}
+
+// Each kind of matrix has its loader. The view says whether the walk is down the rows.
+template <typename Tiles, typename Matrix, typename Any>
+inline auto loader_for(Tiles tiles, Matrix matrix, Walk walk, Any view, Place place) {
+  return plain_loader(tiles, matrix, walk, view, place);
+}
+
+template <typename Tiles, int BITS, int GROUP_SIZE, int MODE, typename Codes, typename Scales, typename Biases, typename Any>
+inline auto loader_for(Tiles tiles, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> matrix, Walk walk, Any, Place) {
   return dequantizing_loader(tiles, matrix, walk);
 }
 
-template <typename Tiles, int PARTS, int LOW, bool BESIDE, typename Floats>
-inline auto loader_for(Tiles tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats> matrix, Walk walk) {
+template <typename Tiles, int PARTS, int LOW, bool BESIDE, typename Floats, typename Any>
+inline auto loader_for(Tiles tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats> matrix, Walk walk, Any, Place) {
   return SplittingLoader<Tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats>>{tiles, matrix, walk};
 }
 
@@ -29,8 +51,8 @@ struct Factor {
   Walk walk;
 
   template <int PITCH>
-  inline auto loader(threadgroup uint* memory) const thread {
-    return loader_for(StagedTiles<Tile, 1, PITCH>{memory}, matrix, walk);
+  inline auto loader(threadgroup uint* memory, Place place) const thread {
+    return loader_for(StagedTiles<Tile, 1, PITCH>{memory}, matrix, walk, View<IS_FLIPPED>(), place);
   }
 };
 
@@ -53,25 +75,13 @@ struct StackedFactors {
   Second second;
 
   template <int PITCH>
-  inline auto loader(threadgroup uint* memory) const thread {
-    return both(first.template loader<PITCH>(memory), second.template loader<PITCH>(memory + Half::WORDS));
+  inline auto loader(threadgroup uint* memory, Place place) const thread {
+    return both(first.template loader<PITCH>(memory, place), second.template loader<PITCH>(memory + Half::WORDS, place));
   }
 };
 
 template <typename First, typename Second>
 inline StackedFactors<First, Second> stacked(First first, Second second) { return {first, second}; }
-
-template <bool TRANSPOSE>
-struct View {
-  template <typename Tile>
-  static inline Tile of(Tile tile) { return tile; }
-};
-
-template <>
-struct View<true> {
-  template <typename Tile>
-  static inline Transposed<Tile> of(Tile tile) { return {tile}; }
-};
 
 // Whether this simdgroup takes part in products of which only the first `rows` are wanted.
 inline bool has_wanted_rows(int rows, Place place) {
@@ -80,24 +90,27 @@ inline bool has_wanted_rows(int rows, Place place) {
 }
 
 // Adds the product of `blocks` blocks, through a ring of STAGES pairs of tiles. With LAG, the product
-// of one block may still run while the next one starts, which takes a stage from the loads. Afterwards
-// the memory is free for another use.
-template <int STAGES, bool LAG, typename Result, typename Left, typename Right>
+// of one block may still run while the next one starts, which takes a stage from the loads.
+// ONLY_REGISTERS says that both factors are split matrices. Afterwards the memory is free for another use.
+template <int STAGES, bool LAG, bool ONLY_REGISTERS, typename Result, typename Left, typename Right>
 inline void add_product(thread Result& c, Left left, Right right, int blocks, bool wanted, Place place,
                         threadgroup uint* memory) {
   enum { PITCH = Left::Tile::WORDS + Right::Tile::WORDS, AHEAD = STAGES - 1 - int(LAG) };
   const StagedTiles<typename Left::Tile, STAGES, PITCH> lefts = {memory};
   const StagedTiles<typename Right::Tile, STAGES, PITCH> rights = {memory + Left::Tile::WORDS};
-  auto loader = both(left.template loader<PITCH>(lefts.memory), right.template loader<PITCH>(rights.memory));
+  auto loader = both(left.template loader<PITCH>(lefts.memory, place), right.template loader<PITCH>(rights.memory, place));
 
   // The first AHEAD rounds only load, so that each loader's code appears once.
   int stage = STAGES - AHEAD;
+  finish_products(c);  // Without this, CUDA may move earlier writes to c into the loop, and then serializes it.
   if (blocks > 0) loader.fetch(0, place);
   NO_UNROLL for (int block = -AHEAD; block < blocks; ++block, ++stage) {
     if (stage == STAGES) stage = 0;
     if (AHEAD == 0) {
       loader.write(block, 0, place);
-      wait_for_tiles();
+      // Copies that the kernel started earlier need not have arrived, if these loaders start none.
+      if (ONLY_REGISTERS) publish_tiles();
+      else wait_for_tiles();
     } else if (block >= 0) {
       wait_for_batches<(AHEAD > 0 ? AHEAD - 1 : 0)>();
     }

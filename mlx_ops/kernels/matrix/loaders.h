@@ -53,6 +53,48 @@ struct CopyLoader {
 template <typename Tiles, typename Matrix>
 inline CopyLoader<Tiles, Matrix> copy_loader(Tiles tiles, Matrix matrix, Walk walk) { return {tiles, matrix, walk}; }
 
+// The same, for a walk along the columns. Each thread finds its rows once, rather than for each block.
+template <typename Tiles, typename Matrix, typename Pointer>
+struct RowLoader {
+  typedef typename Tiles::Tile Tile;
+  enum { THROUGH_REGISTERS = false, STAGGERED = false, ROW_CHUNKS = Tile::COLUMNS / Tile::CHUNK };
+  enum { STEP = Tile::THREADS / ROW_CHUNKS, PASSES = (Tile::ROWS + STEP - 1) / STEP };
+  Tiles tiles;
+  Matrix matrix;
+  Walk walk;
+  Pointer lines[PASSES];
+
+  inline void find_rows(Place place) thread {
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      lines[pass] = matrix.row(walk.first_row + pass * STEP + uint(place.index()) / ROW_CHUNKS);
+    }
+  }
+
+  inline void fetch(int, Place) thread {}
+
+  inline void write(int block, int stage, Place place) const thread {
+    const Tile tile = tiles.at(stage);
+    if (matrix.columns() % Tile::CHUNK != 0 || !allows_wide_loads<16>(matrix.storage())) {
+      return tile.load_elements(matrix, walk.first_row, walk.column(block), place);
+    }
+    const int column = uint(place.index()) % ROW_CHUNKS * Tile::CHUNK;
+    const bool is_column = walk.column(block) + column < matrix.columns();
+    const uint offset = is_column ? walk.column(block) + column : 0;
+    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+      const int row = pass * STEP + uint(place.index()) / ROW_CHUNKS;
+      if ((pass + 1) * STEP > Tile::ROWS && row >= Tile::ROWS) continue;
+      tile.start_chunk(row, column, lines[pass] + offset, is_column && walk.first_row + row < matrix.rows);
+    }
+  }
+};
+
+template <typename Tiles, typename Matrix>
+inline auto row_loader(Tiles tiles, Matrix matrix, Walk walk, Place place) {
+  RowLoader<Tiles, Matrix, decltype(matrix.row(0) + 0)> loader = {tiles, matrix, walk};
+  loader.find_rows(place);
+  return loader;
+}
+
 // Two loaders that work in step, as one.
 template <typename First, typename Second>
 struct LoaderPair {

@@ -7,7 +7,8 @@
 //   Accumulator<N>             the simdgroup's rows of a float matrix with N columns
 //   SharedTile                 an operand in threadgroup memory
 //   ResidentTile               a left operand that is loaded once, and kept wherever suits the GPU
-//   wait_for_tiles()           a barrier, after which all loads that were started have arrived
+//   publish_tiles()            a barrier, after which products see what threads have stored in tiles
+//   wait_for_tiles()           the same, once all loads that were started have arrived
 //   multiply_add(c, a, b)      c += a x b
 //   finish_products(c)         waits for the products, and must come before c is used
 //   wait_for_batches<N>()      as wait_for_tiles(), but for all except the N last commit_copies()

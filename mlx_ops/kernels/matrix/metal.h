@@ -30,9 +30,6 @@ inline bool allows_wide_loads(Matrix matrix) { return matrix.column_stride == 1;
 template <typename T, int N, typename Pointer>
 inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from); }
 
-template <typename Pointer>
-inline void prefetch_line(Pointer) {}
-
 // These three steer the CUDA compiler, and are plain here.
 inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
 inline int not_hoisted(int x) { return x; }
@@ -84,9 +81,27 @@ struct SharedTile {
     UNROLL for (int i = 0; i < CHUNK; ++i) pointer(row, column)[i] = T(values[i]);
   }
 
+  // CUDA has a quicker way to dequantize codes of 4 bits.
+  enum { PAIRS_OF_HALVES = false };
+  inline void store_nibbles(int, int, uint, float, float) const thread {}
+
+  // Copies CHUNK elements, or else as many zeros.
+  template <typename Pointer>
+  inline void start_chunk(int row, int column, Pointer from, bool exists) const thread {
+    Pack<T, CHUNK> pack = {};
+    if (exists) load(pack, from);
+    UNROLL for (int i = 0; i < CHUNK; ++i) pointer(row, column)[i] = pack.item[i];
+  }
+
   // As for a ResidentTile. The first column is a multiple of 8.
   template <typename Matrix>
   inline void start_load(Matrix from, int first_row, int first_column, Place place) const thread {
+    load_elements(from, first_row, first_column, place);
+  }
+
+  // On CUDA, only this form takes rows that are strided or misaligned.
+  template <typename Matrix>
+  inline void load_elements(Matrix from, int first_row, int first_column, Place place) const thread {
     const int64_t stride = from.storage().column_stride;
     for (int index = place.index(); index < ROWS * COLUMNS / 8; index += THREADS) {
       const int row = index / (COLUMNS / 8), column = index % (COLUMNS / 8) * 8, start = first_column + column;
@@ -103,7 +118,8 @@ struct SharedTile {
   }
 };
 
-inline void wait_for_tiles() { threadgroup_barrier(mem_flags::mem_threadgroup); }
+inline void publish_tiles() { threadgroup_barrier(mem_flags::mem_threadgroup); }
+inline void wait_for_tiles() { publish_tiles(); }
 
 template <int PENDING>
 inline void wait_for_batches() { wait_for_tiles(); }

@@ -14,6 +14,35 @@
 
 namespace ops {
 
+// COUNT row-major matrices of one shape, side by side. If there are several, `width` is a multiple of 8.
+template <int COUNT, typename Pointer>
+struct SideBySide {
+  int rows, width;
+  Pointer bases[COUNT];
+
+  inline int columns() const thread { return COUNT * width; }
+
+  inline bool is_aligned() const thread {
+    bool aligned = true;
+    UNROLL for (int k = 0; k < COUNT; ++k) aligned = aligned && allows_wide_loads<16>(row_major(bases[k], rows, width));
+    return aligned;
+  }
+
+  inline Pointer at(int row, int column) const thread {
+    Pointer base = bases[0];
+    int inside = column;
+    UNROLL for (int k = 1; k < COUNT; ++k) {
+      if (column >= k * width) base = bases[k], inside = column - k * width;
+    }
+    return base + (int64_t(row) * width + inside);
+  }
+};
+
+template <typename First, typename... Others>
+inline auto side_by_side(First first, Others... others) {
+  return SideBySide<1 + sizeof...(others), decltype(first.base + 0)>{first.rows, first.columns(), {first.base, others...}};
+}
+
 template <int COUNT, int LOW_PART, bool SIDE_BY_SIDE, typename Matrix>
 struct SplitMatrix {
   enum { PARTS = COUNT, LOW = LOW_PART, BESIDE = SIDE_BY_SIDE };
@@ -24,7 +53,7 @@ struct SplitMatrix {
 template <int PARTS, int LOW, bool BESIDE, typename Matrix>
 inline SplitMatrix<PARTS, LOW, BESIDE, Matrix> split(Matrix floats, float scale) { return {floats, scale}; }
 
-// A loader as in loaders.h, for a row-major matrix. A block may also start before the matrix does.
+// A loader as in loaders.h, for matrices side by side. A block may also start before the matrix does.
 template <typename Tiles, typename Matrix>
 struct SplittingLoader {
   typedef typename Tiles::Tile Tile;
@@ -39,7 +68,7 @@ struct SplittingLoader {
 
   inline void fetch(int block, Place place) thread {
     const auto from = matrix.floats;
-    if ((from.columns() | walk.first_column) % CHUNK == 0 && allows_wide_loads<16>(from)) fetch(true, block, place);
+    if ((from.width | walk.first_column) % CHUNK == 0 && from.is_aligned()) fetch(true, block, place);
     else fetch(false, block, place);
   }
 
@@ -49,7 +78,7 @@ struct SplittingLoader {
       const uint index = pass * Tile::THREADS + place.index();
       const int row = walk.row(block) + index / ROW_CHUNKS, column = walk.column(block) + index % ROW_CHUNKS * CHUNK;
       const uint columns = index < CHUNKS && uint(row) < uint(from.rows) ? from.columns() : 0;
-      const auto line = from.base + (int64_t(row) * from.outer_stride + column);
+      const auto line = from.at(row, column);
       UNROLL for (int i = 0; i < CHUNK; i += 4) {
         Pack<float, 4> four = {};
         if (wide && uint(column) < columns) load_wide(four, line + i);
@@ -80,13 +109,13 @@ struct SplittingLoader {
   }
 };
 
-// The first N columns of a result plus its next N, if it has as many.
+// Fragment i of the first N columns of a result, plus that of its next N if it has as many.
 template <int N, typename Result>
-inline Accumulator<N> joined(thread const Result& result) {
-  Accumulator<N> sum;
-  EACH_ELEMENT(N, i, r, c) {
-    sum.at[i][r][c] = result.at[i][r][c];
-    if (Result::COLUMNS > N) sum.at[i][r][c] += result.at[(Result::COLUMNS - N) / 8 + i][r][c];
+inline Accumulator<8> joined_fragment(thread const Result& result, int i) {
+  Accumulator<8> sum;
+  EACH_ELEMENT(8, only, r, c) {
+    sum.at[only][r][c] = result.at[i][r][c];
+    if (Result::COLUMNS > N) sum.at[only][r][c] += result.at[(Result::COLUMNS - N) / 8 + i][r][c];
   }
   return sum;
 }

@@ -75,7 +75,7 @@ class Layer(NamedTuple):
             if copies and weight.quantization is None:
                 w = weight.arrays["weight"]
                 chosen = (indices[..., None] == mx.arange(len(w))) @ w.flatten(1)
-                return x @ mx.unflatten(chosen, -1, weight.shape).swapaxes(-1, -2)
+                return mx.expand_dims(mx.sum(x * mx.unflatten(chosen, -1, weight.shape), -1), -2)
             return gathered_product(x, weight, indices)
 
         def project(name: str, x: mx.array) -> mx.array:
@@ -90,7 +90,7 @@ class Layer(NamedTuple):
                 x = times(x, Weight({"weight": factor}))
             return (y + self.scale(name) * x).astype(y.dtype)
 
-        x = a["x"][..., None, None, :]
+        x = a["x"].reshape(*indices.shape[:-1], 1, 1, -1)
         gate, *up = (project(name, x) for name in self.activation.inputs)
         hidden = self.activation.definition(gate, up[0] if up else None).astype(x.dtype)
         y = project("down", hidden).squeeze(-2)

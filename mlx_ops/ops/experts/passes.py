@@ -22,6 +22,7 @@ from mlx_ops.ops.lora.launch_configs import tiling_for as adapter_tiling
 from mlx_ops.ops.lora.products import narrow_product
 from mlx_ops.runtime.autodiff import pull_back
 from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, after_earlier_buffers
 from mlx_ops.runtime.launch import Named, after
 
 
@@ -63,20 +64,20 @@ class Passes:
         return gathered_product(rows[:, None], weight, experts, transpose, True).squeeze(1)
 
     def _low(self, terms: list[Term], rank: int) -> mx.array:
-        return narrow_product(self._context, "project_down", terms, rank, self._routing.offsets)
+        return narrow_product(self._context, "project_down", terms, rank, self._routing.offsets)[0]
 
     def _sum_of(
         self, name: str, columns: int, large: Sequence[Term], small: Sequence[Term]
     ) -> mx.array:
         """A row for each slot. The left factors of the large terms have their rows in order."""
-        shape, addend = (self._rows, columns), None
+        inputs = {}
         if not self._multiplies:
             first, *rest = (self._by_mlx(_rows(x), w.weight, not w.flipped) for x, w in large)
-            addend, large = sum(rest, first), []
+            inputs["addend"], large = sum(rest, first), []
             if not small:
-                return addend
+                return inputs["addend"]
         product = self._product(columns, [*small, *large])
-        return product.plus(name, self._tiling("project_up"), addend, shape)
+        return product.plus(name, self._tiling("project_up"), inputs, (self._rows, columns))
 
     def forward(self, shape: tuple[int, ...], dtype: mx.Dtype, keeps: bool) -> Named:
         """`out`, of this shape and type. With `keeps`, also all that `backward` needs."""
@@ -132,6 +133,7 @@ class Passes:
             inputs,
             keeps="down_lora_a" in a or "down_weight" in trained,
         )
+        d["dgate"] = self._after_the_forward_pass(d["dgate"])
         if self._scores:
             found["scores"] = d["dscores"].astype(a["scores"].dtype)
         if "down_lora_a" in a:
@@ -141,6 +143,15 @@ class Passes:
             found["down_weight"] = self._weight_gradient("down", dy, Factor(d["hidden"]))
         halves = {name: Factor(d[f"d{name}"]) for name in self._halves}
         return found | self._first_gradients(halves, kept, trained)
+
+    def _after_the_forward_pass(self, array: mx.array) -> mx.array:
+        """`array`. On CUDA, the forward pass's large arrays are freed before it is used.
+
+        The host waits for that while the GPU makes `array`, so the GPU is not left idle.
+        """
+        if self._context.backend != "cuda" or self._rows * self._width < LEAST_PACED_ELEMENTS:
+            return array
+        return after_earlier_buffers(self._context, array, self._a["gate_weight"])
 
     def _first_gradients(
         self, halves: dict[str, Factor], kept: Named, trained: Collection[str]
@@ -198,7 +209,7 @@ class Passes:
             )[0]
         term = dy._replace(flipped=True), x._replace(flipped=True)
         product = self._product(0, [term])._replace(size=(weight.shape[1], weight.shape[2]))
-        return product.stored("experts_weight_gradient", self._large_tiling, weight.dtype)
+        return product.stored("experts_weight_gradient", self._large_tiling, weight.dtype)[:, 0]
 
 
 def _rows(factor: Factor) -> mx.array:

@@ -100,7 +100,7 @@ def _kernel(
         right = rights[0] if len(rights) == 1 else f"ops::stacked({', '.join(rights)})"
         blocks = f"work.blocks(args.depth{number}, {blocking.depth(term)})"
         lines.append(
-            f"ops::add_product<{stages}, {lag}>(c, {left},\n{right},\n"
+            f"ops::add_product<{stages}, {lag}, {int(term[0].precise)}>(c, {left},\n{right},\n"
             f"{blocks}, wanted, place, memory);\n"
         )
     tiles = epilogue.tiles * units.shared_words(blocking.rows, blocking.width, blocking.dtype.size)
@@ -205,12 +205,9 @@ class Product(NamedTuple):
         packed = cached(_settings, tuple(values.items()))
         return launch.launch(self.context, kernel, inputs, outputs, grid, packed)
 
-    def plus(
-        self, name: str, tiling: Tiling, addend: mx.array | None, shape: tuple[int, ...]
-    ) -> mx.array:
-        """The sum plus any addend, rounded once, in an array of this shape."""
-        inputs = {} if addend is None else {"addend": addend}
-        epilogue = Epilogue("AddAndRound", 1, ("addend",), loads_early=bool(inputs))
+    def plus(self, name: str, tiling: Tiling, inputs: Named, shape: tuple[int, ...]) -> mx.array:
+        """The sum plus `addend`, times the columns' `factors`, as far as `inputs` has those."""
+        epilogue = Epilogue("AddAndRound", 1, ("addend", "factors"), (), "addend" in inputs)
         return self.run(name, tiling, epilogue, inputs, {"out": (shape, self.dtype)})["out"]
 
     def stored(
@@ -220,12 +217,17 @@ class Product(NamedTuple):
         dtype: mx.Dtype,
         transpose: bool = False,
         span: int = WHOLE_SUM,
+        parts: int = 1,
     ) -> mx.array:
-        """The results along a first axis, each transposed if that is asked for."""
+        """The results, with the shape `(results, parts, rows, columns / parts)`.
+
+        With `transpose`, the last two axes are swapped.
+        """
         if self.offsets is None:
             results = pieces(self.terms[0][0].shape[1], span)
         else:
             results = len(self.offsets) - 1 if self.terms[0][0].flipped else 1
-        shape = (results, *self.size[:: -1 if transpose else 1])
+        size = self.size[0], self.size[1] // parts
+        outputs = {"out": ((results, parts, *(size[::-1] if transpose else size)), dtype)}
         epilogue = Epilogue("StoreFragments", constants=(("TRANSPOSE", transpose),))
-        return self.run(name, tiling, epilogue, {}, {"out": (shape, dtype)}, span=span)["out"]
+        return self.run(name, tiling, epilogue, {}, outputs, {"part": size[1]}, span)["out"]

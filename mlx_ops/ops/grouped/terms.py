@@ -1,5 +1,6 @@
 """The factors of a product, and the tiles and loaders that each one gets."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -22,6 +23,7 @@ class Form(NamedTuple):
 
     parts: tuple[str, ...]
     quantization: Quantization | None
+    beside: int
     flipped: bool
     gathered: bool
     per_group: bool
@@ -38,6 +40,8 @@ class Factor(NamedTuple):
         per_group: Whether its first axis counts the groups.
         scale: If given, the factor is float32, keeps its precision, and is multiplied by this.
         shift: With `scale`, how far the factor is moved across the sum, and along it.
+        beside: With `scale`, more arrays like the source, whose columns follow its own. Each has a
+            multiple of 8.
     """
 
     source: Weight | mx.array
@@ -46,6 +50,7 @@ class Factor(NamedTuple):
     per_group: bool = False
     scale: float | None = None
     shift: tuple[int, int] = (0, 0)
+    beside: Sequence[mx.array] = ()
 
     @property
     def weight(self) -> Weight:
@@ -63,15 +68,17 @@ class Factor(NamedTuple):
         """Its size across the sum, and along it."""
         rows, columns = self.stored
         rows = rows if self.indices is None else self.indices.size
+        columns *= 1 + len(self.beside)
         return (columns, rows) if self.flipped else (rows, columns)
 
     def form(self) -> Form:
         arrays, quantization = self.weight
         flags = self.flipped, self.indices is not None, self.per_group, self.scale is not None
-        return Form(tuple(arrays), quantization, *flags)
+        return Form(tuple(arrays), quantization, len(self.beside), *flags)
 
     def inputs(self, name: str) -> Named:
         arrays = self.weight.arrays | ({} if self.indices is None else {"indices": self.indices})
+        arrays |= {f"beside{k}": array for k, array in enumerate(self.beside)}
         return {f"{name}_{part}": array for part, array in arrays.items()}
 
     def settings(self, name: str) -> dict[str, float]:
@@ -149,6 +156,8 @@ class Blocking(NamedTuple):
             matrix = matrix_text(name, form.parts, form.quantization, index, end)
         first, start = "work.first_column" if side else "work.first_row", "work.start"
         if form.precise:
+            others = "".join(f", args.{name}_beside{k}" for k in range(form.beside))
+            matrix = f"ops::side_by_side({matrix}{others})"
             matrix = f"ops::split<{self._split_arguments(term, side)}>({matrix}, args.{name}_scale)"
             first, start = f"{first} - args.{name}_across", f"{start} - args.{name}_along"
         dtype, *shape = self._stored_tile(term, side)

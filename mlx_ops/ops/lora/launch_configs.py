@@ -18,10 +18,10 @@ BUCKETS = {"up to 16": 16, "over 16": 64}  # of the rank, with the rank at which
 
 # CUDA's are measured on an H100. Metal's loads are synchronous, so more stages would gain nothing.
 _CUDA: dict[Kind, Tiling] = {
-    "project_down": Tiling(4, 64, 3, 0, 3),
-    "project_up": Tiling(4, 128, 1, 0, 4),
-    "activation_gradient": Tiling(4, 64, 1, 0, 4),
-    "weight_gradient": Tiling(4, 64, 3, 0, 3),
+    "project_down": Tiling(8, 64, 3, 0, 2),
+    "project_up": Tiling(8, 128, 1, 0, 2),
+    "activation_gradient": Tiling(8, 128, 1, 0, 2),
+    "weight_gradient": Tiling(8, 64, 3, 0, 2),
 }
 _METAL: dict[Kind, Tiling] = {
     "project_down": Tiling(4, 32, resident=4),
@@ -66,5 +66,7 @@ TUNABLES = {
 def tiling_for(context: Context, kind: Kind, rank: int, dtype: mx.Dtype) -> Tiling:
     """The tuned tiling of a product, or else its default."""
     default = _METAL[kind] if context.backend == "metal" else _CUDA[kind]
+    if not fits(kind, context.backend, default, dtype):  # as in float32, or on a smaller GPU
+        default = default._replace(simdgroups=4, columns=64, stages=min(default.stages, 2))
     bucket = "up to 16" if rank <= 16 else "over 16"
     return TUNABLES[kind].choices(context, dtype).get(bucket, default)

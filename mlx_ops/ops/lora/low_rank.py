@@ -4,15 +4,16 @@ Adapters are mostly float32. So MLX's matmuls need float32 copies of `x`, of the
 gradients, where these kernels read and write the model's own type. `suits` must hold for each.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import mlx.core as mx
 
 from mlx_ops.ops.grouped.activation import Activation
 from mlx_ops.ops.grouped.product import units_for
-from mlx_ops.ops.grouped.terms import Factor
+from mlx_ops.ops.grouped.terms import Factor, Term
 from mlx_ops.ops.lora import products
+from mlx_ops.ops.lora.launch_configs import Kind
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
@@ -38,21 +39,22 @@ def suits(context: Context, x: mx.array, a: mx.array, b: mx.array) -> bool:
 
 def product(context: Context, x: mx.array, a: mx.array) -> mx.array:
     """`x @ a` in float32."""
-    return cached(_down, context, False)([x, a.astype(mx.float32, stream=context.stream)])[0]
+    return cached(_down, context, False, 1)([x, a.astype(mx.float32, stream=context.stream)])[0]
 
 
-def project_down(
-    context: Context, x: mx.array, factors: Sequence[mx.array]
-) -> tuple[mx.array, Arrays]:
-    """`x` itself, and `x @ a` in float32 for each of the factors, from one pass over `x`.
+def can_share(factors: Sequence[mx.array]) -> bool:
+    """Whether `project_down` takes these together."""
+    ranks = {a.shape[1] for a in factors}
+    return len(factors) == 1 or (len(ranks) == 1 and ranks.pop() % 8 == 0)
+
+
+def project_down(context: Context, x: mx.array, factors: Sequence[mx.array]) -> Arrays:
+    """`x` itself, and then `x @ a` in float32 for each of the factors, from one pass over `x`.
 
     A layer that takes the `x` from here has its gradient added to ours without another pass.
     """
-    with mx.stream(context.stream):
-        a = mx.concatenate([each.astype(mx.float32) for each in factors], 1)
-        x, low = cached(_down, context, True)([x, a])
-        ends = list(accumulate(each.shape[1] for each in factors))
-        return x, list(mx.split(low, ends[:-1], -1)) if len(factors) > 1 else [low]
+    floats = [a.astype(mx.float32, stream=context.stream) for a in factors]
+    return cached(_down, context, True, len(factors))([x, *floats])
 
 
 def activate_and_project_down(
@@ -71,51 +73,55 @@ def activate_and_project_down(
     return function([gate, up, a.astype(mx.float32, stream=context.stream)])
 
 
-def project_up(context: Context, y: mx.array, low: mx.array, b: mx.array, scale: float) -> mx.array:
-    """`y + scale * low @ b`, rounded once."""
+def project_up(
+    context: Context, y: mx.array, low: mx.array, b: mx.array, scale: float, *factors: mx.array
+) -> mx.array:
+    """`y + scale * low @ b`, rounded once. Any `factors` scale the columns, and get no gradient."""
     b = b.astype(mx.float32, stream=context.stream)
-    return cached(_up, context, float(scale))([y, low, b])[0]
+    return cached(_up, context, float(scale))([y, low, b, *factors])[0]
 
 
-def merged_norms(
-    context: Context, weight: mx.array, a: mx.array, b: mx.array, scale: float
-) -> mx.array:
-    """The norm of each row of `weight + scale * (a @ b).T`, in float32 and without a gradient."""
+def _precise(arrays: Sequence[mx.array], flipped: bool = False, scale: float = 1.0) -> Factor:
+    return Factor(arrays[0], flipped, scale=scale, beside=arrays[1:])
+
+
+def _narrow(context: Context, kind: Kind, term: Term, transpose: bool = False) -> Arrays:
+    """A product for each of the arrays in the right factor."""
+    rank, parts = term[1].shape[0], 1 + len(term[1].beside)
+    results = products.narrow_product(context, kind, [term], rank, None, transpose, parts)
     with mx.stream(context.stream):
-        arrays = [weight, a.astype(mx.float32), b.astype(mx.float32)]
-        squares = cached(_norms, context, float(scale))([mx.stop_gradient(x) for x in arrays])
-        return mx.sqrt(squares[0])
+        return list(results)
 
 
-def _times(context: Context, x: mx.array, weight: Factor) -> mx.array:
-    low = products.narrow_product(context, "project_down", [(Factor(x), weight)], weight.shape[0])
-    return low.reshape(*x.shape[:-1], -1, stream=context.stream)
+def _times(context: Context, x: mx.array, weights: Factor) -> Arrays:
+    lows = _narrow(context, "project_down", (Factor(x), weights))
+    return [low.reshape(*x.shape[:-1], -1, stream=context.stream) for low in lows]
 
 
-def _gradient(
-    context: Context, x: mx.array, low: mx.array, scale: float = 1.0, transpose: bool = False
-) -> mx.array:
-    """`scale * x.T @ low`."""
-    term = Factor(x, flipped=True), Factor(low, flipped=True, scale=scale)
-    rank = low.shape[-1]
-    return products.narrow_product(context, "weight_gradient", [term], rank, transpose=transpose)
+def _gradients(
+    context: Context, x: mx.array, lows: Arrays, scale: float = 1.0, transpose: bool = False
+) -> Arrays:
+    """`scale * x.T @ low` for each of `lows`."""
+    term = Factor(x, flipped=True), _precise(lows, True, scale)
+    return _narrow(context, "weight_gradient", term, transpose)
 
 
-def _down(context: Context, returns_x: bool) -> Function:
+def _down(context: Context, returns_x: bool, count: int) -> Function:
     def forward(arrays: Arrays) -> Arrays:
-        x, a = arrays
-        return [x] * returns_x + [_times(context, x, Factor(a, flipped=True, scale=1.0))]
+        x, *factors = arrays
+        return [x] * returns_x + _times(context, x, _precise(factors, flipped=True))
 
     def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        (x, a), dlow, dx = arrays, cotangents[-1], cotangents[0] if returns_x else None
-        term = Factor(dlow, scale=1.0), Factor(a, scale=1.0)
-        return [products.project_up(context, term, dx, x), _gradient(context, x, dlow)]
+        (x, *factors), dlows = arrays, cotangents[-count:]
+        addend = {"addend": cotangents[0]} if returns_x else {}
+        dx = products.project_up(context, (_precise(dlows), _precise(factors)), x, **addend)
+        return [dx, *_gradients(context, x, dlows)]
 
     def definition(arrays: Arrays) -> Arrays:
-        x, a = arrays
-        return [x] * returns_x + [x @ a]
+        x, *factors = arrays
+        return [x] * returns_x + [x @ a for a in factors]
 
-    pullbacks = [Pullback((0, 1), backward)]
+    pullbacks = [Pullback(tuple(range(1 + count)), backward)]
     return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
 
 
@@ -125,13 +131,13 @@ def _activated_down(
     def forward(arrays: Arrays) -> Arrays:
         gate, up, a = arrays
         hidden = activate(gate, up, stream=context.stream)
-        return [hidden, _times(context, hidden, Factor(a, flipped=True, scale=1.0))]
+        return [hidden, *_times(context, hidden, _precise([a], flipped=True))]
 
     def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
         (gate, up, a), (dhidden, dlow) = arrays, cotangents
-        term = Factor(dlow, scale=1.0), Factor(a, scale=1.0)
+        term = _precise([dlow]), _precise([a])
         found = products.activation_gradients(context, term, activation, dhidden, gate, up)
-        return [found["dgate"], found["dup"], _gradient(context, found["hidden"], dlow)]
+        return [found["dgate"], found["dup"], *_gradients(context, found["hidden"], [dlow])]
 
     def definition(arrays: Arrays) -> Arrays:
         gate, up, a = arrays
@@ -144,30 +150,21 @@ def _activated_down(
 
 def _up(context: Context, scale: float) -> Function:
     def forward(arrays: Arrays) -> Arrays:
-        y, low, b = arrays
-        term = Factor(low, scale=scale), Factor(b, flipped=True, scale=1.0)
-        return [products.project_up(context, term, y, y)]
+        y, low, b, *factors = arrays
+        term = _precise([low], scale=scale), _precise([b], flipped=True)
+        inputs = {"addend": y} | ({"factors": factors[0]} if factors else {})
+        return [products.project_up(context, term, y, **inputs)]
 
     def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        (low, b), (g,) = arrays[1:], cotangents
-        dlow = _times(context, g, Factor(b, scale=scale))
-        return [g, dlow, _gradient(context, g, low, scale, transpose=True)]
+        (low, b, *factors), (g,) = arrays[1:], cotangents
+        if factors:
+            g = products.project_up(context, (), g, addend=g, factors=factors[0])
+        dlow = _times(context, g, _precise([b], scale=scale))
+        return [g, *dlow, *_gradients(context, g, [low], scale, transpose=True)]
 
     def definition(arrays: Arrays) -> Arrays:
-        y, low, b = arrays
-        return [(y + scale * (low @ b)).astype(y.dtype)]
+        y, low, b, *factors = arrays
+        return [(math.prod(factors) * (y + scale * (low @ b))).astype(y.dtype)]
 
     pullbacks = [Pullback((0, 1, 2), backward, unread=(0,))]
     return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
-
-
-def _norms(context: Context, scale: float) -> Function:
-    def forward(arrays: Arrays) -> Arrays:
-        weight, a, b = arrays
-        return [products.squared_norms(context, weight, a, b, scale)]
-
-    def definition(arrays: Arrays) -> Arrays:
-        weight, a, b = arrays
-        return [mx.sum(mx.square(weight + scale * (a @ b).T), 1)]
-
-    return differentiable(context.stream, forward, definition, batching=one_by_one)

@@ -26,10 +26,12 @@ def narrow_product(
     rank: int,
     offsets: mx.array | None = None,
     transpose: bool = False,
+    parts: int = 1,
 ) -> mx.array:
     """The float32 sum of terms whose right factors are precise and `rank` wide.
 
-    `offsets` is as in `Product`. A sum over each group's rows has a first axis for the groups.
+    `offsets` is as in `Product`. The result has a first axis, for the `parts` into which its
+    columns are cut, or for the groups if it is a sum over each one's rows.
     """
     left = terms[0][0]
     (rows, depth), dtype = left.shape, left.weight.arrays["weight"].dtype
@@ -38,23 +40,23 @@ def narrow_product(
     column_tiles = pieces(rank, tiling.columns)
     tiling = tiling._replace(columns=pieces(rank, 8 * column_tiles) * 8)
 
-    # There are seldom enough tiles to fill the GPU, so the sum is cut into parts.
+    # There are seldom enough tiles to fill the GPU, so the sum is split.
     tiles = pieces(rows, tiling.rows(product.units)) * column_tiles
-    parts = max(gpu_cores() * tiling.resident // tiles, 1) if offsets is None else 1
-    span = max(pieces(depth, 64 * parts) * 64, LEAST_SPAN) if parts > 1 else WHOLE_SUM
-    results = product.stored(f"lora_{kind}", tiling, mx.float32, transpose, span)
-    if offsets is not None and left.flipped:
-        return results
+    splits = max(gpu_cores() * tiling.resident // tiles, 1) if offsets is None else 1
+    span = max(pieces(depth, 64 * splits) * 64, LEAST_SPAN) if splits > 1 else WHOLE_SUM
+    results = product.stored(f"lora_{kind}", tiling, mx.float32, transpose, span, parts)
     with mx.stream(context.stream):
+        if offsets is not None and left.flipped:
+            return results.squeeze(1)
         return results.squeeze(0) if len(results) == 1 else results.sum(0)
 
 
-def project_up(context: Context, term: Term, addend: mx.array | None, like: mx.array) -> mx.array:
-    """Any addend plus the product of two precise factors, with the shape and type of `like`."""
-    rows, rank = term[0].shape
-    product = Product(context, like.dtype, (rows, like.shape[-1]), [term])
-    tiling = tiling_for(context, "project_up", rank, like.dtype)
-    return product.plus("lora_project_up", tiling, addend, like.shape)
+def project_up(context: Context, term: Term, like: mx.array, **inputs: mx.array) -> mx.array:
+    """`Product.plus` for two precise factors or none, with the shape and type of `like`."""
+    size = like.size // like.shape[-1], like.shape[-1]
+    product = Product(context, like.dtype, size, [term] if term else [])
+    tiling = tiling_for(context, "project_up", term[0].shape[1] if term else 0, like.dtype)
+    return product.plus("lora_project_up", tiling, inputs, like.shape)
 
 
 def activation_gradients(

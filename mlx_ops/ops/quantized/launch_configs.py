@@ -4,7 +4,6 @@ import mlx.core as mx
 
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL, Route
 
 FILE = "quantized/dequantize.h"
@@ -22,6 +21,6 @@ def prefers_ours(context: Context, dtype: mx.Dtype, rows: int) -> bool:
     return bucket is not None and ROUTE.choices(context, dtype).get(bucket, default) == KERNEL
 
 
-def tile(units: MatrixUnits, dtype: mx.Dtype) -> tuple[int, int, int]:
-    """The rows and columns of a tile, and its threads. Each thread takes one run of codes."""
-    return 16, 256, 128
+def tile(dtype: mx.Dtype) -> tuple[int, int, int]:
+    """The rows and columns of a tile, and its threads. It takes 16 KB."""
+    return 32, 512 // dtype.size, 128

@@ -13,6 +13,7 @@ from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, end_buffer
 from mlx_ops.runtime.launch import Arrays, Function, Settings, after, pieces
 from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
@@ -21,7 +22,7 @@ from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 def _kernel(
     units: MatrixUnits, dtype: mx.Dtype, parts: tuple[str, ...], quantization: Quantization
 ) -> Kernel:
-    rows, columns, threads = configs.tile(units, dtype)
+    rows, columns, threads = configs.tile(dtype)
     tile = f"ops::SharedTile<{TYPE_NAMES[dtype]}, {rows}, {columns}, {threads}>"
     source = matrix_text("w", parts, quantization, "0", "args.w_rows")
     return Kernel(
@@ -53,7 +54,7 @@ def dequantize(context: Context, weight: Weight, dtype: mx.Dtype) -> mx.array:
     """The weight as floats, each rounded once. It has no derivative rules."""
     units, (rows, columns) = matrix.units_for(context.backend, dtype), weight.shape
     assert units is not None
-    tile_rows, tile_columns, threads = configs.tile(units, dtype)
+    tile_rows, tile_columns, threads = configs.tile(dtype)
     return launch.launch(
         context,
         cached(_kernel, units, dtype, tuple(weight.arrays), weight.quantization),
@@ -88,7 +89,11 @@ def dequantized_for(context: Context, weight: Weight, x: mx.array) -> mx.array:
 
 def _ours(context: Context, x: mx.array, weight: Weight, transpose: bool) -> mx.array:
     floats = dequantized_for(context, weight, x)
-    return x @ (floats.T if transpose else floats)
+    y = x @ (floats.T if transpose else floats)
+    if context.backend != "cuda" or floats.size < LEAST_PACED_ELEMENTS:
+        return y
+    # The buffers that the host encodes ahead would keep the weights of ten layers. See `Pacer`.
+    return after(y, end_buffer(context, after(floats, [y])))
 
 
 def _with_rules(

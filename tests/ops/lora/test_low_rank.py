@@ -7,7 +7,7 @@ import pytest
 import mlx_ops
 from mlx_ops.ops.grouped import terms
 from mlx_ops.ops.grouped.activation import Activation
-from mlx_ops.ops.lora import low_rank
+from mlx_ops.ops.lora import dora, low_rank
 from mlx_ops.runtime import cache, launch
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.testing.experts_oracle import activate, slopes
@@ -128,12 +128,11 @@ def test_floats_that_are_split_in_two_keep_16_bits(backend, monkeypatch):
 
 
 def test_projections_of_one_input_read_it_once(backend, programs):
-    x, factors = normal((70, 40)), [normal((40, rank)) for rank in (3, 8, 20)]
-    cotangents = [normal((70, width), seed=1) for width in (40, 3, 8, 20)]
+    x, factors = normal((70, 40)), [normal((40, 24), seed=seed) for seed in range(3)]
+    cotangents = [normal((70, width), seed=k + 1) for k, width in enumerate((40, 24, 24, 24))]
 
     def function(x, *factors):
-        same, lows = low_rank.project_down(context_of(None), x, factors)
-        return [same, *lows]
+        return low_rank.project_down(context_of(None), x, factors)
 
     (same, *lows), (dx, *gradients) = mx.vjp(function, [x, *factors], cotangents)
     assert len(programs) == 3
@@ -172,8 +171,25 @@ def test_an_activation_that_is_made_again(backend, op, name, dtype, tolerance):
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
 def test_the_norms_of_a_merged_weight(backend, dtype):
     weight, a, b = normal((75, 300), dtype), normal((300, 20), std=0.3), normal((20, 75))
-    got = low_rank.merged_norms(context_of(None), weight, a, b, SCALE)
+    got = dora.merged_norms(context_of(None), weight, a, b, SCALE)
     assert_close(got, np.linalg.norm(exact(weight) + SCALE * (exact(a) @ exact(b)).T, axis=1))
+
+
+@pytest.mark.parametrize(("dtype", "outputs"), [(mx.float32, 75), (mx.bfloat16, 136)])
+def test_doras_factors_and_their_gradient(backend, dtype, outputs):
+    y, g = (normal((2, 37, outputs), dtype, seed=seed) for seed in range(2))
+    low, b, factors = normal((2, 37, 8), std=0.3), normal((8, outputs)), normal((outputs,))
+    factors[3] = 0
+
+    def function(y, low, b, factors):
+        return dora.project_up(context_of(None), y, low, b, SCALE, factors)
+
+    results = pull(function, [y, low, b, factors], g)
+    y, g, low, b, factors = map(exact, (y, g, low, b, factors))
+    unscaled, dy = y + SCALE * low @ b, g * factors
+    wanted = unscaled * factors, dy, SCALE * dy @ b.T, SCALE * np.tensordot(low, dy, [(0, 1)] * 2)
+    for got, want in zip(results, (*wanted, (g * unscaled).sum((0, 1))), strict=True):
+        assert_sums_close(got, want, 1e-5 if dtype == mx.float32 else 2**-7)
 
 
 def test_what_the_kernels_do_not_take(backend):

@@ -38,13 +38,13 @@ def function(kind: Kind, low: mx.array, weight: mx.array, x: mx.array) -> Arrays
     """One product, of arrays of shape (rows, rank), (rank, columns) and (rows, columns)."""
     context, wide = context_of(None), (Factor(low, scale=1.0), Factor(weight, True, scale=1.0))
     if kind == "project_up":
-        return [products.project_up(context, wide, x, x)]
+        return [products.project_up(context, wide, x, addend=x)]
     if kind == "activation_gradient":
         return [products.activation_gradients(context, wide, _SWIGLU, x, x, x)["dgate"]]
     term = Factor(x), Factor(weight, scale=1.0)
     if kind == "weight_gradient":
         term = Factor(x, flipped=True), Factor(low, flipped=True, scale=1.0)
-    return [products.narrow_product(context, kind, [term], len(weight))]
+    return [products.narrow_product(context, kind, [term], len(weight))[0]]
 
 
 def _true(kind: Kind, low: Floats, weight: Floats, x: Floats) -> list[Floats]:

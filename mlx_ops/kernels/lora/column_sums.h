@@ -1,0 +1,30 @@
+// The gradient of DoRA's magnitudes is a sum down each column of the product of two arrays.
+#pragma once
+
+#include "../common/tile.h"
+
+namespace ops {
+
+// partials[split] = the sum of x * y over args.span rows. A thread takes WIDTH columns, and their
+// number is a multiple of that unless WIDTH is 1.
+template <typename T, int WIDTH, typename Args>
+inline void sum_columns(thread const Args& args, Place place) {
+  enum { BATCH = 4 };
+  const int64_t split = place.split_group(), column = (place.x * place.width + place.index()) * WIDTH;
+  const int64_t first = split * args.span, end = least(first + args.span, args.rows);
+  if (first >= end || column >= args.columns) return;
+  float sums[WIDTH] = {};
+  for (int64_t row = first; row < end; row += BATCH) {
+    const int64_t at = row * args.columns + column, limit = (end - row) * args.columns;
+    Tile<T, 16 / sizeof(T), BATCH> x, y;
+    if (WIDTH > 1) x.load(args.x + at, args.columns, limit), y.load(args.y + at, args.columns, limit);
+    UNROLL for (int p = 0; p < BATCH; ++p) {
+      if (row + p >= end) continue;
+      if (WIDTH == 1) sums[0] += float(args.x[at + p * args.columns]) * float(args.y[at + p * args.columns]);
+      else UNROLL for (int i = 0; i < WIDTH; ++i) sums[i] += float(x.at(p, i)) * float(y.at(p, i));
+    }
+  }
+  UNROLL for (int i = 0; i < WIDTH; ++i) args.partials[split * args.columns + column + i] = sums[i];
+}
+
+}  // namespace ops
