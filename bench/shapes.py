@@ -10,7 +10,9 @@ from mlx.utils import tree_map
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops.lm._phases import LORA, LORA_LAYERS
+from mlx_ops.lm._probe import arrays_in
 from mlx_ops.testing.families.benchmark import length_cut
+from mlx_ops.testing.measure import release
 
 
 class Shape(NamedTuple):
@@ -104,6 +106,7 @@ def build(shape: Shape, lora: bool) -> nn.Module:
     if lora:
         layers = min(LORA_LAYERS, len(model.layers))
         linear_to_lora_layers(model, layers, LORA | {"rank": shape.rank}, shape.dora)
-    for part in (*model.layers, model):  # One layer at a time takes less memory.
-        mx.eval(part.parameters())
+    for array in arrays_in(model.parameters()):  # Each is made in float32, so one at a time.
+        mx.eval(array)
+    release()
     return model

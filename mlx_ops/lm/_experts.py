@@ -6,9 +6,11 @@ from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from mlx_ops.lm import _lora, _quantized, _scope
 from mlx_ops.lm._expert_activations import identify
+from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.experts import experts
@@ -31,10 +33,11 @@ def _projection(layer: Any) -> Projection | None:
     if type(layer) is _ADAPTED:
         base, a, b = _projection(layer.linear), layer.lora_a, layer.lora_b
         fits = a.ndim == 3 and a.shape[1] <= LARGEST_RANK and isinstance(layer.scale, int | float)
+        fits = fits and class_of(layer.dropout) is nn.Dropout
         if base is None or "lora_a" in base.arrays or not fits:
             return None
         return base._replace(arrays=base.arrays | {"lora_a": a, "lora_b": b}, scale=layer.scale)
-    if type(layer) not in _LINEAR:
+    if class_of(layer) not in _LINEAR:
         return None
     arrays, quantization = _quantized.weight_of(layer)
     arrays |= {"bias": layer["bias"]} if "bias" in layer else {}
@@ -102,15 +105,24 @@ for _name in _OPERATORS.split():
     setattr(Outputs, f"__{_name}__", _on_the_array(f"__{_name}__"))
 
 
+def _with_dropout(projection: Projection, dropout: Any, indices: mx.array) -> Projection:
+    """The layer draws the mask, so that gradient checkpointing can repeat it."""
+    ones = mx.broadcast_to(mx.array(1, mx.bfloat16), (*indices.shape, projection.weight.shape[1]))
+    arrays = projection.arrays | {"kept": dropout(ones) != 0}
+    return projection._replace(arrays=arrays, scale=projection.scale / dropout._p_1)
+
+
 def _ours(module: Any, x: mx.array, indices: mx.array) -> Any:
     """The module's result, or None if this call is for mlx-lm."""
     layers, context = _layers(module), context_of(None)
     projections = [each for each in map(_projection, layers) if each]
     if len(projections) < len(layers) or not experts.suits(context, x, indices, projections):
         return None
-    activation = identify(module.activation, len(layers) == 3)
-    if activation is None or any(type(each) is _ADAPTED and _lora.drops(each) for each in layers):
+    if (activation := identify(module.activation, len(layers) == 3)) is None:
         return None
+    for number, layer in enumerate(layers):
+        if type(layer) is _ADAPTED and _lora.drops(layer):
+            projections[number] = _with_dropout(projections[number], layer.dropout, indices)
 
     # The model may change its own arrays in place before it asks for the result.
     arguments = context, mx.array(x), mx.array(indices)

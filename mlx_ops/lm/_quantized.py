@@ -1,18 +1,26 @@
 """MLX's quantized layers, which dequantize their weight first where that is the faster."""
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_ops.lm._probe import intercepted
+from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.grouped.weight import WEIGHT_PARTS, Quantization, Weight
 from mlx_ops.ops.linear_losses.heads import READERS
 from mlx_ops.ops.quantized import launch_configs, matmul
-from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.backends import backend, context_of
 
 _StockLinear: Any = nn.QuantizedLinear
 _StockEmbedding: Any = nn.QuantizedEmbedding
+_STOCK_PRODUCTS = {
+    _StockLinear: "__call__",
+    _StockEmbedding: "as_linear",
+    find("mlx_lm.models.switch_layers.QuantizedSwitchLinear"): "__call__",
+}
 
 
 def weight_of(layer: Any) -> Weight:
@@ -57,6 +65,31 @@ class QuantizedEmbedding(_StockEmbedding):
     def as_linear(self, x: mx.array) -> Any:
         y = product(self, x)
         return _StockEmbedding.as_linear(self, x) if y is None else y
+
+
+def _by_dequantizing(
+    layer: Any, x: mx.array, indices: mx.array | None = None, **_: Any
+) -> mx.array:
+    arrays, quantization = weight_of(layer)
+    chosen = arrays if indices is None else {name: a[indices] for name, a in arrays.items()}
+    floats = mx.dequantize(chosen["weight"], **Weight(chosen, quantization).arguments())
+    y = x @ floats.astype(x.dtype if "biases" not in arrays else floats.dtype).swapaxes(-1, -2)
+    if "bias" in layer:
+        y = y + (layer["bias"] if indices is None else mx.expand_dims(layer["bias"][indices], -2))
+    mx.eval(y)  # The dequantized weight is freed before the next one is made.
+    return y
+
+
+def for_a_trial(module: nn.Module) -> nn.Module:
+    """The module, or on CUDA a copy of a stock quantized layer that dequantizes with MLX's ops.
+
+    There, MLX takes minutes to compile its product for a few rows, which can also be wrong.
+    """
+    method = _STOCK_PRODUCTS.get(type(module))
+    if method is None or module.get("global_scale") is not None or backend() != "cuda":
+        return module
+    copy: nn.Module = intercepted(module, method, partial(_by_dequantizing, module))
+    return copy
 
 
 READERS.update(dict.fromkeys((QuantizedLinear, QuantizedEmbedding), READERS[_StockLinear]))

@@ -9,6 +9,7 @@ import mlx.nn as nn
 from mlx_lm.models import cache
 
 from mlx_ops.lm._probe import arrays_in, as_class, intercepted, logits_of, rebuilt
+from mlx_ops.lm._quantized import for_a_trial
 from mlx_ops.lm._trial import Watcher, largest_distance, some_tokens, trial
 
 # How far a module's output may move, by the coarsest type among the weights. Stock keeps some sums
@@ -79,8 +80,8 @@ def _objection(
     def watched(patched: bool, original: nn.Module, copy: nn.Module) -> nn.Module:
         _show_adapter(copy)
         if id(original) not in classes:
-            return copy
-        copy = as_class(copy, classes[id(original)]) if patched else copy
+            return for_a_trial(copy)
+        copy = as_class(copy, classes[id(original)]) if patched else for_a_trial(copy)
         if widen:
             copy = intercepted(copy, "__call__", partial(_in_float32, copy))
         return watcher.watch(copy)

@@ -20,32 +20,33 @@ from mlx_ops.runtime.program import Kernel
 LEAST_PACED_ELEMENTS = 1 << 24  # Smaller arrays are not worth ending a command buffer for.
 _BUFFERS_IN_FLIGHT = 11
 _METAL_BUFFER_ELEMENTS = 51 << 20  # more than any Mac lets the arrays of a command buffer have
-_REPEATED_INPUTS = tuple(f"in{k}" for k in range(32))
+_REPEATED_INPUTS = tuple(f"in{k}" for k in range(64))
 _END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
-_end_buffer_launchers: dict[tuple[Context, mx.Dtype], Launcher] = {}
+_end_buffer_launchers: dict[tuple[Context, mx.Dtype, int], Launcher] = {}
 
 
-def end_buffer(context: Context, array: mx.array) -> Arrays:
+def end_buffer(context: Context, array: mx.array, repeats: int = 32) -> Arrays:
     """A token from a kernel that does nothing, but whose input fills its command buffer's quota.
 
-    CUDA counts an array each time it is passed, so there `array` needs 2^25 elements and is passed
-    32 times. Metal counts it once, so there it needs `_METAL_BUFFER_ELEMENTS`.
+    CUDA counts an array each time it is passed, so there `array` is passed `repeats` times, which
+    must make 2^30 elements. Metal counts it once, so there it needs `_METAL_BUFFER_ELEMENTS`.
     """
-    names = _REPEATED_INPUTS if context.backend == "cuda" else _REPEATED_INPUTS[:1]
+    names = _REPEATED_INPUTS[: repeats if context.backend == "cuda" else 1]
     inputs, outputs = dict.fromkeys(names, array), {"token": ((1,), mx.uint32)}
-    if (launcher := _end_buffer_launchers.get(key := (context, array.dtype))) is None:
+    if (launcher := _end_buffer_launchers.get(key := (context, array.dtype, repeats))) is None:
         launcher = launcher_for(context, _END_BUFFER, inputs, outputs, None)
         _end_buffer_launchers[key] = launcher
     return [launcher(inputs, outputs, ONE_THREAD)["token"]]
 
 
-def after_earlier_buffers(context: Context, array: mx.array, filler: mx.array) -> mx.array:
-    """`array`, but not to be used until the command buffers before its own have finished.
+def after_buffers(context: Context, array: mx.array, filler: mx.array, wait: bool) -> mx.array:
+    """`array`, with the end of a command buffer after it, on CUDA. `filler` is any large array.
 
-    `filler` is an array that is large enough for `end_buffer`.
+    With `wait`, so many end that the host waits for all before the one that makes `array`.
     """
-    filler = after(filler, [array])
-    return after(array, [end_buffer(context, filler)[0] for _ in range(_BUFFERS_IN_FLIGHT - 1)])
+    repeats = next((n for n in (8, 16, 32) if n * filler.size >> 30), len(_REPEATED_INPUTS))
+    filler, count = after(filler, [array]), _BUFFERS_IN_FLIGHT - 1 if wait else 1
+    return after(array, [end_buffer(context, filler, repeats)[0] for _ in range(count)])
 
 
 class Pacer:

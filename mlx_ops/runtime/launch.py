@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias, cast
 
 import mlx.core as mx
@@ -53,6 +53,10 @@ class Settings:
         )
         words = list(array("I", packed))
         self.array = mx.array(words + [0] * (SMALLEST_WORDS - len(words)), mx.uint32)
+
+
+# For an op that would otherwise make the same settings on every call.
+settings_of = lru_cache(4096, typed=True)(Settings)
 
 
 class Launcher:

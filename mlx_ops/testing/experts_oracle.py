@@ -50,31 +50,33 @@ def slopes(a: Activation, *inputs: Floats) -> list[Floats]:
 
 
 class _Linear:
-    """One projection, with its adapter merged, and the sums that make its gradients."""
+    """One projection, and its gradients. `chosen` says which slots are an expert's."""
 
     def __init__(self, projection: Projection) -> None:
-        self.arrays = {name: exact(array) for name, array in projection.arrays.items()}
         self.scale, self.weight = projection.scale, floats_of(projection.weight)
-        if "lora_a" in self.arrays:
-            self.weight = self.weight + self.scale * self.arrays["lora_b"] @ self.arrays["lora_a"]
-        self.bias = self.arrays.get("bias", np.zeros(self.weight.shape[:2]))
-        self.dweight, self.dbias = np.zeros_like(self.weight), np.zeros_like(self.bias)
+        experts, outputs, inputs = self.weight.shape
+        given = {name: exact(array) for name, array in projection.arrays.items()}
+        self.bias = given.get("bias", np.zeros((experts, outputs)))
+        self.a = given.get("lora_a", np.zeros((experts, 0, inputs)))
+        self.b = given.get("lora_b", np.zeros((experts, outputs, 0)))
+        self.kept = given.get("kept")
+        parts = {"weight": self.weight, "bias": self.bias, "lora_a": self.a, "lora_b": self.b}
+        self.gradients = {name: np.zeros_like(array) for name, array in parts.items()}
 
-    def forward(self, expert: int, x: Floats) -> Floats:
-        y: Floats = x @ self.weight[expert].T + self.bias[expert]
+    def _dropout(self, chosen: Any, x: Floats) -> Floats:
+        return x if self.kept is None else x * self.kept[chosen]
+
+    def forward(self, e: int, chosen: Any, x: Floats) -> Floats:
+        update = self.scale * self._dropout(chosen, x) @ self.a[e].T @ self.b[e].T
+        y: Floats = x @ self.weight[e].T + self.bias[e] + update
         return y
 
-    def backward(self, expert: int, x: Floats, dy: Floats) -> Floats:
-        self.dweight[expert], self.dbias[expert] = dy.T @ x, dy.sum(0)
-        dx: Floats = dy @ self.weight[expert]
+    def backward(self, e: int, chosen: Any, x: Floats, dy: Floats) -> Floats:
+        d, dropped, dlow = self.gradients, self._dropout(chosen, x), self.scale * dy @ self.b[e]
+        d["weight"][e], d["bias"][e], d["lora_a"][e] = dy.T @ x, dy.sum(0), dlow.T @ dropped
+        d["lora_b"][e] = self.scale * dy.T @ dropped @ self.a[e].T
+        dx: Floats = dy @ self.weight[e] + self._dropout(chosen, dlow @ self.a[e])
         return dx
-
-    def gradients(self) -> dict[str, Floats]:
-        found = {"weight": self.dweight, "bias": self.dbias}
-        if "lora_a" in self.arrays:
-            found["lora_a"] = self.scale * self.arrays["lora_b"].swapaxes(1, 2) @ self.dweight
-            found["lora_b"] = self.scale * self.dweight @ self.arrays["lora_a"].swapaxes(1, 2)
-        return found
 
 
 def experts(
@@ -94,14 +96,14 @@ def experts(
     for expert in range(len(down.weight)):
         chosen = indices == expert
         rows = np.broadcast_to(x[..., None, :], dx.shape)[chosen]
-        inputs = [layer.forward(expert, rows) for layer in firsts]
+        inputs = [layer.forward(expert, chosen, rows) for layer in firsts]
         hidden = activate(activation, *inputs)
-        outputs[chosen] = down.forward(expert, hidden)
-        dhidden = down.backward(expert, hidden, each[chosen] * weights[chosen][:, None])
+        outputs[chosen] = down.forward(expert, chosen, hidden)
+        dhidden = down.backward(expert, chosen, hidden, each[chosen] * weights[chosen][:, None])
         for layer, slope in zip(firsts, slopes(activation, *inputs), strict=True):
-            dx[chosen] += layer.backward(expert, rows, dhidden * slope)
+            dx[chosen] += layer.backward(expert, chosen, rows, dhidden * slope)
     out = outputs if scores is None else (outputs * scores[..., None]).sum(-2)
     found: dict[Any, Floats] = {"out": out, "x": dx.sum(-2), "scores": (outputs * each).sum(-1)}
     for number, layer in enumerate(layers):
-        found |= {(number, part): value for part, value in layer.gradients().items()}
+        found |= {(number, part): value for part, value in layer.gradients.items()}
     return found

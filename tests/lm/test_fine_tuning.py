@@ -12,16 +12,20 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 from mlx_lm.models import switch_layers
+from mlx_lm.tuner.lora import LoRASwitchLinear
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
-from mlx_ops.lm import _experts
+from mlx_ops.lm import _experts, _quantized
 from mlx_ops.lm._classes import uses
 from mlx_ops.lm._expert_activations import identify
+from mlx_ops.lm._probe import rebuilt
+from mlx_ops.lm._trial import trial
 from mlx_ops.ops.grouped.activation import Activation
 from mlx_ops.ops.quantized import launch_configs as quantized
 from mlx_ops.runtime.tuned import KERNEL, trying
+from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, training_step
@@ -61,7 +65,7 @@ def names(programs):
 @pytest.mark.parametrize(("dora", "bits"), [(False, 0), (True, 0), (True, 4)])
 def test_projections_share_their_passes(backend, programs, dora, bits):
     want = stock_step(model := adapted("llama", dora, bits))
-    assert f"{'DoRA' if dora else 'LoRA'} (x14)" in lm.patch(model, verify=not bits).changed
+    assert f"{'DoRA' if dora else 'LoRA'} (x14)" in lm.patch(model).changed
     programs.clear()
     model(tokens(2, 12))
     assert names(programs).count("lora_project_down") == 2 * 4
@@ -98,7 +102,7 @@ def test_quantized_layers_follow_the_route(backend, programs):
     report = lm.patch(copy.deepcopy(model), verify=False)
     assert ("quantized layers (x15)" in report.changed) == on_cuda
     with trying({quantized.ROUTE.key(mx.float32): dict.fromkeys(quantized.BUCKETS, KERNEL)}):
-        assert "quantized layers (x15)" in lm.patch(model, verify=not on_cuda).changed
+        assert "quantized layers (x15)" in lm.patch(model).changed
         programs.clear()
         assert_same_step(training_step(model, default_loss), want, 1e-3)
         assert names(programs).count("dequantize") == 2 * 15
@@ -110,13 +114,27 @@ def test_quantized_layers_follow_the_route(backend, programs):
 )
 def test_experts_and_their_router_learn_as_in_stock(backend, programs, family, bits):
     want, kernels = stock_step(model := adapted(family, bits=bits)), backend != "reference"
-    assert ("experts (x2)" in lm.patch(model, verify=not bits).changed) == kernels
+    assert ("experts (x2)" in lm.patch(model).changed) == kernels
     programs.clear()
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
     fused = [each for each in programs if each.name == "experts_activate"]
     assert len(fused) == 2 * kernels
     clone = pickle.loads(pickle.dumps(model))
     assert [uses(type(m)) for m in clone.modules()] == [uses(type(m)) for m in model.modules()]
+
+
+@pytest.mark.parametrize("mode", ["affine", "mxfp4"])
+def test_a_trial_on_cuda_gets_stocks_results_by_dequantizing(monkeypatch, mode):
+    nn.quantize(model := tiny("gpt_oss"), 32, 4, mode=mode)
+    monkeypatch.setattr(_quantized, "backend", lambda: "cuda")
+    with mx.stream(mx.cpu), trial():
+        want = [model(tokens(1, length)) for length in (3, 40)]
+        monkeypatch.delattr(mx, "quantized_matmul"), monkeypatch.delattr(mx, "gather_qmm")
+        other = rebuilt(model, lambda _, module: _quantized.for_a_trial(module))
+        for each in want:
+            assert_sums_close(
+                other(tokens(*each.shape[:2])), each, 1e-4 if mode == "affine" else 0.1
+            )
 
 
 @pytest.mark.kernels
@@ -129,12 +147,30 @@ def test_unfrozen_experts_under_gradient_checkpointing(backend, monkeypatch):
 
 
 @pytest.mark.kernels
-def test_experts_with_dropout_are_left_to_mlx_lm_in_training(backend, programs):
-    lm.patch(model := adapted("qwen3_moe", dropout=0.1))
-    for training in (True, False):
-        programs.clear()
-        model.train(training)(tokens(2, 12))
-        assert ("experts_activate" in names(programs)) != training
+def test_experts_with_dropout_under_gradient_checkpointing(backend, programs, monkeypatch):
+    def step():
+        mx.random.seed(0)
+        return training_step(model, lm.loss)
+
+    lm.patch(model := adapted("qwen3_moe", dropout=0.3, keys=["mlp.switch_mlp.down_proj"]))
+    want, layer = step(), model.layers[0]
+    assert "experts_dropped" in names(programs)
+    monkeypatch.setattr(type(layer), "__call__", type(layer).__call__)  # to put it back afterwards
+    grad_checkpoint(layer)
+    assert_same_step(step(), want)
+
+
+@pytest.mark.kernels
+def test_dropout_leaves_the_mean_of_the_experts_update_alone(backend):
+    layer = switch_layers.SwitchGLU(16, 24, 2)
+    layer.down_proj = LoRASwitchLinear.from_base(layer.down_proj, dropout=0.3)
+    layer.down_proj.lora_b = normal((2, 16, 8))
+    x, indices = mx.repeat(normal((1, 16)), 2000, 0), mx.ones((2000, 1), mx.int32)
+    lm.patch(layer, verify=False)
+    mx.random.seed(0)
+    dropped, want = layer(x, indices), layer.eval()(x, indices)[0]
+    assert mx.all(dropped.std(0) > 0)
+    assert_close(dropped.mean(0), want, atol=4 * exact(dropped.std(0)) / 2000**0.5)
 
 
 USES = {

@@ -308,6 +308,7 @@ def test_lora_layers_with_dropout(backend, programs, rank, ours):
     programs.clear()
     assert_same_step(step(), want, 1e-3)
     launched = {program.name for program in programs if program.name.startswith("lora")}
+    launched.discard("lora_sum_partials")
     assert len(launched) == (3 if ours and backend != "reference" else 0)
     lm.unpatch(model)
     assert [type(m) for m in model.modules()] == kinds

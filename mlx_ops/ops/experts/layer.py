@@ -15,7 +15,7 @@ class Projection(NamedTuple):
     Attributes:
         arrays: The parts of a `Weight` of shape `(experts, outputs, inputs)`, and any of `bias`
             `(experts, outputs)`, `lora_a` `(experts, rank, inputs)` and `lora_b`
-            `(experts, outputs, rank)`.
+            `(experts, outputs, rank)`. For dropout, `kept` is a bool for each slot and input.
         quantization: None for a weight of floats.
         scale: That of the adapter.
         trained: Which of `weight` and `bias` are expected to need gradients. The others get theirs
@@ -84,6 +84,8 @@ class Layer(NamedTuple):
                 y = y + a[f"{name}_bias"][indices][..., None, :]
             if f"{name}_lora_b" not in a:
                 return y
+            if f"{name}_kept" in a:
+                x = mx.where(mx.expand_dims(a[f"{name}_kept"], -2), x, 0)
             rows = ranks.get(name)
             first = a["first_lora_a"][:, rows.start : rows.stop] if rows else a["down_lora_a"]
             for factor in (first, a[f"{name}_lora_b"]):

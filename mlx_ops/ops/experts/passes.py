@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 import mlx.core as mx
 
 from mlx_ops.ops.experts import launch_configs as configs
+from mlx_ops.ops.experts.adapters import Adapters
 from mlx_ops.ops.experts.layer import Layer, gathered_product
 from mlx_ops.ops.experts.routing import Routing, sum_slots
 from mlx_ops.ops.grouped.product import Product, Tiling
@@ -19,11 +20,12 @@ from mlx_ops.ops.grouped.terms import Factor, Term
 from mlx_ops.ops.grouped.weight import Weight
 from mlx_ops.ops.lora.launch_configs import Kind
 from mlx_ops.ops.lora.launch_configs import tiling_for as adapter_tiling
-from mlx_ops.ops.lora.products import narrow_product
 from mlx_ops.runtime.autodiff import pull_back
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, after_earlier_buffers
-from mlx_ops.runtime.launch import Named, after
+from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, after_buffers
+from mlx_ops.runtime.launch import Arrays, Named, after
+
+WAIT = True
 
 
 class Passes:
@@ -34,6 +36,7 @@ class Passes:
         self._dtype, self._rows = a["x"].dtype, routing.slots.size
         self._hidden, self._width = layer.weight("gate", a).shape
         self._halves, self._ranks = layer.activation.inputs, layer.ranks(a)
+        self._adapters = Adapters(context, layer, a, routing)
         self._x = Factor(a["x"], indices=routing.tokens)
         self._scores = {"scores": a["scores"], "slots": routing.slots} if "scores" in a else {}
         quantized = any(layer.quantizations)
@@ -54,165 +57,132 @@ class Passes:
     def _weight(self, name: str, flipped: bool = False) -> Factor:
         return Factor(self._layer.weight(name, self._a), flipped, per_group=True)
 
-    def _adapter(self, name: str, flipped: bool = False, shift: tuple[int, int] = (0, 0)) -> Factor:
-        projection, _, part = name.partition("_")
-        scale = self._layer.scale(projection) if part == "lora_b" else 1.0
-        return Factor(self._a[name], flipped, per_group=True, scale=scale, shift=shift)
-
     def _by_mlx(self, rows: mx.array, weight: Weight, transpose: bool = True) -> mx.array:
         experts = self._routing.experts
         return gathered_product(rows[:, None], weight, experts, transpose, True).squeeze(1)
 
-    def _low(self, terms: list[Term], rank: int) -> mx.array:
-        return narrow_product(self._context, "project_down", terms, rank, self._routing.offsets)[0]
-
     def _sum_of(
-        self, name: str, columns: int, large: Sequence[Term], small: Sequence[Term]
+        self, name: str, large: Sequence[Term], small: Sequence[Term], addends: Arrays
     ) -> mx.array:
         """A row for each slot. The left factors of the large terms have their rows in order."""
-        inputs = {}
+        columns = large[0][1].shape[0]
         if not self._multiplies:
-            first, *rest = (self._by_mlx(_rows(x), w.weight, not w.flipped) for x, w in large)
-            inputs["addend"], large = sum(rest, first), []
-            if not small:
-                return inputs["addend"]
+            by_mlx = [self._by_mlx(x.as_array(), w.weight, not w.flipped) for x, w in large]
+            addends, large = addends + by_mlx, []
+        inputs = _total(addends)
+        if not small and not large:
+            return inputs["addend"]
         product = self._product(columns, [*small, *large])
-        return product.plus(name, self._tiling("project_up"), inputs, (self._rows, columns))
+        return product.plus(name, self._tiling("project_up"), inputs, product.size)
 
     def forward(self, shape: tuple[int, ...], dtype: mx.Dtype, keeps: bool) -> Named:
         """`out`, of this shape and type. With `keeps`, also all that `backward` needs."""
-        a, kept, inputs, terms = self._a, {}, dict(self._scores), []
+        a, adapters, kept, inputs, terms = self._a, self._adapters, {}, dict(self._scores), []
         inputs |= {f"{n}_bias": a[f"{n}_bias"] for n in self._halves if f"{n}_bias" in a}
         if self._ranks:
-            rank = a["first_lora_a"].shape[1]
-            kept["first_low"] = self._low([(self._x, self._adapter("first_lora_a"))], rank)
+            low = kept["first_low"] = adapters.project_down("first", self._x)
             # A half without an adapter gets the other's, moved past the end of the sum.
-            spare = self._adapter(f"{next(iter(self._ranks))}_lora_b", shift=(0, rank))
+            spare = adapters.b(next(iter(self._ranks)), shift=(0, low.shape[1]))
             halves = (
-                self._adapter(f"{n}_lora_b", shift=(0, self._ranks[n].start))
-                if n in self._ranks
-                else spare
+                adapters.b(n, shift=(0, self._ranks[n].start)) if n in self._ranks else spare
                 for n in self._halves
             )
-            terms.append((Factor(kept["first_low"], scale=1.0), *halves))
+            terms.append((Factor(low, scale=1.0), *halves))
         if self._multiplies:
             terms.append((self._x, *map(self._weight, self._halves)))
         else:
-            x = _rows(self._x)
+            x = self._x.as_array()
             inputs |= {f"{n}_addend": self._by_mlx(x, self._weight(n).weight) for n in self._halves}
         product, tiling = self._product(self._hidden, terms), self._tiling("activation_gradient")
         kept |= self._layer.activation.apply(product, "experts_activate", tiling, inputs, keeps)
 
         hidden, small = Factor(kept.pop("hidden")), []
         if "down_lora_a" in a:
-            rank = a["down_lora_a"].shape[1]
-            kept["down_low"] = self._low([(hidden, self._adapter("down_lora_a"))], rank)
-            small.append((Factor(kept["down_low"], scale=1.0), self._adapter("down_lora_b")))
-        y = self._sum_of("experts_down", shape[-1], [(hidden, self._weight("down"))], small)
-        out = sum_slots(self._context, y, self._routing, shape, dtype)
+            kept["down_low"] = adapters.project_down("down", hidden)
+            small.append((Factor(kept["down_low"], scale=1.0), adapters.b("down")))
+        y = self._sum_of("experts_down", [(hidden, self._weight("down"))], small, [])
+        out = self._paced(sum_slots(self._context, y, self._routing, shape, dtype))
         return {"out": out} | (kept if keeps else {})
 
     def backward(self, cotangent: mx.array, kept: Named, trained: Collection[str]) -> Named:
         """The gradients of `x`, the scores, the adapters and the `trained` arrays."""
-        a, routing, found = self._a, self._routing, {}
+        a, adapters, routing, found = self._a, self._adapters, self._routing, {}
         rows = routing.tokens if self._scores else routing.slots
         dy = Factor(cotangent.astype(self._dtype), indices=rows)
-        inputs, terms = self._scores | {name: kept[name] for name in self._halves}, []
+        terms: list[Term] = []
+        addends: Arrays = []
         if "down_lora_a" in a:
-            rank = a["down_lora_a"].shape[1]
-            dlow = self._low([(dy, self._adapter("down_lora_b", flipped=True))], rank)
-            terms.append((Factor(dlow, scale=1.0), self._adapter("down_lora_a", flipped=True)))
+            dlow = adapters.low("down", [(dy, adapters.b("down", flipped=True))])
+            terms, addends = adapters.input_gradient("down", dlow)
         if self._multiplies:
             terms.append((dy, self._weight("down", flipped=True)))
         else:
-            inputs["addend"] = self._by_mlx(_rows(dy), self._weight("down").weight, False)
+            addends.append(self._by_mlx(dy.as_array(), self._weight("down").weight, False))
         d = self._layer.activation.gradients(
             self._product(self._hidden, terms),
             "experts_activation_gradient",
             self._tiling("activation_gradient"),
-            inputs,
+            self._scores | {name: kept[name] for name in self._halves} | _total(addends),
             keeps="down_lora_a" in a or "down_weight" in trained,
         )
-        d["dgate"] = self._after_the_forward_pass(d["dgate"])
         if self._scores:
             found["scores"] = d["dscores"].astype(a["scores"].dtype)
         if "down_lora_a" in a:
-            found["down_lora_a"] = self._summed(Factor(d["hidden"]), dlow, transpose=True)
-            found["down_lora_b"] = self._summed(dy, kept["down_low"], self._layer.scale("down"))
+            found["down_lora_a"] = adapters.a_gradient("down", Factor(d["hidden"]), dlow)
+            found["down_lora_b"] = adapters.summed(dy, kept["down_low"], self._layer.scale("down"))
         if "down_weight" in trained:
             found["down_weight"] = self._weight_gradient("down", dy, Factor(d["hidden"]))
         halves = {name: Factor(d[f"d{name}"]) for name in self._halves}
-        return found | self._first_gradients(halves, kept, trained)
+        return self._with_first_gradients(found, halves, kept, trained)
 
-    def _after_the_forward_pass(self, array: mx.array) -> mx.array:
-        """`array`. On CUDA, the forward pass's large arrays are freed before it is used.
-
-        The host waits for that while the GPU makes `array`, so the GPU is not left idle.
-        """
-        if self._context.backend != "cuda" or self._rows * self._width < LEAST_PACED_ELEMENTS:
-            return array
-        return after_earlier_buffers(self._context, array, self._a["gate_weight"])
-
-    def _first_gradients(
-        self, halves: dict[str, Factor], kept: Named, trained: Collection[str]
+    def _with_first_gradients(
+        self, found: Named, halves: dict[str, Factor], kept: Named, trained: Collection[str]
     ) -> Named:
-        """The gradients of `x` and of the projections that read it, from those of their results."""
-        a, found, small = self._a, {}, []
+        """Adds the gradients of `x` and of the projections that read it."""
+        a, adapters = self._a, self._adapters
+        small: list[Term] = []
+        addends: Arrays = []
         if self._ranks:
-            terms: list[Term] = [
-                (halves[name], self._adapter(f"{name}_lora_b", True, (rows.start, 0)))
-                for name, rows in self._ranks.items()
-            ]
-            dlow = self._low(terms, a["first_lora_a"].shape[1])
-            small.append((Factor(dlow, scale=1.0), self._adapter("first_lora_a", flipped=True)))
-            found["first_lora_a"] = self._summed(self._x, dlow, transpose=True)
+            terms = [(halves[n], adapters.b(n, True, (r.start, 0))) for n, r in self._ranks.items()]
+            dlow = adapters.low("first", terms)
+            small, addends = adapters.input_gradient("first", dlow)
+            found["first_lora_a"] = adapters.a_gradient("first", self._x, dlow)
         for name, half in halves.items():
             if name in self._ranks:
                 low, scale = kept["first_low"], self._layer.scale(name)
-                found[f"{name}_lora_b"] = self._summed(half, low, scale, self._ranks[name])
+                found[f"{name}_lora_b"] = adapters.summed(half, low, scale, self._ranks[name])
             if f"{name}_weight" in trained:
                 found[f"{name}_weight"] = self._weight_gradient(name, half, self._x)
             if f"{name}_bias" in trained:
-                sums = self._summed(half, mx.ones((self._rows, 1)))
+                sums = adapters.summed(half, mx.ones((self._rows, 1)))
                 found[f"{name}_bias"] = sums.squeeze(2).astype(a[f"{name}_bias"].dtype)
-        large: list[Term] = [(half, self._weight(name, True)) for name, half in halves.items()]
-        dx = self._sum_of("experts_input_gradient", self._width, large, small)
-        found["x"] = sum_slots(self._context, dx, self._routing, a["x"].shape, self._dtype)
-        return found
 
-    def _summed(
-        self,
-        rows: Factor,
-        low: mx.array,
-        scale: float = 1.0,
-        columns: range | None = None,
-        transpose: bool = False,
-    ) -> mx.array:
-        """`scale * rows.T @ low[:, columns]`, over the rows of each expert."""
-        columns = columns or range(low.shape[1])
-        term = (
-            rows._replace(flipped=True),
-            Factor(low, True, scale=scale, shift=(-columns.start, 0)),
-        )
-        offsets = self._routing.offsets
-        return narrow_product(
-            self._context, "weight_gradient", [term], len(columns), offsets, transpose
-        )
+        # The rows of the last product can take the memory of the forward pass's, once that is over.
+        dgate = after(halves["gate"].as_array(), list(found.values()))
+        halves["gate"] = Factor(self._paced(dgate, wait=WAIT))
+        large = [(half, self._weight(name, True)) for name, half in halves.items()]
+        dx = self._sum_of("experts_input_gradient", large, small, addends)
+        dx = sum_slots(self._context, dx, self._routing, a["x"].shape, self._dtype)
+        return found | {"x": self._paced(dx)}
+
+    def _paced(self, array: mx.array, wait: bool = False) -> mx.array:
+        """`array`. In a large layer on CUDA, the work so far is sent off. See `after_buffers`."""
+        if self._context.backend != "cuda" or self._rows * self._width < LEAST_PACED_ELEMENTS:
+            return array
+        return after_buffers(self._context, array, self._a["gate_weight"], wait)
 
     def _weight_gradient(self, name: str, dy: Factor, x: Factor) -> mx.array:
         weight = self._a[f"{name}_weight"]
         if not self._multiplies:
-            cotangent = _rows(dy)
-            rows = _rows(x._replace(source=after(x.weight.arrays["weight"], [cotangent])))
+            rows = x.after(cotangent := dy.as_array()).as_array()
             return pull_back(
                 lambda w: [self._by_mlx(rows, Weight({"weight": w[0]}))], [weight], [cotangent], [0]
             )[0]
         term = dy._replace(flipped=True), x._replace(flipped=True)
         product = self._product(0, [term])._replace(size=(weight.shape[1], weight.shape[2]))
-        return product.stored("experts_weight_gradient", self._large_tiling, weight.dtype)[:, 0]
+        out = weight.shape, weight.dtype
+        return product.stored("experts_weight_gradient", self._large_tiling, out)
 
 
-def _rows(factor: Factor) -> mx.array:
-    """The factor as an array, for MLX's products, which do not gather."""
-    rows = factor.weight.arrays["weight"].reshape(factor.stored)
-    return rows if factor.indices is None else rows[factor.indices]
+def _total(addends: Arrays) -> Named:
+    return {"addend": sum(addends[1:], addends[0])} if addends else {}

@@ -10,8 +10,7 @@ import mlx.core as mx
 
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, Settings, pieces
+from mlx_ops.runtime.launch import SIMD, pieces, settings_of
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 
 _FILES = ("experts/routing.h",)
@@ -45,21 +44,13 @@ class Routing(NamedTuple):
     rows: mx.array
 
 
-def _sort_settings(count: int, groups: int, choices: int) -> Settings:
-    return Settings(count=count, groups=groups, choices=choices)
-
-
 def sort_slots(context: Context, indices: mx.array, experts: int) -> Routing:
     """`indices` has a token's choices along its last axis."""
     outputs = dict.fromkeys(Routing._fields, ((indices.size,), mx.int32))
     outputs["offsets"] = (experts + 1,), mx.int32
-    settings = cached(_sort_settings, indices.size, experts, indices.shape[-1])
+    settings = settings_of(count=indices.size, groups=experts, choices=indices.shape[-1])
     grid = launch.linear_grid(experts, _THREADS)
     return Routing(**launch.launch(context, _SORT, {"indices": indices}, outputs, grid, settings))
-
-
-def _sum_settings(tokens: int, choices: int, columns: int) -> Settings:
-    return Settings(tokens=tokens, choices=choices, columns=columns)
 
 
 def sum_slots(
@@ -75,5 +66,5 @@ def sum_slots(
         {"x": x, "rows": routing.rows},
         {"out": (shape, dtype)},
         launch.split_grid(tokens, pieces(columns, width * threads), threads),
-        cached(_sum_settings, tokens, len(x) // tokens, columns),
+        settings_of(tokens=tokens, choices=len(x) // tokens, columns=columns),
     )["out"]

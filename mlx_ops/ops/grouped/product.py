@@ -9,7 +9,7 @@ from mlx_ops.ops.grouped.terms import Blocking, Forms, Term
 from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, Named, Outputs, Settings, pieces
+from mlx_ops.runtime.launch import SIMD, Named, Outputs, Shape, pieces, settings_of
 from mlx_ops.runtime.matrix import WGMMA, MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 from mlx_ops.runtime.tuned import most_threads, require, require_counts
@@ -128,10 +128,6 @@ def _kernel(
     )
 
 
-def _settings(values: tuple[tuple[str, float], ...]) -> Settings:
-    return Settings(**dict(values))
-
-
 class Product(NamedTuple):
     """A sum of terms, each the product of a left factor and a right one.
 
@@ -202,10 +198,9 @@ class Product(NamedTuple):
         backend = self.context.backend
         kernel = cached(_kernel, name, backend, blocking, tiling, forms, epilogue, division)
         grid = launch.linear_grid(tiles * pieces(columns, width), blocking.threads)
-        packed = cached(_settings, tuple(values.items()))
-        return launch.launch(self.context, kernel, inputs, outputs, grid, packed)
+        return launch.launch(self.context, kernel, inputs, outputs, grid, settings_of(**values))
 
-    def plus(self, name: str, tiling: Tiling, inputs: Named, shape: tuple[int, ...]) -> mx.array:
+    def plus(self, name: str, tiling: Tiling, inputs: Named, shape: Shape) -> mx.array:
         """The sum plus `addend`, times the columns' `factors`, as far as `inputs` has those."""
         epilogue = Epilogue("AddAndRound", 1, ("addend", "factors"), (), "addend" in inputs)
         return self.run(name, tiling, epilogue, inputs, {"out": (shape, self.dtype)})["out"]
@@ -214,20 +209,15 @@ class Product(NamedTuple):
         self,
         name: str,
         tiling: Tiling,
-        dtype: mx.Dtype,
+        out: tuple[Shape, mx.Dtype],
         transpose: bool = False,
         span: int = WHOLE_SUM,
         parts: int = 1,
     ) -> mx.array:
-        """The results, with the shape `(results, parts, rows, columns / parts)`.
+        """The results, one after another, in an array of this shape and type.
 
-        With `transpose`, the last two axes are swapped.
+        The columns of each are cut into `parts` matrices, which `transpose` transposes.
         """
-        if self.offsets is None:
-            results = pieces(self.terms[0][0].shape[1], span)
-        else:
-            results = len(self.offsets) - 1 if self.terms[0][0].flipped else 1
-        size = self.size[0], self.size[1] // parts
-        outputs = {"out": ((results, parts, *(size[::-1] if transpose else size)), dtype)}
         epilogue = Epilogue("StoreFragments", constants=(("TRANSPOSE", transpose),))
-        return self.run(name, tiling, epilogue, {}, outputs, {"part": size[1]}, span)["out"]
+        settings = {"part": self.size[1] // parts}
+        return self.run(name, tiling, epilogue, {}, {"out": out}, settings, span)["out"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_ops.ops.grouped.weight import Quantization, Weight, matrix_text
-from mlx_ops.runtime.launch import Named
+from mlx_ops.runtime.launch import Named, after
 from mlx_ops.runtime.matrix import MMA, SIMDGROUP_MATRIX, WGMMA, MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES
 
@@ -70,6 +70,15 @@ class Factor(NamedTuple):
         rows = rows if self.indices is None else self.indices.size
         columns *= 1 + len(self.beside)
         return (columns, rows) if self.flipped else (rows, columns)
+
+    def as_array(self) -> mx.array:
+        """Its rows, for MLX's own ops, which do not gather."""
+        rows = self.weight.arrays["weight"].reshape(self.stored)
+        return rows if self.indices is None else rows[self.indices]
+
+    def after(self, other: mx.array) -> "Factor":
+        """The same factor. `mx.compile` then makes its array again, and keeps no earlier one."""
+        return self._replace(source=after(self.weight.arrays["weight"], [other]))
 
     def form(self) -> Form:
         arrays, quantization = self.weight

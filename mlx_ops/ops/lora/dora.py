@@ -7,10 +7,10 @@ from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function, Settings, pieces
+from mlx_ops.runtime.launch import Arrays, Function, pieces, settings_of
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 
-_THREADS, _SPAN = 64, 32  # of the kernel that sums columns, and the rows of one partial sum
+_THREADS, _SPAN = 64, 64  # of the kernel that sums columns, and the rows of one partial sum
 _TINY = 2.0**-60
 
 
@@ -67,10 +67,6 @@ def _as_scaled_by(context: Context) -> Function:
     )
 
 
-def _settings(rows: int, columns: int) -> Settings:
-    return Settings(rows=rows, columns=columns, span=_SPAN)
-
-
 def _sum_columns(context: Context, x: mx.array, y: mx.array) -> mx.array:
     """The float32 sum of `x * y` over all axes but the last."""
     columns, pack = x.shape[-1], 16 // x.dtype.size
@@ -78,10 +74,10 @@ def _sum_columns(context: Context, x: mx.array, y: mx.array) -> mx.array:
     body = f"ops::sum_columns<{TYPE_NAMES[x.dtype]}, {width}>(args, place);\n"
     partials = launch.launch(
         context,
-        Kernel("dora_sum_columns", ("lora/column_sums.h",), "", body, contiguous=True),
+        Kernel("dora_sum_columns", ("lora/sums.h",), "", body, contiguous=True),
         {"x": x, "y": y},
         {"partials": ((pieces(rows, _SPAN), columns), mx.float32)},
         launch.split_grid(pieces(rows, _SPAN), pieces(columns, width * _THREADS), _THREADS),
-        cached(_settings, rows, columns),
+        settings_of(rows=rows, columns=columns, span=_SPAN),
     )
-    return partials["partials"].sum(0)
+    return products.sum_partials(context, partials["partials"], (columns,))[0]

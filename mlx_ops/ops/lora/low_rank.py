@@ -11,9 +11,8 @@ import mlx.core as mx
 
 from mlx_ops.ops.grouped.activation import Activation
 from mlx_ops.ops.grouped.product import units_for
-from mlx_ops.ops.grouped.terms import Factor, Term
+from mlx_ops.ops.grouped.terms import Factor
 from mlx_ops.ops.lora import products
-from mlx_ops.ops.lora.launch_configs import Kind
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
@@ -85,17 +84,11 @@ def _precise(arrays: Sequence[mx.array], flipped: bool = False, scale: float = 1
     return Factor(arrays[0], flipped, scale=scale, beside=arrays[1:])
 
 
-def _narrow(context: Context, kind: Kind, term: Term, transpose: bool = False) -> Arrays:
-    """A product for each of the arrays in the right factor."""
-    rank, parts = term[1].shape[0], 1 + len(term[1].beside)
-    results = products.narrow_product(context, kind, [term], rank, None, transpose, parts)
-    with mx.stream(context.stream):
-        return list(results)
-
-
 def _times(context: Context, x: mx.array, weights: Factor) -> Arrays:
-    lows = _narrow(context, "project_down", (Factor(x), weights))
-    return [low.reshape(*x.shape[:-1], -1, stream=context.stream) for low in lows]
+    """`x` times each of the arrays in a factor."""
+    rank = weights.shape[0]
+    shape = *x.shape[:-1], rank // (1 + len(weights.beside))
+    return products.narrow_product(context, "project_down", [(Factor(x), weights)], rank, shape)
 
 
 def _gradients(
@@ -103,7 +96,8 @@ def _gradients(
 ) -> Arrays:
     """`scale * x.T @ low` for each of `lows`."""
     term = Factor(x, flipped=True), _precise(lows, True, scale)
-    return _narrow(context, "weight_gradient", term, transpose)
+    rank, shape = term[1].shape[0], (x.shape[-1], lows[0].shape[-1])[:: -1 if transpose else 1]
+    return products.narrow_product(context, "weight_gradient", [term], rank, shape, None, transpose)
 
 
 def _down(context: Context, returns_x: bool, count: int) -> Function:

@@ -4,6 +4,7 @@ They are bound by memory. Each makes one pass over its large array, in that arra
 the small factors stay in float32.
 """
 
+import math
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -12,10 +13,13 @@ from mlx_ops.ops.grouped.activation import Activation
 from mlx_ops.ops.grouped.product import WHOLE_SUM, Epilogue, Product
 from mlx_ops.ops.grouped.terms import Factor, Term
 from mlx_ops.ops.lora.launch_configs import Kind, tiling_for
+from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.device import gpu_cores
-from mlx_ops.runtime.launch import Named, pieces
+from mlx_ops.runtime.launch import Arrays, Named, Shape, pieces, settings_of
+from mlx_ops.runtime.program import Kernel
 
+_THREADS = 128
 LEAST_SPAN = 256  # the fewest terms for which a partial sum is worth its memory
 
 
@@ -24,16 +28,16 @@ def narrow_product(
     kind: Kind,
     terms: Sequence[Term],
     rank: int,
+    shape: Shape,
     offsets: mx.array | None = None,
     transpose: bool = False,
-    parts: int = 1,
-) -> mx.array:
+) -> Arrays:
     """The float32 sum of terms whose right factors are precise and `rank` wide.
 
-    `offsets` is as in `Product`. The result has a first axis, for the `parts` into which its
-    columns are cut, or for the groups if it is a sum over each one's rows.
+    There is a result of this shape for each of the arrays side by side in a right factor. `offsets`
+    is as in `Product`.
     """
-    left = terms[0][0]
+    left, parts = terms[0][0], 1 + len(terms[0][1].beside)
     (rows, depth), dtype = left.shape, left.weight.arrays["weight"].dtype
     product = Product(context, dtype, (rows, rank), terms, offsets)
     tiling = tiling_for(context, kind, rank, dtype)
@@ -44,11 +48,32 @@ def narrow_product(
     tiles = pieces(rows, tiling.rows(product.units)) * column_tiles
     splits = max(gpu_cores() * tiling.resident // tiles, 1) if offsets is None else 1
     span = max(pieces(depth, 64 * splits) * 64, LEAST_SPAN) if splits > 1 else WHOLE_SUM
-    results = product.stored(f"lora_{kind}", tiling, mx.float32, transpose, span, parts)
-    with mx.stream(context.stream):
-        if offsets is not None and left.flipped:
-            return results.squeeze(1)
-        return results.squeeze(0) if len(results) == 1 else results.sum(0)
+    is_whole = depth <= span and parts == 1
+    out = shape if is_whole else (pieces(depth, span), parts, math.prod(shape)), mx.float32
+    results = product.stored(f"lora_{kind}", tiling, out, transpose, span, parts)
+    return [results] if is_whole else sum_partials(context, results, shape)
+
+
+def sum_partials(context: Context, partials: mx.array, shape: Shape) -> Arrays:
+    """The sum over the first axis, cut into arrays of this shape.
+
+    MLX's sum and the views after it would take the host several times as long.
+    """
+    size = math.prod(shape)
+    names = [f"out{k}" for k in range(partials.size // len(partials) // size)]
+    body = (
+        f"const decltype(args.out0) outputs[] = {{{', '.join(f'args.{n}' for n in names)}}};\n"
+        "ops::sum_partials(args, place, outputs);\n"
+    )
+    results = launch.launch(
+        context,
+        Kernel("lora_sum_partials", ("lora/sums.h",), "", body),
+        {"partials": partials},
+        dict.fromkeys(names, (shape, mx.float32)),
+        launch.linear_grid(pieces(size, _THREADS), _THREADS),
+        settings_of(size=size, splits=len(partials)),
+    )
+    return list(results.values())
 
 
 def project_up(context: Context, term: Term, like: mx.array, **inputs: mx.array) -> mx.array:
@@ -90,4 +115,4 @@ def squared_norms(
         {"addend": weight},
         outputs,
     )
-    return mx.sum(partials["out"], 0, stream=context.stream)
+    return sum_partials(context, partials["out"], (rows,))[0]

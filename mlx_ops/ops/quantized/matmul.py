@@ -14,7 +14,7 @@ from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, end_buffer
-from mlx_ops.runtime.launch import Arrays, Function, Settings, after, pieces
+from mlx_ops.runtime.launch import Arrays, Function, after, pieces, settings_of
 from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 
@@ -34,10 +34,6 @@ def _kernel(
         memory_words=units.shared_words(rows, columns, dtype.size),
         threads=threads,
     )
-
-
-def _sizes(rows: int, columns: int) -> Settings:
-    return Settings(w_rows=rows, w_columns=columns)
 
 
 def can_dequantize(context: Context, weight: Weight, dtype: mx.Dtype) -> bool:
@@ -61,7 +57,7 @@ def dequantize(context: Context, weight: Weight, dtype: mx.Dtype) -> mx.array:
         {f"w_{part}": array for part, array in weight.arrays.items()},
         {"out": (weight.shape, dtype)},
         launch.split_grid(pieces(rows, tile_rows), pieces(columns, tile_columns), threads),
-        cached(_sizes, rows, columns),
+        settings_of(w_rows=rows, w_columns=columns),
     )["out"]
 
 

@@ -16,7 +16,7 @@ from mlx_ops.testing.families.experts import layers
 from mlx_ops.testing.families.experts.layers import SWIGLU, Sizes
 from mlx_ops.testing.families.quantized.checks import FORMATS
 from mlx_ops.testing.oracle import exact
-from tests.helpers import FLOATS, assert_close, normal
+from tests.helpers import FLOATS, assert_close, coins, normal
 
 pytestmark = pytest.mark.kernels
 
@@ -124,6 +124,15 @@ def test_on_either_route(programs, whose, kind):
         check(projections, layers.random_choices(70, SIZES), dtype, parts=parts)
     reads_weights = any("stacked(" in each.body and "gathered(" in each.body for each in programs)
     assert reads_weights == (whose == KERNEL)
+
+
+@pytest.mark.parametrize(("whose", "dropping"), [(KERNEL, (0, 1, 2)), (BUILTIN, (1, 2))])
+def test_dropout(whose, dropping):
+    projections = layers.random_projections(SIZES, mx.float32, rank=8, bias=True)
+    for k in dropping:
+        projections[k].arrays["kept"] = coins((30, 2, projections[k].weight.shape[1]), seed=k)
+    with routed_to(whose):
+        check(projections, layers.random_choices(30, SIZES), parts=("bias", *ADAPTERS))
 
 
 def test_frozen_weights_get_their_gradients_all_the_same():

@@ -135,7 +135,7 @@ def test_projections_of_one_input_read_it_once(backend, programs):
         return low_rank.project_down(context_of(None), x, factors)
 
     (same, *lows), (dx, *gradients) = mx.vjp(function, [x, *factors], cotangents)
-    assert len(programs) == 3
+    assert sum(each.name != "lora_sum_partials" for each in programs) == 3
     assert mx.array_equal(same, x)
     for a, g, low, da in zip(factors, cotangents[1:], lows, gradients, strict=True):
         assert_sums_close(low, exact(x) @ exact(a))

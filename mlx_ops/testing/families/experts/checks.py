@@ -14,6 +14,7 @@ from mlx_ops.testing.families.check import Call, Check, Example, normal, offset
 from mlx_ops.testing.families.experts import layers
 from mlx_ops.testing.families.experts.layers import SWIGLU, Sizes
 from mlx_ops.testing.families.lora.checks import has_kernels
+from mlx_ops.testing.families.quantized.checks import dequantized
 from mlx_ops.testing.oracle import Floats
 
 ADAPTERS = ("lora_a", "lora_b")
@@ -38,16 +39,26 @@ def _check(name: str, quantization: Quantization | None) -> Check:
         found = oracle.experts(g, x, np.array(indices), scores, projections, SWIGLU)
         return [found[key] for key in _KEYS]
 
-    ours, stock = (_listed(layer, indices, projections) for layer in (layers.ours, layers.builtin))
+    # On CUDA, MLX's own product for quantized experts takes minutes to compile.
+    floats = [
+        Projection(
+            {part: p.arrays[part] for part in ADAPTERS} | {"weight": dequantized(p.weight)},
+            scale=p.scale,
+        )
+        for p in projections
+    ]
+    ours, stock = (
+        _listed(layers.ours, indices, projections),
+        _listed(layers.builtin, indices, floats),
+    )
     # As in stock, the results between the products are rounded too.
     return Check(name, inputs, ours, stock, true, tolerance=2**-6)
 
 
 def checks(backend: str) -> Iterator[Check]:
-    # On a CPU, where the emulator runs, MLX has no product for dense experts in a half type.
-    if has_kernels(backend) and mx.default_device().type == mx.gpu:
-        yield _check("experts", None)
     if has_kernels(backend):
+        if mx.default_device().type == mx.gpu:  # The emulator's CPU has no product for these.
+            yield _check("experts", None)
         yield _check("experts, 4 bits", Quantization(64, 4, "affine"))
 
 

@@ -44,7 +44,9 @@ def function(kind: Kind, low: mx.array, weight: mx.array, x: mx.array) -> Arrays
     term = Factor(x), Factor(weight, scale=1.0)
     if kind == "weight_gradient":
         term = Factor(x, flipped=True), Factor(low, flipped=True, scale=1.0)
-    return [products.narrow_product(context, kind, [term], len(weight))[0]]
+    return products.narrow_product(
+        context, kind, [term], len(weight), (term[0].shape[0], len(weight))
+    )
 
 
 def _true(kind: Kind, low: Floats, weight: Floats, x: Floats) -> list[Floats]:

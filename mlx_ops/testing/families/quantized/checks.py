@@ -39,7 +39,17 @@ def ours(weight: Weight, x: mx.array) -> mx.array:
     """The product by dequantizing first, with our kernel wherever there is one."""
     if matmul.can_dequantize(context := context_of(None), weight, x.dtype):
         return matmul.matmul(context, x, weight)
-    return x @ mx.dequantize(weight.arrays["weight"], **weight.arguments()).T
+    return dequantizing(weight, x)
+
+
+def dequantized(weight: Weight) -> mx.array:
+    w = weight.arrays["weight"]
+    return w if weight.quantization is None else mx.dequantize(w, **weight.arguments())
+
+
+def dequantizing(weight: Weight, x: mx.array) -> mx.array:
+    """The product in stock MLX. On CUDA, its own for quantized weights takes minutes to compile."""
+    return x @ dequantized(weight).T
 
 
 def builtin(weight: Weight, x: mx.array) -> mx.array:
@@ -55,7 +65,7 @@ def checks(backend: str) -> Iterator[Check]:
     if has_kernels(backend):
         weight = random_weight((200, 320), mx.bfloat16, FORMATS["4 bits"])
         inputs = [normal((70, size), mx.bfloat16) for size in weight.shape]
-        one, other = (with_backward(partial(side, weight)) for side in (ours, builtin))
+        one, other = (with_backward(partial(side, weight)) for side in (ours, dequantizing))
         # As in stock, the dequantized weight is rounded too.
         yield Check("quantized matmul", inputs, one, other, partial(true, weight), tolerance=2**-7)
 

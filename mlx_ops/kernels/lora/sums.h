@@ -1,9 +1,26 @@
-// The gradient of DoRA's magnitudes is a sum down each column of the product of two arrays.
+// The sums that adapters need besides their matrix products.
 #pragma once
 
 #include "../common/tile.h"
 
 namespace ops {
+
+// Sums args.splits partial results. Each is PARTS arrays of args.size floats, one for each output.
+template <int PARTS, typename Output, typename Args>
+inline void sum_partials(thread const Args& args, Place place, thread const Output (&outputs)[PARTS]) {
+  enum { BATCH = 8 };
+  const int64_t index = int64_t(place.group()) * place.width + place.index();
+  if (index >= args.size) return;
+  UNROLL for (int part = 0; part < PARTS; ++part) {
+    float sum = 0.0f;
+    for (int first = 0; first < args.splits; first += BATCH) {
+      UNROLL for (int k = 0; k < BATCH; ++k) {
+        sum += first + k < args.splits ? args.partials[((first + k) * PARTS + part) * args.size + index] : 0.0f;
+      }
+    }
+    outputs[part][index] = sum;
+  }
+}
 
 // partials[split] = the sum of x * y over args.span rows. A thread takes WIDTH columns, and their
 // number is a multiple of that unless WIDTH is 1.
