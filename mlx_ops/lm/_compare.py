@@ -3,18 +3,22 @@
 import argparse
 import json
 import math
+import multiprocessing
 import sys
 from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx_lm
 from tqdm import tqdm
 
 from mlx_ops.lm import _saved
-from mlx_ops.lm._comparison import DECODED_TOKENS, DECODING, LOSS, PHASES, Comparison
+from mlx_ops.lm._comparison import DECODED_TOKENS, DECODING, LOSS, PHASES, TRAINING, Comparison
+from mlx_ops.lm._probe import arrays_in
 from mlx_ops.lm._rebind import Parts
 from mlx_ops.runtime import tuning_file
+from mlx_ops.runtime.backends import backend
 from mlx_ops.testing import measure
 from mlx_ops.testing.tables import markdown
 
@@ -109,12 +113,41 @@ def _text(record: dict[str, Any]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _run_phases(comparison: Comparison) -> tuple[dict[str, str], list[str]]:
+def _load(options: argparse.Namespace) -> tuple[nn.Module, mx.array]:
+    """The model, and random tokens for it."""
+    model, tokenizer = mlx_lm.load(options.model, adapter_path=options.adapter_path)
+    mx.random.seed(0)
+    return model, mx.random.randint(0, tokenizer.vocab_size, (1, options.tokens + 1))
+
+
+def _compile_patched_step(options: argparse.Namespace, skip: list[str]) -> None:
+    Comparison(*_load(options), skip, verify=False).run_once(TRAINING)
+
+
+def _start_compiling(model: nn.Module, options: argparse.Namespace, skip: list[str]) -> Any:
+    """On CUDA, MLX takes a minute to compile each kind of step, on one core, and keeps the result.
+
+    So if the GPU has ample room for a second copy, another process compiles the patched one.
+    """
+    size = sum(array.nbytes for array in arrays_in(model.parameters()))
+    if backend() != "cuda" or size > measure.gpu_memory() / 12:
+        return None
+    process = multiprocessing.get_context("spawn").Process(
+        target=_compile_patched_step, args=(options, skip), daemon=True
+    )
+    process.start()
+    return process
+
+
+def _run_phases(comparison: Comparison, helper: Any) -> tuple[dict[str, str], list[str]]:
     """The phases that stock itself cannot run, with the cause, and the parts that lose."""
     failed, total = {}, sum(len(comparison.variants(phase)) + 1 for phase in PHASES)
     with tqdm(total=total, unit="run", file=sys.stderr) as bar:
         for phase in PHASES:
-            if (why := comparison.why_stock_fails(phase, bar)) is not None:
+            why = comparison.why_stock_fails(phase, bar)
+            if helper is not None:
+                helper.join()
+            if why is not None:
                 failed[phase] = why
             else:
                 comparison.results[phase] = comparison.run(phase, comparison.variants(phase), bar)
@@ -127,15 +160,14 @@ def main(flags: list[str], skip: list[str]) -> int:
     if (options := parser.parse_args(flags)).tokens < 2:
         parser.error(f"--tokens must be at least 2, got {options.tokens}")
     try:
-        model, tokenizer = mlx_lm.load(options.model, adapter_path=options.adapter_path)
+        model, tokens = _load(options)
     except (OSError, ValueError) as error:
         parser.error(f"cannot load {options.model}: {error}")
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # Compiling the step would take far longer than running it.
-    mx.random.seed(0)
-    tokens = mx.random.randint(0, tokenizer.vocab_size, (1, options.tokens + 1))
+    helper = _start_compiling(model, options, skip)
     comparison = Comparison(model, tokens, skip)
-    failed, losing = _run_phases(comparison)
+    failed, losing = _run_phases(comparison, helper)
 
     phases = {phase: _record(comparison, phase, options.tokens) for phase in comparison.results}
     agrees = all(phase["agrees"] for phase in phases.values())

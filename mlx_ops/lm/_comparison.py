@@ -80,11 +80,13 @@ class Comparison:
         results: For each phase that has run, the results of each variant.
     """
 
-    def __init__(self, model: nn.Module, tokens: mx.array, skip: Collection[str]) -> None:
+    def __init__(
+        self, model: nn.Module, tokens: mx.array, skip: Collection[str], verify: bool = True
+    ) -> None:
         self._models = {TRAINING: _with_adapters(model), PREFILL: model, DECODING: model}
         self._tokens = tokens
         patched = rebuilt(self._models[TRAINING])
-        self.report = patch_parts(patched, Parts(skip), (), verify=True)
+        self.report = patch_parts(patched, Parts(skip), (), verify)
         self.parts = [part for part in PARTS if part in parts_in(patched)]
         self.tolerance = TOLERANCES[coarsest_type(model)]
         self.results: dict[str, Results] = {}
@@ -115,6 +117,10 @@ class Comparison:
                 call = partial(_phases.decode, model, self._tokens[:, :DECODED_TOKENS])
             self._calls[phase, parts] = call
         return self._calls[phase, parts]
+
+    def run_once(self, phase: str) -> None:
+        """Run the patched model, which compiles its kernels."""
+        mx.eval(self._call(phase, self.variant(phase))())
 
     def why_stock_fails(self, phase: str, bar: "tqdm[Any]") -> str | None:
         """What stock raises, as it does out of memory or on a model that it cannot train."""

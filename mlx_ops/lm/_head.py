@@ -13,7 +13,7 @@ from mlx_ops.lm._dropout import repeatable
 from mlx_ops.lm._masks import packed
 from mlx_ops.lm._probe import copied, intercepted, logits_of, remembered, without_weights
 from mlx_ops.ops.linear_losses.heads import read_module
-from mlx_ops.runtime.internals import depends_on
+from mlx_ops.runtime.internals import depends_on, without_compile
 from mlx_ops.runtime.launch import Arrays
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
@@ -100,7 +100,8 @@ def _find(model: nn.Module) -> Found:
     marker = mx.array(0.0)
     tokens, probe = mx.broadcast_to(marker.astype(mx.int32), (1, 2)), without_weights(model, marker)
     try:
-        with mlx_ops.use_backend("reference"):
+        # A shapeless function that MLX first traces under a gradient keeps the shape of that call.
+        with mlx_ops.use_backend("reference"), without_compile():
             if (head := _last_projection(probe, tokens)) is None:
                 return Found(None, "its logits do not come from a Linear or an Embedding")
             output, _ = _with_test_logits(probe, head, tokens)

@@ -16,7 +16,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_ops.lm._probe import intercepted
-from mlx_ops.runtime.internals import compile_is_enabled
+from mlx_ops.runtime.internals import without_compile
 
 # While it is set, our replacements take even the small calls that they would leave to mlx-lm.
 in_trial = ContextVar("in_trial", default=False)
@@ -25,14 +25,12 @@ in_trial = ContextVar("in_trial", default=False)
 @contextmanager
 def trial() -> Iterator[None]:
     """Inside it nothing is fused, since compiling would take far longer than the trial."""
-    token, compiles = in_trial.set(True), compile_is_enabled()
-    mx.disable_compile()
+    token = in_trial.set(True)
     try:
-        yield
+        with without_compile():
+            yield
     finally:
         in_trial.reset(token)
-        if compiles:
-            mx.enable_compile()
 
 
 def some_tokens(count: int, first: int = 0) -> mx.array:

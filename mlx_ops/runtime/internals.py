@@ -7,7 +7,8 @@ releases for which they were checked.
 import io
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -44,7 +45,8 @@ def after_buffers(context: Context, array: mx.array, filler: mx.array, wait: boo
 
     With `wait`, so many end that the host waits for all before the one that makes `array`.
     """
-    repeats = next((n for n in (8, 16, 32) if n * filler.size >> 30), len(_REPEATED_INPUTS))
+    filler = mx.view(filler, mx.uint8)  # It is elements that count.
+    repeats = next((n for n in (4, 8, 16, 32) if n * filler.size >> 30), len(_REPEATED_INPUTS))
     filler, count = after(filler, [array]), _BUFFERS_IN_FLIGHT - 1 if wait else 1
     return after(array, [end_buffer(context, filler, repeats)[0] for _ in range(count)])
 
@@ -153,6 +155,18 @@ def _is_never_replayed(*arrays: mx.array) -> bool:
 
 def compile_is_enabled() -> bool:
     return not _is_never_replayed()
+
+
+@contextmanager
+def without_compile() -> Iterator[None]:
+    """Inside it, compiled functions run as they are written."""
+    was_enabled = compile_is_enabled()
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            mx.enable_compile()
 
 
 def _is_recomputing() -> bool:

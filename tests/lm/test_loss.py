@@ -91,6 +91,14 @@ def test_the_head_is_found_inside_a_compiled_step(backend, linear_calls):
     assert [options["training"] for _, options in linear_calls] == [True]
 
 
+def test_the_search_for_the_head_spoils_no_shapeless_function(monkeypatch):
+    stock = nn.gelu_approx  # A new function has no trace from an earlier test.
+    monkeypatch.setattr(nn, "gelu_approx", mx.compile(lambda x: stock(x), shapeless=True))
+    model = tiny("gemma2")
+    nn.value_and_grad(model, lm.loss)(model, tokens(3, 21), LENGTHS)
+    assert model(tokens(1, 1)).shape[1] == 1
+
+
 @pytest.mark.lazy
 def test_only_a_model_that_is_differentiated_makes_gradients(backend, linear_calls):
     policy, reference = tiny("llama"), tiny("llama")

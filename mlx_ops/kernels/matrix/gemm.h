@@ -64,20 +64,6 @@ inline Factor<Tile, FLIPPED, Matrix> factor(Matrix matrix, int first, int start,
   return {matrix, {first, start, 0, depth}};
 }
 
-// A loader whose work falls on the other half of the threadgroup first.
-template <typename Loader>
-struct Rotated {
-  enum { THROUGH_REGISTERS = Loader::THROUGH_REGISTERS };
-  Loader loader;
-  Place turned;
-
-  inline void fetch(int block, Place) thread { loader.fetch(block, turned); }
-  inline void write(int block, int stage, Place) const thread { loader.write(block, stage, turned); }
-};
-
-template <typename Loader>
-inline Rotated<Loader> rotated(Loader loader, Place turned) { return {loader, turned}; }
-
 // Two right factors, which make the two halves of the result's columns. Neither is flipped, and their
 // rows take 128 bytes at most, so the second's tile continues the first's.
 template <typename First, typename Second>
@@ -90,11 +76,7 @@ struct StackedFactors {
 
   template <int PITCH>
   inline auto loader(threadgroup uint* memory, Place place) const thread {
-    // One half's tile may have work for only half the threads.
-    Place turned = place;
-    turned.simdgroup = uint(place.simdgroup + Half::THREADS / 64) % (Half::THREADS / 32);
-    return both(first.template loader<PITCH>(memory, place),
-                rotated(second.template loader<PITCH>(memory + Half::WORDS, turned), turned));
+    return both(first.template loader<PITCH>(memory, place), second.template loader<PITCH>(memory + Half::WORDS, place));
   }
 };
 

@@ -15,12 +15,10 @@ KINDS = ("dense", "quantized")
 LOADS = {"few rows": 128, "many rows": 512}  # the rows of an expert at which each is tuned
 FEW_ROWS = 224
 
-_HOPPER = {
-    "dense, few rows": Tiling(8, 128, 3, 0, 2),
-    "dense, many rows": Tiling(8, 128, 3, 0, 2),
-    "quantized, few rows": Tiling(8, 128, 3, 0, 2),
-    "quantized, many rows": Tiling(8, 128, 3, 0, 2),
-}
+PRODUCTS = ("other products", "gate and up")
+
+# These are measured on an H100.
+_HOPPER, _HOPPER_DEQUANTIZING_TWO = Tiling(8, 128, 3, 0, 2), Tiling(8, 256, 4, 1)
 _OTHER_CUDA = Tiling(4, 128, 3)
 _METAL = Tiling(8, 64)
 
@@ -50,11 +48,17 @@ def multiplies(context: Context, dtype: mx.Dtype, quantized: bool) -> bool:
     return ROUTE.choices(context, dtype).get(KINDS[quantized], default) == KERNEL
 
 
-def tiling_for(context: Context, dtype: mx.Dtype, quantized: bool, rows_each: float) -> Tiling:
-    bucket = f"{KINDS[quantized]}, {'few rows' if rows_each <= FEW_ROWS else 'many rows'}"
+def tiling_for(
+    context: Context, dtype: mx.Dtype, quantized: bool, rows_each: float, first: bool
+) -> Tiling:
+    """`first` is for the product that makes `gate` and `up`."""
+    load = "few rows" if rows_each <= FEW_ROWS else "many rows"
     units = product.units_for(context.backend, dtype)
     if units == SIMDGROUP_MATRIX:
         default = _METAL._replace(simdgroups=16 // dtype.size)
+    elif units == WGMMA:
+        default = _HOPPER_DEQUANTIZING_TWO if quantized and first else _HOPPER
     else:
-        default = _HOPPER[bucket] if units == WGMMA else _OTHER_CUDA
+        default = _OTHER_CUDA
+    bucket = f"{KINDS[quantized]}, {load}, {PRODUCTS[first]}"
     return TILINGS.choices(context, dtype).get(bucket, default)

@@ -25,8 +25,6 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, after_buffers
 from mlx_ops.runtime.launch import Arrays, Named, after
 
-WAIT = True
-
 
 class Passes:
     """Runs on the named arrays of one call. Its stream must be the default one."""
@@ -39,15 +37,17 @@ class Passes:
         self._adapters = Adapters(context, layer, a, routing)
         self._x = Factor(a["x"], indices=routing.tokens)
         self._scores = {"scores": a["scores"], "slots": routing.slots} if "scores" in a else {}
-        quantized = any(layer.quantizations)
+        self._quantized = quantized = any(layer.quantizations)
         self._multiplies = configs.multiplies(context, self._dtype, quantized)
-        each = self._rows / len(a["gate_weight"])
-        self._large_tiling = configs.tiling_for(context, self._dtype, quantized, each)
 
-    def _tiling(self, kind: Kind) -> Tiling:
+    def _large_tiling(self, first: bool = False) -> Tiling:
+        each = self._rows / len(self._a["gate_weight"])
+        return configs.tiling_for(self._context, self._dtype, self._quantized, each, first)
+
+    def _tiling(self, kind: Kind, first: bool = False) -> Tiling:
         """That of a product. Without its large term, it is bound by memory as an adapter's is."""
         if self._multiplies:
-            return self._large_tiling
+            return self._large_tiling(first)
         return adapter_tiling(self._context, kind, 1, self._dtype)
 
     def _product(self, columns: int, terms: Sequence[Term]) -> Product:
@@ -93,7 +93,8 @@ class Passes:
         else:
             x = self._x.as_array()
             inputs |= {f"{n}_addend": self._by_mlx(x, self._weight(n).weight) for n in self._halves}
-        product, tiling = self._product(self._hidden, terms), self._tiling("activation_gradient")
+        product = self._product(self._hidden, terms)
+        tiling = self._tiling("activation_gradient", first=True)
         kept |= self._layer.activation.apply(product, "experts_activate", tiling, inputs, keeps)
 
         hidden, small = Factor(kept.pop("hidden")), []
@@ -159,7 +160,7 @@ class Passes:
 
         # The rows of the last product can take the memory of the forward pass's, once that is over.
         dgate = after(halves["gate"].as_array(), list(found.values()))
-        halves["gate"] = Factor(self._paced(dgate, wait=WAIT))
+        halves["gate"] = Factor(self._paced(dgate, wait=True))
         large = [(half, self._weight(name, True)) for name, half in halves.items()]
         dx = self._sum_of("experts_input_gradient", large, small, addends)
         dx = sum_slots(self._context, dx, self._routing, a["x"].shape, self._dtype)
@@ -181,7 +182,7 @@ class Passes:
         term = dy._replace(flipped=True), x._replace(flipped=True)
         product = self._product(0, [term])._replace(size=(weight.shape[1], weight.shape[2]))
         out = weight.shape, weight.dtype
-        return product.stored("experts_weight_gradient", self._large_tiling, out)
+        return product.stored("experts_weight_gradient", self._large_tiling(), out)
 
 
 def _total(addends: Arrays) -> Named:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.ops.grouped.terms import Blocking, Forms, Term
+from mlx_ops.ops.grouped.terms import RANK_BLOCK, Blocking, Forms, Term
 from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
@@ -156,6 +156,13 @@ class Product(NamedTuple):
         assert units is not None
         return units
 
+    @property
+    def _rank_block(self) -> int:
+        """Each block of a sum over the rank waits for memory, so a large rank takes deeper ones."""
+        if self.units != WGMMA or [len(term) for term in self.terms] != [2]:
+            return RANK_BLOCK  # There is no room for them.
+        return RANK_BLOCK * (2 if self.terms[0][0].shape[1] > RANK_BLOCK else 1)
+
     def width(self, tiling: Tiling) -> int:
         """The columns of the result that a threadgroup takes."""
         return tiling.columns // (len(self.terms[0]) - 1 if self.terms else 1)
@@ -193,7 +200,8 @@ class Product(NamedTuple):
         if self.offsets is not None:
             inputs["offsets"] = self.offsets
 
-        blocking = Blocking(units, self.dtype, tiling.simdgroups * SIMD, tile_rows, width)
+        threads = tiling.simdgroups * SIMD
+        blocking = Blocking(units, self.dtype, threads, tile_rows, width, self._rank_block)
         forms = tuple(tuple(factor.form() for factor in term) for term in self.terms)
         backend = self.context.backend
         kernel = cached(_kernel, name, backend, blocking, tiling, forms, epilogue, division)

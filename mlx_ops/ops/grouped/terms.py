@@ -10,7 +10,7 @@ from mlx_ops.runtime.launch import Named, after
 from mlx_ops.runtime.matrix import MMA, SIMDGROUP_MATRIX, WGMMA, MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES
 
-RANK_BLOCK = 16  # the terms in one block of a sum over the rank
+RANK_BLOCK = 16  # the fewest terms in one block of a sum over the rank
 
 
 def block_depth(units: MatrixUnits, dtype: mx.Dtype) -> int:
@@ -110,6 +110,7 @@ class Blocking(NamedTuple):
     threads: int
     rows: int
     width: int
+    rank_block: int
 
     @property
     def _splits(self) -> bool:
@@ -118,7 +119,7 @@ class Blocking(NamedTuple):
 
     def depth(self, term: Forms) -> int:
         """The terms of the sum in one block."""
-        return RANK_BLOCK if term[0].precise else block_depth(self.units, self.dtype)
+        return self.rank_block if term[0].precise else block_depth(self.units, self.dtype)
 
     def columns(self, term: Forms) -> int:
         """The columns of the accumulator."""

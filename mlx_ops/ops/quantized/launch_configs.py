@@ -13,14 +13,11 @@ ROUTE = Route("quantized matmul", (FILE,), units=matrix.units_for)
 BUCKETS = {"from 2048 rows": 2048, "from 256 rows": 256}
 LEAST_ROWS = min(BUCKETS.values())
 
+TILE = 16, 256, 128  # rows, columns and threads, which each take one run of codes
+
 
 def prefers_ours(context: Context, dtype: mx.Dtype, rows: int) -> bool:
     """MLX's product is slow on CUDA. On Metal it is well tuned, and stays until tuning says not."""
     bucket = next((name for name, least in BUCKETS.items() if rows >= least), None)
     default = KERNEL if context.backend == "cuda" else BUILTIN
     return bucket is not None and ROUTE.choices(context, dtype).get(bucket, default) == KERNEL
-
-
-def tile(dtype: mx.Dtype) -> tuple[int, int, int]:
-    """The rows and columns of a tile, and its threads. It takes 16 KB."""
-    return 32, 512 // dtype.size, 128

@@ -22,7 +22,7 @@ from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 def _kernel(
     units: MatrixUnits, dtype: mx.Dtype, parts: tuple[str, ...], quantization: Quantization
 ) -> Kernel:
-    rows, columns, threads = configs.tile(dtype)
+    rows, columns, threads = configs.TILE
     tile = f"ops::SharedTile<{TYPE_NAMES[dtype]}, {rows}, {columns}, {threads}>"
     source = matrix_text("w", parts, quantization, "0", "args.w_rows")
     return Kernel(
@@ -50,7 +50,7 @@ def dequantize(context: Context, weight: Weight, dtype: mx.Dtype) -> mx.array:
     """The weight as floats, each rounded once. It has no derivative rules."""
     units, (rows, columns) = matrix.units_for(context.backend, dtype), weight.shape
     assert units is not None
-    tile_rows, tile_columns, threads = configs.tile(dtype)
+    tile_rows, tile_columns, threads = configs.TILE
     return launch.launch(
         context,
         cached(_kernel, units, dtype, tuple(weight.arrays), weight.quantization),

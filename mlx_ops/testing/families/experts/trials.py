@@ -71,7 +71,8 @@ def trials(backend: str) -> Iterator[Trial]:
         return
     tilings = _METAL if backend == "metal" else _CUDA
     candidates = [each._asdict() for each in tilings if configs.fits(units, each, mx.bfloat16)]
-    for kind, (load, rows) in itertools.product(configs.KINDS, configs.LOADS.items()):
-        yield _trial(configs.TILINGS, mx.bfloat16, f"{kind}, {load}", candidates, rows)
+    for bucket in itertools.product(configs.KINDS, configs.LOADS, configs.PRODUCTS):
+        rows = configs.LOADS[bucket[1]]
+        yield _trial(configs.TILINGS, mx.bfloat16, ", ".join(bucket), candidates, rows)
     for kind, dtype in itertools.product(configs.KINDS, (mx.bfloat16, mx.float16)):
         yield _trial(configs.ROUTE, dtype, kind, [BUILTIN, KERNEL], configs.FEW_ROWS)
