@@ -20,7 +20,7 @@ from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of
 
 # With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
 LEAST_SLOTS = 256
-LIMITS = "our kernels do not have their activation or their kind of layer"
+LIMITS = "our kernels do not have their activation, or do not take their layers"
 
 StockGLU: Any = find("mlx_lm.models.switch_layers.SwitchGLU")
 StockMLP: Any = find("mlx_lm.models.switch_layers.SwitchMLP")
@@ -40,6 +40,8 @@ def _projection(layer: Any) -> Projection | None:
     if class_of(layer) not in _LINEAR:
         return None
     arrays, quantization = _quantized.weight_of(layer)
+    if quantization and not {"scales", "biases"} & arrays.keys() <= layer._no_grad:
+        return None  # MLX makes the gradients of these, and is faster at that in mlx-lm's layer.
     arrays |= {"bias": layer["bias"]} if "bias" in layer else {}
     trained = {"bias"} if quantization else {"weight", "bias"}
     return Projection(arrays, quantization, trained=frozenset(trained - layer._no_grad))

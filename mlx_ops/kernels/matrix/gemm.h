@@ -118,10 +118,15 @@ inline void add_product(thread Result& c, Left left, Right right, int blocks, bo
       multiply_add(c, View<Left::FLIPPED>::of(lefts.at(stage)), View<!Right::FLIPPED>::of(rights.at(stage)), place);
     }
     if (AHEAD > 0) {
-      if (block + AHEAD < blocks) loader.write(block + AHEAD, stage + AHEAD - (stage + AHEAD < STAGES ? 0 : STAGES), place);
+      // Loads return in order, so those into registers go before the left factor's copies.
+      const int into = stage + AHEAD - (stage + AHEAD < STAGES ? 0 : STAGES);
+      if (block + AHEAD < blocks) loader.second.write(block + AHEAD, into, place);
+      if (block + AHEAD + 1 < blocks) loader.fetch(block + AHEAD + 1, place);
+      if (block + AHEAD < blocks) loader.first.write(block + AHEAD, into, place);
       commit_copies();
+    } else if (block + 1 < blocks) {
+      loader.fetch(block + 1, place);
     }
-    if (block + AHEAD + 1 < blocks) loader.fetch(block + AHEAD + 1, place);
     if (LAG) finish_earlier_products();
     else finish_products(c);
     if (AHEAD == 0) threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -1,7 +1,6 @@
 """A layer of experts as one function, with its derivative rules."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import mlx.core as mx
 
@@ -106,29 +105,28 @@ def _with_rules(
             found = Passes(context, layer, a, routing).forward(shape, dtype, keeps)
         return [(found | routing._asdict())[name] for name in ("out", *kept)]
 
-    def definition(arrays: Arrays, copies: bool = True) -> Arrays:
-        return [layer.definition(named(arrays), copies)]
+    def definition(arrays: Arrays) -> Arrays:
+        return [layer.definition(named(arrays))]
 
-    wanted = [n for n in names if n in ("x", "scores") or "lora" in n or n in trained]
+    def by_kernels(wanted: list[str]) -> Pullback:
+        def backward(arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
+            held = dict(zip(kept, saved, strict=True))
+            routing = Routing(*(held[name] for name in Routing._fields))
+            passes = Passes(context, layer, named(arrays), routing)
+            found = passes.backward(cotangents[0], held, wanted)
+            return [found[name] for name in wanted]
 
-    def backward(arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
-        held = dict(zip(kept, saved, strict=True))
-        routing = Routing(*(held[name] for name in Routing._fields))
-        passes = Passes(context, layer, named(arrays), routing)
-        found = passes.backward(cotangents[0], held, trained)
-        return [found[name] for name in wanted]
+        return Pullback(tuple(map(names.index, wanted)), backward)
 
-    def is_frozen_float(name: str) -> bool:
-        projection, _, part = name.partition("_")
-        if f"{projection}_scales" not in names:
-            return part in ("weight", "bias") and name not in trained
-        affine = f"{projection}_biases" in names and part in ("scales", "biases")
-        return affine or (part == "bias" and name not in trained)
-
-    pullbacks = [Pullback(tuple(map(names.index, wanted)), backward)]
-    if others := tuple(k for k, name in enumerate(names) if is_frozen_float(name)):
-        gathered = partial(definition, copies=False)
-        pullbacks.append(Pullback(others, lambda a, g, _: pull_back(gathered, a, g, others)))
+    # A gradient that is not expected has a pullback of its own, which MLX runs only if it is used.
+    usual = [n for n in names if n in ("x", "scores") or "lora" in n or n in trained]
+    floats = [n for n in names if n.endswith("_bias")]
+    floats += [f"{p}_weight" for p in layer.projections if f"{p}_scales" not in names]
+    frozen = [name for name in floats if name not in trained]
+    pullbacks = [by_kernels(each) for each in (usual, frozen) if each]
+    affine = [p for p in layer.projections if f"{p}_biases" in names]
+    if of := tuple(names.index(f"{p}_{part}") for p in affine for part in ("scales", "biases")):
+        pullbacks.append(Pullback(of, lambda a, g, _: pull_back(definition, a, g, of)))
     return differentiable(
         context.stream, forward, definition, pullbacks, saved=len(kept), batching=one_by_one
     )

@@ -18,8 +18,8 @@ class Projection(NamedTuple):
             `(experts, outputs, rank)`. For dropout, `kept` is a bool for each slot and input.
         quantization: None for a weight of floats.
         scale: That of the adapter.
-        trained: Which of `weight` and `bias` are expected to need gradients. The others get theirs
-            from the definition, which is slow.
+        trained: Which of `weight` and `bias` are expected to need gradients. For the others, part
+            of the backward pass would run twice.
     """
 
     arrays: Named
@@ -63,16 +63,16 @@ class Layer(NamedTuple):
                 found[name] = range(start, start := start + a[f"{name}_lora_b"].shape[2])
         return found
 
-    def definition(self, a: Named, copies: bool = True) -> mx.array:
+    def definition(self, a: Named) -> mx.array:
         """The layer's result.
 
-        With `copies`, each slot gets a copy of its weights of floats. That takes much memory, but
-        MLX's gathered products have no JVP, `vmap` or second derivative.
+        Each slot gets a copy of its weights of floats. That takes much memory, but MLX's gathered
+        products have no JVP, `vmap` or second derivative.
         """
         indices, ranks = mx.stop_gradient(a["indices"]), self.ranks(a)
 
         def times(x: mx.array, weight: Weight) -> mx.array:
-            if copies and weight.quantization is None:
+            if weight.quantization is None:
                 w = weight.arrays["weight"]
                 chosen = (indices[..., None] == mx.arange(len(w))) @ w.flatten(1)
                 return mx.expand_dims(mx.sum(x * mx.unflatten(chosen, -1, weight.shape), -1), -2)

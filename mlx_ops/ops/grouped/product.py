@@ -156,10 +156,9 @@ class Product(NamedTuple):
         assert units is not None
         return units
 
-    @property
-    def _rank_block(self) -> int:
+    def _rank_block(self, epilogue: Epilogue) -> int:
         """Each block of a sum over the rank waits for memory, so a large rank takes deeper ones."""
-        if self.units != WGMMA or [len(term) for term in self.terms] != [2]:
+        if self.units != WGMMA or epilogue.tiles > 1 or [len(term) for term in self.terms] != [2]:
             return RANK_BLOCK  # There is no room for them.
         return RANK_BLOCK * (2 if self.terms[0][0].shape[1] > RANK_BLOCK else 1)
 
@@ -200,8 +199,8 @@ class Product(NamedTuple):
         if self.offsets is not None:
             inputs["offsets"] = self.offsets
 
-        threads = tiling.simdgroups * SIMD
-        blocking = Blocking(units, self.dtype, threads, tile_rows, width, self._rank_block)
+        threads, rank_block = tiling.simdgroups * SIMD, self._rank_block(epilogue)
+        blocking = Blocking(units, self.dtype, threads, tile_rows, width, rank_block)
         forms = tuple(tuple(factor.form() for factor in term) for term in self.terms)
         backend = self.context.backend
         kernel = cached(_kernel, name, backend, blocking, tiling, forms, epilogue, division)

@@ -16,7 +16,7 @@ from mlx_ops.testing.families.experts import layers
 from mlx_ops.testing.families.experts.layers import SWIGLU, Sizes
 from mlx_ops.testing.families.quantized.checks import FORMATS
 from mlx_ops.testing.oracle import exact
-from tests.helpers import FLOATS, assert_close, coins, normal
+from tests.helpers import FLOATS, assert_close, assert_sums_close, coins, normal
 
 pytestmark = pytest.mark.kernels
 
@@ -133,6 +133,15 @@ def test_dropout(whose, dropping):
         projections[k].arrays["kept"] = coins((30, 2, projections[k].weight.shape[1]), seed=k)
     with routed_to(whose):
         check(projections, layers.random_choices(30, SIZES), parts=("bias", *ADAPTERS))
+
+
+def test_the_definition_agrees_with_the_kernels():
+    """The layer is linear in its scores, and a JVP comes from the definition."""
+    projections = layers.random_projections(SIZES, mx.float32, rank=8, bias=True)
+    projections[1].arrays["kept"] = coins((9, 2, SIZES.width))
+    x, indices, scores = normal((9, SIZES.width)), layers.random_choices(9, SIZES), normal((9, 2))
+    outputs = mx.jvp(lambda s: layers.ours(x, indices, s, projections), [scores], [scores])
+    assert_sums_close(outputs[1][0], outputs[0][0], 1e-4)
 
 
 def test_frozen_weights_get_their_gradients_all_the_same():
