@@ -32,7 +32,7 @@ def _time(result: Result, microseconds: float) -> str:
 
 def _rival(result: Result, name: str) -> str:
     """An amount if its name has a unit. Else its time or, without FLOPs, its share of its copy."""
-    if (value := result["rivals"].get(name)) is None:
+    if (value := result.get("rivals", {}).get(name)) is None:
         return ""
     if name.endswith((", µs", ", MiB")):
         return _amount(value)
