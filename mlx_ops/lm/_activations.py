@@ -30,7 +30,7 @@ def _activate(
 
 def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
     """mlx-lm's is one kernel too, so ours gains only where a gradient may follow."""
-    if not is_inference() and (gate.size >= LEAST_ELEMENTS or in_trial.get()):
+    if (gate.size >= LEAST_ELEMENTS or in_trial.get()) and not is_inference():
         return _activate(_SWIGLU, mlx_ops.swiglu, gate, x)
     return stock(gate, x)
 

@@ -17,6 +17,10 @@ from mlx_ops.runtime.tuned import KERNEL
 # Set for a forward pass outside any transform or trial. Asking in every layer would slow decoding.
 in_inference = ContextVar("in_inference", default=False)
 
+# The same, for one that has so few tokens that no layer's work goes to our kernels but attention's.
+decoding = ContextVar("decoding", default=False)
+MOST_DECODED_TOKENS = 16
+
 
 def is_inference() -> bool:
     return in_inference.get() or not (may_be_transformed() or in_trial.get())
@@ -107,7 +111,7 @@ def for_helper(
 ) -> mx.array:
     """mlx-lm's `scaled_dot_product_attention`."""
     # A decode step comes this way in every layer, where each Python call counts.
-    if mask is None and in_inference.get() and type(keys) is mx.array and queries.shape[2] == 1:
+    if mask is None and decoding.get() and type(keys) is mx.array:
         return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=scale, sinks=sinks)
     return attend(queries, keys, values, scale, mask, sinks)
 

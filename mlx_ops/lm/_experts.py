@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_ops.lm import _lora, _quantized, _scope
+from mlx_ops.lm._attention import decoding
 from mlx_ops.lm._expert_activations import identify
 from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._stock import find
@@ -20,6 +21,7 @@ from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of
 
 # With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
 LEAST_SLOTS = 256
+_LEAST_SORTED_SLOTS = 64  # as in mlx-lm
 LIMITS = "our kernels do not have their activation, or do not take their layers"
 
 StockGLU: Any = find("mlx_lm.models.switch_layers.SwitchGLU")
@@ -143,6 +145,11 @@ def _is_same(child: Any, module: Any) -> bool:
 
 class SwitchGLU(StockGLU):
     def __call__(self, x: mx.array, indices: mx.array) -> Any:
+        if decoding.get() and indices.size < _LEAST_SORTED_SLOTS:
+            # No gradient follows, so we can leave out one of mlx-lm's ops to pay for our calls.
+            x = mx.expand_dims(x, (-2, -3))
+            hidden = self.activation(self.up_proj(x, indices), self.gate_proj(x, indices))
+            return self.down_proj(hidden, indices).squeeze(-2)
         few = indices.size < LEAST_SLOTS and not in_trial.get()
         result = None if few else _ours(self, x, indices)
         return StockGLU.__call__(self, x, indices) if result is None else result

@@ -5,6 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_ops.lm import _quantized, _scope
+from mlx_ops.lm._attention import decoding
 from mlx_ops.lm._pacing import paced
 from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._stock import find
@@ -47,6 +48,10 @@ def drops(layer: Any) -> bool:
     return bool(layer.dropout.training and getattr(layer.dropout, "_p_1", None) != 1)
 
 
+def _has_few_rows(x: mx.array) -> bool:
+    return x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
+
+
 def _takes(context: Context, layer: Any, x: mx.array) -> bool:
     fixed = isinstance(layer.scale, int | float)
     return fixed and low_rank.suits(context, x, layer.lora_a, layer.lora_b)
@@ -85,8 +90,7 @@ def _project_down(context: Context, layer: Any, x: mx.array) -> tuple[mx.array, 
 
 class LoRALinear(StockLoRALinear):
     def __call__(self, x: mx.array) -> Any:
-        few = x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
-        if few:
+        if decoding.get() or _has_few_rows(x):
             return StockLoRALinear.__call__(self, x)
         if not _takes(context := context_of(None), self, x):
             update = self.dropout(x) @ self.lora_a @ self.lora_b
@@ -100,8 +104,7 @@ class LoRALinear(StockLoRALinear):
 
 class DoRALinear(StockDoRALinear):
     def __call__(self, x: mx.array) -> Any:
-        few = x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
-        if few or not _takes(context := context_of(None), self, x):
+        if _has_few_rows(x) or not _takes(context := context_of(None), self, x):
             return StockDoRALinear.__call__(self, x)
         weight = _quantized.weight_of(self.linear)
         if not weight.suits(x.dtype):

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_ops.lm._attention import decoding
 from mlx_ops.lm._probe import intercepted
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
@@ -14,6 +15,7 @@ from mlx_ops.ops.linear_losses.heads import READERS
 from mlx_ops.ops.quantized import launch_configs, matmul
 from mlx_ops.runtime.backends import backend, context_of
 
+_matmul: Any = mx.quantized_matmul
 _StockLinear: Any = nn.QuantizedLinear
 _StockEmbedding: Any = nn.QuantizedEmbedding
 _STOCK_PRODUCTS = {
@@ -54,16 +56,16 @@ def product(layer: Any, x: mx.array) -> mx.array | None:
 
 class QuantizedLinear(_StockLinear):
     def __call__(self, x: mx.array) -> Any:
-        # A decode step comes this way in every layer, where each Python call counts.
-        few = x.size < launch_configs.LEAST_ROWS * x.shape[-1] and not in_trial.get()
-        if few or (y := product(self, x)) is None:
-            return _StockLinear.__call__(self, x)
+        if decoding.get() or (y := product(self, x)) is None:
+            # A decode step comes this way in every layer. Arguments by position take less time.
+            weight, scales, biases = self["weight"], self["scales"], self.get("biases")
+            y = _matmul(x, weight, scales, biases, True, self.group_size, self.bits, self.mode)
         return y + self["bias"] if "bias" in self else y
 
 
 class QuantizedEmbedding(_StockEmbedding):
     def as_linear(self, x: mx.array) -> Any:
-        y = product(self, x)
+        y = None if decoding.get() else product(self, x)
         return _StockEmbedding.as_linear(self, x) if y is None else y
 
 

@@ -13,7 +13,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_ops.lm import _masks
-from mlx_ops.lm._attention import for_builtin, in_inference, is_inference
+from mlx_ops.lm._attention import (
+    MOST_DECODED_TOKENS,
+    decoding,
+    for_builtin,
+    in_inference,
+    is_inference,
+)
 from mlx_ops.lm._probe import class_of
 from mlx_ops.lm._table import ATTENTION, FUNCTIONS, MASKS, PARTS
 
@@ -85,10 +91,13 @@ def _as_maker(method: Any) -> Any:
     @functools.wraps(method)
     def making_masks(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         token = _masks.layers_take_ours.set(functools.partial(_all_attention_is_ours, self))
-        inference = in_inference.set(is_inference())
+        inference = in_inference.set(infers := is_inference())
+        ids = args[0] if args else None
+        few = decoding.set(infers and type(ids) is mx.array and ids.size <= MOST_DECODED_TOKENS)
         try:
             return method(self, *args, **kwargs)
         finally:
+            decoding.reset(few)
             in_inference.reset(inference)
             _masks.layers_take_ours.reset(token)
 

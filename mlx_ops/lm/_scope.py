@@ -14,6 +14,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
+from mlx_ops.lm._attention import decoding
 from mlx_ops.ops.grouped.activation import Activation
 
 
@@ -56,6 +57,8 @@ def with_scope(cls: type, defers: bool) -> Callable[..., Any]:
     @functools.wraps(cls.__call__)
     def call(self: nn.Module, *args: Any, **options: Any) -> Any:
         nonlocal defers
+        if decoding.get():
+            return cls.__call__(self, *args, **options)
         # A call with nothing but arrays has no cache to change, and so can be made again.
         may_defer = defers and not options and all(type(each) is mx.array for each in args)
         unchanged = [mx.array(each) for each in args] if may_defer else []
