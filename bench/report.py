@@ -44,10 +44,18 @@ def _headline(results: list[Result]) -> str:
         case = named(name, group)
         return f"{speedup(case):.2f}x, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
 
-    trained = "attention + backward"
+    trained, on_a_mac = "attention + backward", "Metal's route"
     models = ("Gemma 3 1B", "Qwen 3 1.7B", "Gemma 2 2B")
+    trained_models = (*models, "Qwen 3 1.7B, DoRA", "Llama 3.2 3B, 4 bits", "Qwen 3 MoE")
     rows = [
-        *((f"{model}: a LoRA step", lean(f"{model}, LoRA step")) for model in models),
+        *(
+            (f"{model}: a LoRA step", lean(f"{model}, LoRA step", "models"))
+            for model in trained_models
+        ),
+        *(
+            (f"{model}: a LoRA step on MLX's products", lean(f"{model}, LoRA step", on_a_mac))
+            for model in ("Llama 3.2 3B, 4 bits", "gpt-oss")
+        ),
         ("Gemma 3 1B: prefill of 8,192 tokens", times("Gemma 3 1B, prefill")),
         *((f"{model}: decoding", times(f"{model}, decoding")) for model in models),
         ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
@@ -83,7 +91,9 @@ def _blocks() -> dict[str, str]:
     behind = [
         r
         for r in results
-        if r["group"] not in ("maps", "small") and "stock_us" in r and speedup(r) < _TIE
+        if r["group"] not in ("maps", "small", "Metal's route")
+        and "stock_us" in r
+        and speedup(r) < _TIE
     ]
     return {
         "setting": f"{_setting(speed)}\n\n```sh\n{speed['command']}\n```",
@@ -95,6 +105,8 @@ def _blocks() -> dict[str, str]:
         **{name: group(name, "name") for name in ("forward", "backward")},
         "small": group("small"),
         **{name: group(name, "dtype") for name in ("rows", "decode", "large", "models", "packing")},
+        "experts": group("experts", "shape", "dtype"),
+        "metal route": group("Metal's route", "shape", "dtype", "stock_us"),
         "distributions": group("distributions", "shape", "dtype", "copy_us"),
         "linear": group("linear", "shape", "dtype"),
         "attention": group("attention", "shape", "dtype", *memory),
