@@ -143,16 +143,22 @@ def _is_same(child: Any, module: Any) -> bool:
     return isinstance(child, SwitchGLU | SwitchMLP) and _layers(child)[0] is _layers(module)[0]
 
 
+def _without_gradient(module: Any, x: mx.array, indices: mx.array) -> Any:
+    """mlx-lm's `SwitchGLU` for a few tokens. It has one op fewer, which pays for our own calls."""
+    x = mx.expand_dims(x, (-2, -3))
+    hidden = module.activation(module.up_proj(x, indices), module.gate_proj(x, indices))
+    return module.down_proj(hidden, indices).squeeze(-2)
+
+
 class SwitchGLU(StockGLU):
     def __call__(self, x: mx.array, indices: mx.array) -> Any:
         if decoding.get() and indices.size < _LEAST_SORTED_SLOTS:
-            # No gradient follows, so we can leave out one of mlx-lm's ops to pay for our calls.
-            x = mx.expand_dims(x, (-2, -3))
-            hidden = self.activation(self.up_proj(x, indices), self.gate_proj(x, indices))
-            return self.down_proj(hidden, indices).squeeze(-2)
+            return _without_gradient(self, x, indices)
         few = indices.size < LEAST_SLOTS and not in_trial.get()
-        result = None if few else _ours(self, x, indices)
-        return StockGLU.__call__(self, x, indices) if result is None else result
+        if not few and (result := _ours(self, x, indices)) is not None:
+            return result
+        # A trial must see our formula, even where no kernel runs.
+        return (_without_gradient if in_trial.get() else StockGLU.__call__)(self, x, indices)
 
 
 class SwitchMLP(StockMLP):

@@ -70,10 +70,14 @@ class Watcher:
         self.outputs.append(mx.array(output))  # The model may change its own in place.
         return mx.array(self.expected[number]) if number < len(self.expected) else output
 
-    def run(self, function: Callable[[], Any], expected: Sequence[mx.array] = ()) -> list[mx.array]:
-        """The watched outputs during `function()`, and then its own result, evaluated."""
+    def build(self, function: Callable[[], Any], expected: Sequence[mx.array] = ()) -> None:
+        """Note the watched outputs during `function()`, and then its own result."""
         self.outputs, self.expected = [], expected
         self.note(function())
+
+    def run(self, function: Callable[[], Any], expected: Sequence[mx.array] = ()) -> list[mx.array]:
+        """All that `build` notes, evaluated."""
+        self.build(function, expected)
         mx.eval(self.outputs)
         return self.outputs
 

@@ -99,6 +99,9 @@ def _objection(
                     raise CannotRunError(type(error).__name__) from error
         for each, want in runs:
             try:
+                # On its first call a module may run twice (see `_scope.py`), which would put the
+                # watched outputs out of step.
+                watcher.build(partial(each, after))
                 found = largest_distance(watcher.run(partial(each, after), want), want)
             except Exception as error:
                 return error

@@ -123,6 +123,29 @@ def test_experts_and_their_router_learn_as_in_stock(backend, programs, family, b
     assert [uses(type(m)) for m in clone.modules()] == [uses(type(m)) for m in model.modules()]
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("longcat_flash", {}),
+        ("gemma4_text", {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}),
+    ],
+)
+def test_models_that_sum_their_experts_in_another_way(backend, programs, family, changes):
+    want = (model := tiny(family, **changes))(tokens(2, 12))
+    assert "stays stock" not in lm.patch(model)
+    programs.clear()
+    assert_sums_close(model(tokens(2, 12)), want, 2e-4)
+    assert "experts_activate" in names(programs)
+
+
+def test_experts_whose_formula_has_changed_stay_stock(backend, monkeypatch):
+    stock = switch_layers.SwitchGLU.__call__
+    monkeypatch.setattr(switch_layers.SwitchGLU, "__call__", lambda *args: 2 * stock(*args))
+    with pytest.warns(UserWarning, match="experts stays stock, as it changes"):
+        lm.patch(tiny("qwen3_moe"))
+
+
 @pytest.mark.parametrize("mode", ["affine", "mxfp4"])
 def test_a_trial_on_cuda_gets_stocks_results_by_dequantizing(monkeypatch, mode):
     nn.quantize(model := tiny("gpt_oss"), 32, 4, mode=mode)
