@@ -10,7 +10,7 @@ from mlx_ops.lm._attention import decoding
 from mlx_ops.lm._probe import intercepted
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
-from mlx_ops.ops.grouped.weight import WEIGHT_PARTS, Quantization, Weight
+from mlx_ops.ops.grouped.weight import Quantization, Weight
 from mlx_ops.ops.linear_losses.heads import READERS
 from mlx_ops.ops.quantized import launch_configs, matmul
 from mlx_ops.runtime.backends import backend, context_of
@@ -27,10 +27,9 @@ _STOCK_PRODUCTS = {
 
 def weight_of(layer: Any) -> Weight:
     """The weight of a linear layer of any kind, dense or quantized."""
-    arrays = {name: layer[name] for name in WEIGHT_PARTS if layer.get(name) is not None}
-    if "scales" not in arrays:
-        return Weight(arrays)
-    return Weight(arrays, Quantization(layer.group_size, layer.bits, layer.mode))
+    if layer.get("scales") is None:
+        return Weight.among(layer, None)
+    return Weight.among(layer, Quantization(layer.group_size, layer.bits, layer.mode))
 
 
 def is_ours() -> bool:
@@ -74,7 +73,7 @@ def _by_dequantizing(
 ) -> mx.array:
     arrays, quantization = weight_of(layer)
     chosen = arrays if indices is None else {name: a[indices] for name, a in arrays.items()}
-    floats = mx.dequantize(chosen["weight"], **Weight(chosen, quantization).arguments())
+    floats = Weight(chosen, quantization).dequantized()
     y = x @ floats.astype(x.dtype if "biases" not in arrays else floats.dtype).swapaxes(-1, -2)
     if "bias" in layer:
         y = y + (layer["bias"] if indices is None else mx.expand_dims(layer["bias"][indices], -2))

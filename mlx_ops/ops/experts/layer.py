@@ -29,8 +29,7 @@ class Projection(NamedTuple):
 
     @property
     def weight(self) -> Weight:
-        parts = {name: array for name, array in self.arrays.items() if name in WEIGHT_PARTS}
-        return Weight(parts, self.quantization)
+        return Weight.among(self.arrays, self.quantization)
 
 
 class Layer(NamedTuple):

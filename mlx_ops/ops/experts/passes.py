@@ -37,8 +37,8 @@ class Passes:
         self._adapters = Adapters(context, layer, a, routing)
         self._x = Factor(a["x"], indices=routing.tokens)
         self._scores = {"scores": a["scores"], "slots": routing.slots} if "scores" in a else {}
-        self._quantized = quantized = any(layer.quantizations)
-        self._multiplies = configs.multiplies(context, self._dtype, quantized)
+        self._quantized = any(layer.quantizations)
+        self._multiplies = configs.multiplies(context, self._dtype, self._quantized)
 
     def _large_tiling(self, first: bool = False) -> Tiling:
         each = self._rows / len(self._a["gate_weight"])

@@ -1,5 +1,6 @@
 """A matrix, or one for each group, that may be quantized."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -30,6 +31,12 @@ class Weight(NamedTuple):
     arrays: Named
     quantization: Quantization | None = None
 
+    @classmethod
+    def among(cls, arrays: Mapping[str, Any], quantization: Quantization | None) -> "Weight":
+        """The weight whose parts are among other arrays, as they are in a layer."""
+        parts = {name: arrays[name] for name in WEIGHT_PARTS if arrays.get(name) is not None}
+        return cls(parts, quantization)
+
     @property
     def shape(self) -> tuple[int, int]:
         """The rows and columns of one matrix."""
@@ -48,6 +55,12 @@ class Weight(NamedTuple):
         assert self.quantization is not None
         others = {name: array for name, array in self.arrays.items() if name != "weight"}
         return others | self.quantization._asdict()
+
+    def dequantized(self, dtype: mx.Dtype | None = None) -> mx.array:
+        """Its floats, by MLX's own op."""
+        if self.quantization is None:
+            return self.arrays["weight"]
+        return mx.dequantize(self.arrays["weight"], **self.arguments(), dtype=dtype)
 
 
 def matrix_text(

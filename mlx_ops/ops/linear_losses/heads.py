@@ -23,15 +23,13 @@ _PARTNERS = {"hidden": "weight", "weight": "hidden", "low_rank": "lora", "lora":
 
 def _quantized_matmul(x: mx.array, a: Named, transpose: bool, **quantization: Any) -> mx.array:
     """The product with a quantized head. On CUDA, MLX's is wrong in float32 at some sizes."""
-    parts = {name: a[name] for name in ("weight", *QUANTIZATION_ARRAYS) if name in a}
-    context, whole = context_of(None), Weight(parts, Quantization(**quantization))
-    if matmul.dequantizes_first(context, whole, x.dtype, x.size // x.shape[-1]):
-        return matmul.matmul(context, x, whole, transpose)
-    triple = a["weight"], a["scales"], a.get("biases")
+    context, weight = context_of(None), Weight.among(a, Quantization(**quantization))
+    if matmul.dequantizes_first(context, weight, x.dtype, x.size // x.shape[-1]):
+        return matmul.matmul(context, x, weight, transpose)
     if x.dtype == mx.float32 and mx.cuda.is_available() and mx.default_device().type == mx.gpu:
-        weight = mx.dequantize(*triple, **quantization, dtype=x.dtype)
-        return x @ (weight.T if transpose else weight)
-    return mx.quantized_matmul(x, *triple, transpose=transpose, **quantization)
+        floats = weight.dequantized(x.dtype)
+        return x @ (floats.T if transpose else floats)
+    return matmul.builtin(x, weight, transpose)
 
 
 class Projection(NamedTuple):
@@ -79,8 +77,7 @@ class Projection(NamedTuple):
         """For each of the features, the rows that multiply it in the logits of these classes."""
         rows = {name: a[name][classes] for name in self.head}
         if self.quantization:
-            triple = rows["weight"], rows["scales"], rows.get("biases")
-            rows["weight"] = mx.dequantize(*triple, **self.quantization)
+            rows["weight"] = Weight.among(rows, Quantization(**self.quantization)).dequantized()
         return {name: rows[_PARTNERS[name]] for name in self.features}
 
 

@@ -14,7 +14,6 @@ from mlx_ops.testing.families.check import Call, Check, Example, normal, offset
 from mlx_ops.testing.families.experts import layers
 from mlx_ops.testing.families.experts.layers import SWIGLU, Sizes
 from mlx_ops.testing.families.lora.checks import has_kernels
-from mlx_ops.testing.families.quantized.checks import dequantized
 from mlx_ops.testing.oracle import Floats
 
 ADAPTERS = ("lora_a", "lora_b")
@@ -42,7 +41,7 @@ def _check(name: str, quantization: Quantization | None) -> Check:
     # On CUDA, MLX's own product for quantized experts takes minutes to compile.
     floats = [
         Projection(
-            {part: p.arrays[part] for part in ADAPTERS} | {"weight": dequantized(p.weight)},
+            {part: p.arrays[part] for part in ADAPTERS} | {"weight": p.weight.dequantized()},
             scale=p.scale,
         )
         for p in projections

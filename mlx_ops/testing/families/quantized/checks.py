@@ -42,14 +42,9 @@ def ours(weight: Weight, x: mx.array) -> mx.array:
     return dequantizing(weight, x)
 
 
-def dequantized(weight: Weight) -> mx.array:
-    w = weight.arrays["weight"]
-    return w if weight.quantization is None else mx.dequantize(w, **weight.arguments())
-
-
 def dequantizing(weight: Weight, x: mx.array) -> mx.array:
     """The product in stock MLX. On CUDA, its own for quantized weights takes minutes to compile."""
-    return x @ dequantized(weight).T
+    return x @ weight.dequantized().T
 
 
 def builtin(weight: Weight, x: mx.array) -> mx.array:
