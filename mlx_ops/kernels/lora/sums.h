@@ -6,19 +6,26 @@
 namespace ops {
 
 // Sums args.splits partial results. Each is PARTS arrays of args.size floats, one for each output.
-template <int PARTS, typename Output, typename Args>
+// A thread takes 4 adjacent ones if WIDE, for which args.size must be a multiple of 4.
+template <bool WIDE, int PARTS, typename Output, typename Args>
 inline void sum_partials(thread const Args& args, Place place, thread const Output (&outputs)[PARTS]) {
   enum { BATCH = 8 };
-  const int64_t index = int64_t(place.group()) * place.width + place.index();
+  const int64_t index = (int64_t(place.group()) * place.width + place.index()) * (WIDE ? 4 : 1);
+  const int64_t step = PARTS * args.size;
   if (index >= args.size) return;
   UNROLL for (int part = 0; part < PARTS; ++part) {
-    float sum = 0.0f;
+    float sums[4] = {};
     for (int first = 0; first < args.splits; first += BATCH) {
+      const auto from = args.partials + (first * step + part * args.size + index);
+      Tile<float, 4, BATCH> tile = {};
+      if (WIDE) tile.load(from, step, (args.splits - first) * step);
       UNROLL for (int k = 0; k < BATCH; ++k) {
-        sum += first + k < args.splits ? args.partials[((first + k) * PARTS + part) * args.size + index] : 0.0f;
+        if (WIDE) UNROLL for (int i = 0; i < 4; ++i) sums[i] += tile.at(k, i);
+        else sums[0] += first + k < args.splits ? from[k * step] : 0.0f;
       }
     }
-    outputs[part][index] = sum;
+    if (WIDE) store(outputs[part] + index, sums);
+    else outputs[part][index] = sums[0];
   }
 }
 

@@ -60,17 +60,18 @@ def sum_partials(context: Context, partials: mx.array, shape: Shape) -> Arrays:
     MLX's sum and the views after it would take the host several times as long.
     """
     size = math.prod(shape)
+    width = 4 if size % 4 == 0 else 1
     names = [f"out{k}" for k in range(partials.size // len(partials) // size)]
     body = (
         f"const decltype(args.out0) outputs[] = {{{', '.join(f'args.{n}' for n in names)}}};\n"
-        "ops::sum_partials(args, place, outputs);\n"
+        f"ops::sum_partials<{int(width > 1)}>(args, place, outputs);\n"
     )
     results = launch.launch(
         context,
         Kernel("lora_sum_partials", ("lora/sums.h",), "", body),
         {"partials": partials},
         dict.fromkeys(names, (shape, mx.float32)),
-        launch.linear_grid(pieces(size, _THREADS), _THREADS),
+        launch.linear_grid(pieces(size, width * _THREADS), _THREADS),
         settings_of(size=size, splits=len(partials)),
     )
     return list(results.values())
