@@ -14,6 +14,9 @@
 
 namespace ops {
 
+// The nearest bfloat16. CUDA's own conversion of a single float is much slower than this.
+inline float high_part(float x) { return as_type<float>((as_type<uint>(x) + 0x8000u) & 0xffff0000u); }
+
 // COUNT row-major matrices of one shape, side by side. If there are several, `width` is a multiple of 8.
 template <int COUNT, typename Pointer>
 struct SideBySide {
@@ -94,16 +97,16 @@ struct SplittingLoader {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const uint index = pass * Tile::THREADS + place.index();
       if (index >= CHUNKS) continue;
-      float whole[CHUNK], low[CHUNK];
+      float high[CHUNK], low[CHUNK];
       UNROLL for (int i = 0; i < CHUNK; ++i) {
-        whole[i] = matrix.scale * values[pass][i];
-        low[i] = whole[i] - float(typename Tile::Element(whole[i]));
+        const float whole = matrix.scale * values[pass][i];
+        high[i] = Matrix::PARTS > 1 ? high_part(whole) : whole, low[i] = whole - high[i];
       }
       UNROLL for (int part = 0; part < Matrix::PARTS; ++part) {
         const int row = index / ROW_CHUNKS + (Matrix::BESIDE ? 0 : part * ROWS);
         const int column = index % ROW_CHUNKS * CHUNK + (Matrix::BESIDE ? part * COLUMNS : 0);
         if (part == Matrix::LOW) tile.store_chunk(row, column, low);
-        else tile.store_chunk(row, column, whole);
+        else tile.store_chunk(row, column, high);
       }
     }
   }
