@@ -1,12 +1,14 @@
 """mlx-lm's `SwitchGLU` and `SwitchMLP` on our kernels."""
 
+import math
 import operator
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from mlx_ops.lm import _lora, _quantized, _scope
 from mlx_ops.lm._attention import decoding
@@ -24,6 +26,7 @@ LEAST_SLOTS = 256
 _LEAST_SORTED_SLOTS = 64  # as in mlx-lm
 LIMITS = "our kernels do not have their activation, or do not take their layers"
 
+_gather_qmm: Any = mx.gather_qmm
 StockGLU: Any = find("mlx_lm.models.switch_layers.SwitchGLU")
 StockMLP: Any = find("mlx_lm.models.switch_layers.SwitchMLP")
 _LINEAR = tuple(find(f"mlx_lm.models.switch_layers.{q}SwitchLinear") for q in ("", "Quantized"))
@@ -143,16 +146,35 @@ def _is_same(child: Any, module: Any) -> bool:
     return isinstance(child, SwitchGLU | SwitchMLP) and _layers(child)[0] is _layers(module)[0]
 
 
+@lru_cache(256)
+def _numbered(shape: tuple[int, ...], repeats: int) -> mx.array:
+    """The elements of this shape in order, each repeated along the last axis."""
+    return mx.array(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape).repeat(repeats, -1))
+
+
+def _chosen(layer: Any, x: mx.array, indices: mx.array) -> Any:
+    """`layer(x, indices)`. MLX would launch a kernel for each product to number the rows of `x`."""
+    kind, rows = type(layer), _numbered(x.shape[:-2], indices.shape[-1] // x.shape[-3])
+    if kind is _LINEAR[0]:
+        y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rows, indices)
+    elif kind is _LINEAR[1] and layer.get("global_scale") is None:
+        weight = layer["weight"], layer["scales"], layer.get("biases")
+        y = _gather_qmm(x, *weight, rows, indices, True, layer.group_size, layer.bits, layer.mode)
+    else:
+        return layer(x, indices)
+    return y + mx.expand_dims(layer["bias"][indices], -2) if "bias" in layer else y
+
+
 def _without_gradient(module: Any, x: mx.array, indices: mx.array) -> Any:
-    """mlx-lm's `SwitchGLU` for a few tokens. It has one op fewer, which pays for our own calls."""
+    """mlx-lm's `SwitchGLU` for a few tokens, with three launches fewer."""
     x = mx.expand_dims(x, (-2, -3))
-    hidden = module.activation(module.up_proj(x, indices), module.gate_proj(x, indices))
-    return module.down_proj(hidden, indices).squeeze(-2)
+    up, gate = _chosen(module["up_proj"], x, indices), _chosen(module["gate_proj"], x, indices)
+    return _chosen(module["down_proj"], module.activation(up, gate), indices).squeeze(-2)
 
 
 class SwitchGLU(StockGLU):
     def __call__(self, x: mx.array, indices: mx.array) -> Any:
-        if decoding.get() and indices.size < _LEAST_SORTED_SLOTS:
+        if decoding.get() and 0 < indices.size < _LEAST_SORTED_SLOTS:
             return _without_gradient(self, x, indices)
         few = indices.size < LEAST_SLOTS and not in_trial.get()
         if not few and (result := _ours(self, x, indices)) is not None:

@@ -80,7 +80,9 @@ def _rebuilt(function: Any, parts: Parts, callers: tuple[Any, ...] = ()) -> tupl
     cells = tuple(CellType(replaced(cell.cell_contents)) for cell in function.__closure__ or ())
     if not used:
         return function, Uses()
-    new = FunctionType(function.__code__, scope | changes, None, function.__defaults__, cells)
+    # Python specializes code for the globals that it sees, so the two functions must not share it.
+    code = function.__code__.replace()
+    new = FunctionType(code, scope | changes, None, function.__defaults__, cells)
     new.__kwdefaults__ = function.__kwdefaults__
     return new, Uses(used)
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 from mlx_ops.lm import _activations, _attention, _experts, _gemma2, _lora, _masks, _quantized
@@ -46,7 +46,8 @@ class Replacement(NamedTuple):
         return find(self.path) if self.module in sys.modules else None
 
     def function(self) -> Any:
-        return partial(self.ours, self.stock)
+        """Ours, with the stock one bound. Python calls a method faster than a partial."""
+        return MethodType(self.ours, self.stock)
 
 
 _LM, _VLM = "mlx_lm.models", "mlx_vlm.models"

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import io
 import pickle
 
 import pytest
@@ -137,6 +138,22 @@ def test_models_that_sum_their_experts_in_another_way(backend, programs, family,
     programs.clear()
     assert_sums_close(model(tokens(2, 12)), want, 2e-4)
     assert "experts_activate" in names(programs)
+
+
+@pytest.mark.lazy
+@pytest.mark.parametrize(("family", "bits"), [("gpt_oss", 0), ("qwen3_moe", 4)])
+def test_experts_decode_as_in_stock_with_fewer_launches(backend, family, bits):
+    model, found = tiny(family), []
+    if bits:
+        nn.quantize(model, group_size=32, bits=bits)
+    mx.eval(model.parameters())
+    lm.patch(patched := copy.deepcopy(model), verify=False)
+    with mx.stream(mx.cpu if bits else mx.default_device()):  # CUDA takes minutes to compile these.
+        for each in (model, patched):
+            mx.export_to_dot(graph := io.StringIO(), logits := each(tokens(2, 1)))
+            found.append((logits, graph.getvalue().count("Arange")))
+    assert_sums_close(found[1][0], found[0][0])
+    assert found[0][1] - found[1][1] == 2 * 3
 
 
 def test_experts_whose_formula_has_changed_stay_stock(backend, monkeypatch):
