@@ -127,5 +127,5 @@ def model_cases() -> Iterator[Case]:
         if name in SHAPES:
             yield _case(f"{name}, prefill", shape, (1, rows * length // cut), _prefill, models)
             decoding = _case(f"{name}, decoding", shape, (1, 16), decode, models)
-            yield decoding._replace(repeats=max(64 // shape.layers, 6), memory=False)
+            yield decoding._replace(repeats=max(96 // shape.layers, 10), memory=False)
     yield from _packing()

@@ -44,6 +44,7 @@ def _headline(results: list[Result]) -> str:
         case = named(name, group)
         return f"{speedup(case):.2f}x, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
 
+    packed = next(r for r in results if r["name"].endswith("against the patch alone"))
     trained, on_a_mac = "attention + backward", "Metal's route"
     models = ("Gemma 3 1B", "Qwen 3 1.7B", "Gemma 2 2B")
     trained_models = (*models, "Qwen 3 1.7B, DoRA", "Llama 3.2 3B, 4 bits", "Qwen 3 MoE")
@@ -56,6 +57,7 @@ def _headline(results: list[Result]) -> str:
             (f"{model}: a LoRA step on MLX's products", lean(f"{model}, LoRA step", on_a_mac))
             for model in ("Llama 3.2 3B, 4 bits", "gpt-oss")
         ),
+        ("Packing, over the patched model without it", lean(packed["name"])),
         ("Gemma 3 1B: prefill of 8,192 tokens", times("Gemma 3 1B, prefill")),
         *((f"{model}: decoding", times(f"{model}, decoding")) for model in models),
         ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
@@ -104,6 +106,8 @@ def _blocks() -> dict[str, str]:
         ),
         **{name: group(name, "name") for name in ("forward", "backward")},
         "small": group("small"),
+        "narrow": group("narrow", "name"),
+        "quantized": group("quantized", "name", "dtype"),
         **{name: group(name, "dtype") for name in ("rows", "decode", "large", "models", "packing")},
         "experts": group("experts", "shape", "dtype"),
         "metal route": group("Metal's route", "shape", "dtype", "stock_us"),
