@@ -149,6 +149,7 @@ def test_experts_decode_as_in_stock_with_fewer_launches(backend, family, bits):
     mx.eval(model.parameters())
     lm.patch(patched := copy.deepcopy(model), verify=False)
     with mx.stream(mx.cpu if bits else mx.default_device()):  # CUDA takes minutes to compile these.
+        patched(tokens(2, 1))  # A thread's first call counts as one under a transform.
         for each in (model, patched):
             mx.export_to_dot(graph := io.StringIO(), logits := each(tokens(2, 1)))
             found.append((logits, graph.getvalue().count("Arange")))
