@@ -22,7 +22,7 @@ from mlx_ops.testing.families.benchmark import Case, length_cut
 Function = Callable[..., Any]
 
 
-def _pair(shape: Shape, lora: bool) -> list[nn.Module]:
+def pair(shape: Shape, lora: bool) -> list[nn.Module]:
     """The patched model and the stock one, on the same weights."""
     stock = build(shape, lora)
     # Both are copies, since Python calls a copied model about 1% more slowly than its original.
@@ -30,12 +30,12 @@ def _pair(shape: Shape, lora: bool) -> list[nn.Module]:
     return [patched, copy.deepcopy(stock)]
 
 
-def _prefill(model: nn.Module, tokens: mx.array) -> Any:
+def prefill(model: nn.Module, tokens: mx.array) -> Any:
     return model.model(tokens)
 
 
 def steps(shape: Shape) -> list[Function]:
-    patched, stock = _pair(shape, lora=True)
+    patched, stock = pair(shape, lora=True)
     return [lora_step(patched, lm.loss), lora_step(stock, default_loss)]
 
 
@@ -49,7 +49,9 @@ def steps_on_metals_route(shape: Shape) -> list[Function]:
     return [lambda *batch: trying(choices)(ours)(*batch), stock]
 
 
-def _case(name: str, shape: Shape, size: tuple[int, int], run: Function, sides: Function) -> Case:
+def model_case(
+    name: str, shape: Shape, size: tuple[int, int], run: Function, sides: Function
+) -> Case:
     return Case(
         "models",
         name,
@@ -116,16 +118,16 @@ def _packing() -> Iterator[Case]:
 
 
 def model_cases() -> Iterator[Case]:
-    cut, models = length_cut(), partial(_pair, lora=False)
+    cut, models = length_cut(), partial(pair, lora=False)
     for name, shape in (SHAPES | VARIANTS).items():
         rows, length = shape.batch
         size = rows, length // cut + 1
-        yield _case(f"{name}, LoRA step", shape, size, train, steps)
+        yield model_case(f"{name}, LoRA step", shape, size, train, steps)
         if shape.quantization or shape.experts[0]:
-            on_metal = _case(f"{name}, LoRA step", shape, size, train, steps_on_metals_route)
+            on_metal = model_case(f"{name}, LoRA step", shape, size, train, steps_on_metals_route)
             yield on_metal._replace(group="Metal's route")
         if name in SHAPES:
-            yield _case(f"{name}, prefill", shape, (1, rows * length // cut), _prefill, models)
-            decoding = _case(f"{name}, decoding", shape, (1, 16), decode, models)
+            yield model_case(f"{name}, prefill", shape, (1, rows * length // cut), prefill, models)
+            decoding = model_case(f"{name}, decoding", shape, (1, 16), decode, models)
             yield decoding._replace(repeats=max(96 // shape.layers, 10), memory=False)
     yield from _packing()

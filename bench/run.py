@@ -18,6 +18,7 @@ from mlx_ops.testing.families import FAMILIES
 from mlx_ops.testing.families.attention.benchmarks import SHAPES
 from mlx_ops.testing.families.benchmark import Case
 from mlx_ops.testing.families.experts.benchmarks import SETTINGS
+from mlx_ops.testing.families.recurrent import benchmarks as recurrent
 
 
 def _stage(case: Case) -> str:
@@ -29,10 +30,11 @@ def _cases(options: argparse.Namespace, every: bool = False) -> list[Case]:
     cases = [case for family in FAMILIES for case in family.benchmarks()]
     if options.models:
         from bench.distillation import divergence_cases
+        from bench.hybrids import hybrid_cases
         from bench.models import model_cases
         from bench.quantized import quantized_cases
 
-        cases += [*divergence_cases(), *quantized_cases(), *model_cases()]
+        cases += [*divergence_cases(), *quantized_cases(), *model_cases(), *hybrid_cases()]
     return [
         case
         for case in cases
@@ -71,6 +73,11 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
         setting = SETTINGS[case.name].fitted()
         plain = not (setting.rank or setting.quantization)
         return expert_rivals.prepare(setting, case.batch, rounds) if plain else None
+    if case.group.startswith("gated delta") and find_spec("fla"):
+        from bench import recurrent_rivals
+
+        layer = recurrent.SETTINGS[case.name].fitted()
+        return recurrent_rivals.prepare(layer, "backward" in case.group, case.batch, rounds)
     if case.flops:
         shape = SHAPES[case.name].fitted()
         return attention_rivals.prepare(shape, "backward" in case.group, case.batch, rounds)
@@ -96,7 +103,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the results here, beside its other cases")
     parser.add_argument("--models", action="store_true", help="also the cases that need mlx-lm")
     parser.add_argument(
-        "--rivals", action="store_true", help="also PyTorch on CUDA, and Liger if installed"
+        "--rivals", action="store_true", help="also PyTorch on CUDA, and Liger and FLA if installed"
     )
     parser.add_argument(
         "--rounds", type=int, default=9 if mx.default_device().type == mx.gpu else 1

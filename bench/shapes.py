@@ -54,6 +54,9 @@ SHAPES = {
     "gpt-oss": _GPT_OSS._replace(quantization=_MXFP4_EXPERTS),
 }
 
+# Three layers in four have the gated delta rule, which mlx-lm cannot train at this length.
+QWEN_HYBRID = Shape("qwen3_5", 32, 2560, 9216, (16, 4, 256), 248320, (1, 8192))
+
 # These are only trained.
 VARIANTS = {
     "Qwen 3 1.7B, rank 64": _QWEN._replace(rank=64),
@@ -71,7 +74,9 @@ def _config(shape: Shape) -> dict[str, Any]:
         "num_hidden_layers": max(shape.layers // cut, min(shape.layers, 6)),
         "hidden_size": hidden,
         **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), mlp),
-        **dict.fromkeys(("num_experts", "num_local_experts"), max(experts // cut, choices + 1)),
+        **dict.fromkeys(
+            ("num_experts", "num_local_experts"), experts and max(experts // cut, choices + 1)
+        ),
         "num_experts_per_tok": choices,
         "decoder_sparse_step": 1,
         "mlp_only_layers": [],
@@ -79,6 +84,9 @@ def _config(shape: Shape) -> dict[str, Any]:
         "num_attention_heads": shape.heads[0],
         "num_key_value_heads": shape.heads[1],
         **dict.fromkeys(("head_dim", "query_pre_attn_scalar"), max(shape.heads[2] // cut, 8)),
+        "linear_num_key_heads": max(16 // cut, 1),
+        "linear_num_value_heads": max(32 // cut, 2),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), max(128 // cut, 8)),
         "vocab_size": shape.vocabulary // cut,
         "sliding_window": (128 if experts else 512) // cut,
         "rms_norm_eps": 1e-6,

@@ -1,4 +1,4 @@
-"""Fused GPU kernels for MLX: softmax, softcap, maps, attention and losses."""
+"""Fused GPU kernels for MLX: softmax, softcap, maps, attention, recurrences and losses."""
 
 try:
     import mlx.core as _mx  # noqa: F401
@@ -56,6 +56,8 @@ from mlx_ops.ops.linear_losses.logprobs import linear_logprobs
 from mlx_ops.ops.losses.cross_entropy import cross_entropy
 from mlx_ops.ops.losses.divergence import divergence
 from mlx_ops.ops.losses.entropy import entropy
+from mlx_ops.ops.recurrent.convolution import causal_conv1d
+from mlx_ops.ops.recurrent.gated_delta import gated_delta_update
 from mlx_ops.ops.softmax.online import SoftmaxState, merge_states, softmax_step
 from mlx_ops.ops.softmax.softmax import log_softmax, logsumexp, softmax
 from mlx_ops.runtime.backends import backend, use_backend
@@ -74,6 +76,7 @@ __all__ = [
     "attention",
     "backend",
     "bitwise_invert",
+    "causal_conv1d",
     "ceil",
     "cos",
     "cosh",
@@ -85,6 +88,7 @@ __all__ = [
     "exp",
     "expm1",
     "floor",
+    "gated_delta_update",
     "geglu",
     "gelu",
     "gelu_approx",

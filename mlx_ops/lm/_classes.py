@@ -6,9 +6,10 @@ from typing import Any
 import mlx.nn as nn
 
 from mlx_ops.lm import _rebind
+from mlx_ops.lm._mixers import as_mixer
 from mlx_ops.lm._rebind import Parts, Uses
 from mlx_ops.lm._scope import with_scope
-from mlx_ops.lm._table import CLASSES, SCOPE, Replacement
+from mlx_ops.lm._table import CLASSES, GATED_DELTA, SCAN, SCOPE, Replacement
 
 _BY_OURS = {each.ours: each for each in CLASSES}
 
@@ -21,6 +22,10 @@ def stock_of(cls: type) -> type:
 def uses(cls: type) -> Uses:
     each = _BY_OURS.get(cls)
     return Uses({(each.part, each.label)}) if each else _rebind.uses(cls)
+
+
+def is_tried_alone(cls: type) -> bool:
+    return cls not in _BY_OURS or _BY_OURS[cls].tried_alone
 
 
 def _replacement(stock: type) -> Replacement | None:
@@ -39,10 +44,19 @@ def _new(stock: type, parts: Parts, scoped: Parts) -> nn.Module:
     return nn.Module.__new__(_class_for(stock, parts, scoped))
 
 
+def _inherited(cls: type) -> Any:
+    """It looks the method up on each call, since gradient checkpointing may replace that."""
+    return functools.wraps(cls.__call__)(lambda *args, **options: cls.__call__(*args, **options))
+
+
 @functools.cache
 def _with_scope(cls: type, scoped: Parts) -> type:
     marks = {"_stock": stock_of(cls), "_uses": uses(cls) | {(part, SCOPE) for part in scoped}}
-    methods = {"__call__": with_scope(cls, "experts" in scoped), "__reduce_ex__": _reduce}
+    call = with_scope(cls, "experts" in scoped) if scoped - {"recurrent"} else _inherited(cls)
+    methods = {
+        "__call__": as_mixer(call) if "recurrent" in scoped else call,
+        "__reduce_ex__": _reduce,
+    }
     return type(cls.__name__, (cls,), methods | marks | {"__module__": cls.__module__})
 
 
@@ -52,7 +66,11 @@ def _class_for(stock: type, parts: Parts, scoped: Parts) -> type:
     elif stock.__module__.endswith(".switch_layers"):
         cls = stock  # All mixtures of experts share one activation, as a default argument.
     else:
-        cls = _rebind.patched(stock, parts)
+        cls = _rebind.patched(
+            stock, parts | {_rebind.CONVOLVES} if "recurrent" in scoped else parts
+        )
+        if {label for _, label in uses(cls)} & {GATED_DELTA, SCAN}:
+            scoped |= {"recurrent"}
     return _with_scope(cls, scoped) if scoped else cls
 
 
@@ -76,7 +94,7 @@ def changes_for(modules: list[nn.Module], parts: Parts) -> dict[int, type]:
     found = {}
     for module in modules:
         stock, inner = stocks[type(module)], set(map(part_of, module.values()))
-        scoped = {"adapters"} & inner if callable(module) else set()
+        scoped = {"adapters", "recurrent"} & inner if callable(module) else set()
         if "experts" in inner and _sums(stock):
             scoped.add("experts")
         own = Parts() if replacements[type(module)] and not part_of(module) else parts

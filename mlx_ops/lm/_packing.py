@@ -13,6 +13,7 @@ from mlx_ops.lm._masks import Mask, as_stock, packed
 from mlx_ops.lm._patch import parts_in
 from mlx_ops.lm._probe import logits_of, remembered
 from mlx_ops.lm._rebind import lacks_our_attention
+from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import Watcher, distance, largest_distance, some_tokens, trial
 
 _FIRST, _SECOND = 5, 7  # the tokens of the trial's two documents
@@ -34,13 +35,19 @@ class CannotPackError(ValueError):
 
 
 class _EmptyCache:
-    """Stands for every cache of a model. It holds no keys, and so only moves a row's positions."""
+    """Stands for every KV cache. It holds no keys, and so only moves a row's positions."""
 
     def __init__(self, offset: int) -> None:
         self.offset, self.updates = offset, 0
 
     def __getitem__(self, _: int) -> "_EmptyCache":
         return self
+
+    def in_place_of(self, layer_cache: Any) -> Any:
+        """A recurrent layer has no positions, and so keeps its own cache."""
+        if type(layer_cache) is find("mlx_lm.models.cache.CacheList"):
+            return [self.in_place_of(each) for each in layer_cache.caches]
+        return layer_cache if type(layer_cache) is find("mlx_lm.models.cache.ArraysCache") else self
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         self.updates += 1
@@ -82,6 +89,8 @@ class _Trial:
         return largest_distance(got, self._alone) <= tolerance, masks
 
     def in_a_short_row(self) -> str | None:
+        if any(mx.isnan(output).any() for output in self._alone):
+            return "it gives NaN on the trial's made-up weights, so nothing shows that it can"
         if self._in_one_row(0)[0]:
             return None
         rows = [mx.concatenate([some_tokens(_FIRST, k), self._documents[1]], 1) for k in (0, 1)]
@@ -93,7 +102,7 @@ class _Trial:
 
     def at_the_end_of(self, length: int) -> str | None:
         empty = _EmptyCache(max(length - _FIRST - _SECOND, 0))
-        caches = [empty] * len(cache.make_prompt_cache(self._model))
+        caches = [empty.in_place_of(each) for each in cache.make_prompt_cache(self._model)]
         same, masks = self._in_one_row(empty.offset, cache=caches)
         # Attention that is not ours may be right on a few tokens, and sparse on more.
         if sum(map(_hides_the_first_document, masks)) < max(len(masks), empty.updates):
@@ -116,7 +125,7 @@ class _Verdict:
 
 
 def _new_verdict(model: nn.Module) -> _Verdict:
-    if "attention" not in parts_in(model):
+    if not {"attention", "recurrent"} & parts_in(model):
         return _Verdict(0, 0, "none of its attention is patched. Call mlx_ops.lm.patch first")
     if any(map(lacks_our_attention, model.modules())):
         return _Verdict(0, 0, "some of its attention is not patched")

@@ -19,7 +19,7 @@ _LEFT = (
 )
 
 # The parts whose kernels take only the type of the weights.
-_ONE_TYPE = ("quantized", "experts")
+_ONE_TYPE = ("quantized", "experts", "recurrent")
 
 
 def _modules(op: str, model: nn.Module) -> list[nn.Module]:

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_ops.lm import _masks
+from mlx_ops.lm import _masks, _mixers
 from mlx_ops.lm._attention import (
     MOST_DECODED_TOKENS,
     decoding,
@@ -21,7 +21,7 @@ from mlx_ops.lm._attention import (
     is_inference,
 )
 from mlx_ops.lm._probe import class_of
-from mlx_ops.lm._table import ATTENTION, FUNCTIONS, MASKS, PARTS
+from mlx_ops.lm._table import ATTENTION, DOCUMENTS, FUNCTIONS, MASKS, NOTES, PARTS
 
 Parts = frozenset[str]
 Uses = frozenset[tuple[str, str]]  # the part and the label of each replacement
@@ -29,9 +29,21 @@ Uses = frozenset[tuple[str, str]]  # the part and the label of each replacement
 EVERY_PART = frozenset(PARTS)
 
 _FAST = "scaled_dot_product_attention"
-_MX = SimpleNamespace(
-    **vars(mx) | {"fast": SimpleNamespace(**vars(mx.fast) | {_FAST: for_builtin})}
-)
+_MAKERS = {("attention", MASKS), ("recurrent", DOCUMENTS)}
+
+# This is among the parts for a module that holds a short convolution. See `_mixers.py`.
+CONVOLVES = "convolves"
+
+
+@functools.cache
+def _modules(attends: bool, convolves: bool) -> dict[int, Any]:
+    """What stands for `mx` and `nn`, by their `id`."""
+    fast = {"fast": SimpleNamespace(**vars(mx.fast) | {_FAST: for_builtin})} if attends else {}
+    joins = {"concatenate": _mixers.concatenate, "pad": _mixers.pad} if convolves else {}
+    found = {id(mx): SimpleNamespace(**vars(mx) | fast | joins)}
+    return found | (
+        {id(nn): SimpleNamespace(**vars(nn) | {"silu": _mixers.silu})} if convolves else {}
+    )
 
 
 def lacks_our_attention(module: nn.Module) -> bool:
@@ -74,9 +86,12 @@ def _rebuilt(function: Any, parts: Parts, callers: tuple[Any, ...] = ()) -> tupl
 
     names, scope = set(names_in(function.__code__)), function.__globals__
     changes = {name: replaced(scope[name]) for name in names & scope.keys()}
-    if {"fast", _FAST} <= names and "attention" in parts:
-        changes |= {name: _MX for name, value in changes.items() if value is mx}
-        used.add(("attention", ATTENTION))
+    attends = {"fast", _FAST} <= names and "attention" in parts
+    convolves = CONVOLVES in parts and not names.isdisjoint(("concatenate", "pad", "silu"))
+    if attends or convolves:
+        modules = _modules(attends, convolves)
+        changes = {name: modules.get(id(value), value) for name, value in changes.items()}
+        used.update([("attention", ATTENTION)] * attends + [("recurrent", NOTES)] * convolves)
     cells = tuple(CellType(replaced(cell.cell_contents)) for cell in function.__closure__ or ())
     if not used:
         return function, Uses()
@@ -95,7 +110,8 @@ def _as_maker(method: Any) -> Any:
         token = _masks.layers_take_ours.set(functools.partial(_all_attention_is_ours, self))
         inference = in_inference.set(infers := is_inference())
         ids = args[0] if args else None
-        few = decoding.set(infers and type(ids) is mx.array and ids.size <= MOST_DECODED_TOKENS)
+        is_short = type(ids) is mx.array and ids.size <= MOST_DECODED_TOKENS
+        few = decoding.set(infers and is_short and _masks.packing.get() is None)
         try:
             return method(self, *args, **kwargs)
         finally:
@@ -131,7 +147,7 @@ def _patched(
     for name, method in methods:
         new, more = _rebuilt(method, parts)
         if more and name != "__init__":
-            ours[name] = _as_maker(new) if ("attention", MASKS) in more else new
+            ours[name] = _as_maker(new) if _MAKERS & more else new
             used |= more
     if not used:
         return stock

@@ -10,7 +10,7 @@ import mlx_ops
 from mlx_ops.lm import _quantized
 from mlx_ops.lm._head import find_head
 from mlx_ops.lm._saved import name_of
-from mlx_ops.lm._table import ATTENTION, DORA, EXPERTS, LORA, QUANTIZED, SCOPE
+from mlx_ops.lm._table import ATTENTION, DORA, EXPERTS, GATED_DELTA, LORA, QUANTIZED, UNREPORTED
 from mlx_ops.runtime.matrix import WIDTHS
 
 
@@ -50,6 +50,8 @@ def _limits(changes: list[tuple[str, nn.Module]]) -> Iterable[str]:
         return
     if ATTENTION in labels and backend == "metal":
         yield "on Metal, attention stays with MLX wherever MLX has a fused kernel for it"
+    if GATED_DELTA in labels and backend == "metal":
+        yield "on Metal, the gated delta rule stays with MLX or mlx-lm where they have a kernel"
     sizes = [getattr(module, "head_dim", 0) or 0 for label, module in changes if label == ATTENTION]
     if wide := sum(size > WIDTHS[-1] for size in sizes):
         yield f"MLX keeps {wide} attention layers, whose heads are wider than {WIDTHS[-1]}"
@@ -59,12 +61,11 @@ def _limits(changes: list[tuple[str, nn.Module]]) -> Iterable[str]:
 
 def report(model: nn.Module, changes: list[tuple[str, nn.Module]], notes: list[str]) -> Report:
     """`changes` has the label and the module of each replacement."""
-    counts = Counter(label for label, _ in changes)
+    counts = Counter(label for label, _ in changes if label not in UNREPORTED)
     if mlx_ops.backend() == "reference":
         del counts[LORA], counts[DORA], counts[EXPERTS]  # Without kernels, ours are mlx-lm's.
     if not _quantized.is_ours():
         del counts[QUANTIZED]
-    del counts[SCOPE]
     head, reason = find_head(model)
     loss = "lm.loss needs no logits" if head else f"lm.loss takes its own logits, as {reason}"
     changed = [what if n == 1 else f"{what} (x{n})" for what, n in sorted(counts.items())]

@@ -6,15 +6,28 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
-from mlx_ops.lm import _activations, _attention, _experts, _gemma2, _lora, _masks, _quantized
+from mlx_ops.lm import (
+    _activations,
+    _attention,
+    _experts,
+    _gemma2,
+    _lora,
+    _masks,
+    _mixers,
+    _quantized,
+    _recurrent,
+)
 from mlx_ops.lm._stock import Missing, find
 
-# What `skip` may name. The last has nothing to replace.
+# What `skip` may name.
 PARTS = ("attention", "activations", "adapters", "quantized", "experts", "recurrent")
 
 ATTENTION, MASKS, LORA, DORA = "attention", "masks", "LoRA", "DoRA"
 QUANTIZED, EXPERTS = "quantized layers", "experts"
-SCOPE = "scope"  # The module only lets its layers work together, and so is not reported.
+GATED_DELTA, SCAN, CONVOLUTION = "gated delta rule", "Mamba-2 scan", "convolution"
+
+# These only let a module's layers work together, and so are not reported.
+SCOPE, DOCUMENTS, NOTES = UNREPORTED = "scope", "documents", "notes"
 
 
 class Replacement(NamedTuple):
@@ -27,6 +40,8 @@ class Replacement(NamedTuple):
         ours: A subclass, or a function that takes the stock one and then its arguments.
         parameters: For a function, those that the stock one must have.
         suits: For a class, whether an instance may become one of ours.
+        tried_alone: For a class, whether a trial watches its results. If not, the module around it
+            is watched, and gets the very arrays that it would outside a trial.
     """
 
     part: str
@@ -35,6 +50,7 @@ class Replacement(NamedTuple):
     ours: Any
     parameters: str = ""
     suits: Callable[[Any], bool] = lambda module: True
+    tried_alone: bool = True
 
     @property
     def module(self) -> str:
@@ -52,6 +68,7 @@ class Replacement(NamedTuple):
 
 _LM, _VLM = "mlx_lm.models", "mlx_vlm.models"
 _TUNER, _SWITCH = "mlx_lm.tuner", f"{_LM}.switch_layers"
+_GATED, _GATED_PARAMETERS = f"{_LM}.gated_delta.gated_delta", "q k v g beta state mask"
 _MASK_PARAMETERS = "h cache window_size return_array"
 
 # Any other call of `mx.fast.scaled_dot_product_attention`, as in mlx-vlm, is replaced too.
@@ -82,6 +99,20 @@ FUNCTIONS = (
     ),
     Replacement("activations", "swiglu", f"{_LM}.activations.swiglu", _activations.swiglu),
     Replacement("activations", "swiglu", f"{_VLM}.activations.swiglu", _activations.swiglu),
+    Replacement("recurrent", GATED_DELTA, f"{_GATED}_ops", _recurrent.for_loop, _GATED_PARAMETERS),
+    Replacement(
+        "recurrent", GATED_DELTA, f"{_GATED}_kernel", _recurrent.for_kernel, _GATED_PARAMETERS
+    ),
+    Replacement(
+        "recurrent",
+        SCAN,
+        f"{_LM}.ssm.ssm_attn",
+        _recurrent.for_scan,
+        "x A_log B C D dt dt_bias state time_step_limit mask lengths step",
+    ),
+    Replacement(
+        "recurrent", DOCUMENTS, f"{_LM}.base.create_ssm_mask", _mixers.for_layers, "h cache"
+    ),
 )
 
 CLASSES = (
@@ -96,6 +127,15 @@ CLASSES = (
     Replacement("quantized", QUANTIZED, "mlx.nn.QuantizedEmbedding", _quantized.QuantizedEmbedding),
     Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchGLU", _experts.SwitchGLU, "", _experts.suits),
     Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchMLP", _experts.SwitchMLP, "", _experts.suits),
+    Replacement(
+        "recurrent",
+        CONVOLUTION,
+        "mlx.nn.Conv1d",
+        _mixers.Conv1d,
+        "",
+        _mixers.is_short_convolution,
+        False,
+    ),
 )
 
 

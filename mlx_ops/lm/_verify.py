@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import cache
 
+from mlx_ops.lm._classes import is_tried_alone
 from mlx_ops.lm._probe import arrays_in, as_class, intercepted, logits_of, rebuilt
 from mlx_ops.lm._quantized import for_a_trial
 from mlx_ops.lm._trial import Watcher, largest_distance, some_tokens, trial
@@ -82,6 +83,8 @@ def _objection(
         if id(original) not in classes:
             return for_a_trial(copy)
         copy = as_class(copy, classes[id(original)]) if patched else for_a_trial(copy)
+        if not is_tried_alone(classes[id(original)]):
+            return copy
         if widen:
             copy = intercepted(copy, "__call__", partial(_in_float32, copy))
         return watcher.watch(copy)

@@ -69,6 +69,8 @@ inline void multiply_add(Accumulator<N>& c, const Left& a, Right b, Place place)
 
 template <int N>
 inline void finish_products(Accumulator<N>&) {}
-inline void finish_earlier_products() {}
+
+template <typename... Results>
+inline void finish_earlier_products(Results&...) {}
 
 }  // namespace ops

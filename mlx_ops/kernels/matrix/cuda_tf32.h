@@ -86,6 +86,8 @@ inline void multiply_add(Accumulator<N>& c, const Accumulator<K>& a, Right b, Pl
 
 template <int N>
 inline void finish_products(Accumulator<N>&) {}
-inline void finish_earlier_products() {}
+
+template <typename... Results>
+inline void finish_earlier_products(Results&...) {}
 
 }  // namespace ops

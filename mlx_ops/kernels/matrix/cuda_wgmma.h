@@ -146,6 +146,10 @@ inline void finish_products(Accumulator<N>& result) {
   pin(result);
 }
 
-inline void finish_earlier_products() { asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory"); }
+template <typename... Results>
+inline void finish_earlier_products(Results&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  (pin(results), ...);
+}
 
 }  // namespace ops

@@ -12,7 +12,7 @@
 //   multiply_add(c, a, b)      c += a x b
 //   finish_products(c)         waits for the products, and must come before c is used
 //   wait_for_batches<N>()      as wait_for_tiles(), but for all except the N last commit_copies()
-//   finish_earlier_products()  waits for all products but the last
+//   finish_earlier_products()  waits for all products but the last. Any results given to it may then be used.
 //   lane_row(), lane_column()  where the lane's first element of an accumulator is
 //   INDEPENDENT_SIMDGROUPS     whether a simdgroup may skip a product that the others make
 //
@@ -23,6 +23,7 @@
 // The other files of this folder are the same for every GPU:
 //
 //   device_matrix.h  describes matrices in device memory, plain or gathered
+//   device_tile.h    makes operands of them, where shared tiles would not fit
 //   loaders.h        copies their blocks into shared tiles
 //   dequantize.h     does that for quantized matrices
 //   split.h          does that for floats that must keep their precision on units for half types

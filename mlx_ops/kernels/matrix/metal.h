@@ -139,11 +139,12 @@ inline void accumulate(thread float (&total)[2], simdgroup_float8x8 a, simdgroup
   total[1] = sum.thread_elements()[1];
 }
 
-// The 8 x 8 fragment of a shared tile that starts at this row and column.
+// The 8 x 8 fragment of a tile that starts at this row and column.
 template <typename Tile>
 inline simdgroup_float8x8 fragment_at(Tile tile, int row, int column, Place place) {
-  const auto first = tile.pointer(row + row_in_fragment(place), column + lane_column(place));
-  return as_matrix(first[0], first[1]);
+  float pair[2];
+  tile.load_pair(row + row_in_fragment(place), column + lane_column(place), pair);
+  return as_matrix(pair[0], pair[1]);
 }
 
 template <typename Tile>
@@ -179,6 +180,8 @@ inline void multiply_add(thread Accumulator<N>& c, Left a, Right b, Place place)
 
 template <int N>
 inline void finish_products(thread Accumulator<N>&) {}
-inline void finish_earlier_products() {}
+
+template <typename... Results>
+inline void finish_earlier_products(thread Results&...) {}
 
 }  // namespace ops

@@ -9,10 +9,21 @@ from mlx_ops.testing.families import (
     lora,
     losses,
     quantized,
+    recurrent,
     softmax,
 )
 
 FAMILIES = tuple(
     module.FAMILY
-    for module in (softmax, attention, losses, linear_losses, elementwise, lora, quantized, experts)
+    for module in (
+        softmax,
+        attention,
+        losses,
+        linear_losses,
+        elementwise,
+        lora,
+        quantized,
+        experts,
+        recurrent,
+    )
 )

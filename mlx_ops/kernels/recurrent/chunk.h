@@ -1,0 +1,80 @@
+// The gated delta rule, a chunk of tokens at a time. docs/design.md has the formulas.
+//
+// A kernel starts with its matrix units, and then with staged.h or direct.h. Both define:
+//
+//   Input<C, N>          N columns of a RowBlock as an operand: start_load(), and later at()
+//   Floats<N>            the same for N adjacent floats, which at() gives as a pointer
+//   wait_for_inputs<N>() waits for all loads but those of the N last commit_copies()
+//   load_transposed()    fills an accumulator with the transpose of an operand
+//   store_transposed()   the reverse, into device memory
+//   store_rows()         rounds an accumulator into device memory
+//
+// Scratch arrays have the axes (batch, chunk, value head, ...), and the others (batch, token, head, ...).
+#pragma once
+
+#include "../matrix/device_tile.h"
+#include "../matrix/store.h"
+
+namespace ops {
+
+enum { CHUNK_TOKENS = BLOCK_ROWS, SQUARE = CHUNK_TOKENS * CHUNK_TOKENS };
+
+// With a decay for each head, a chunk's scratch array `decays` holds three vectors, from these places on.
+enum { FROM_START = 0, TO_END = CHUNK_TOKENS, RATES = 2 * CHUNK_TOKENS, DECAY_FLOATS = 3 * CHUNK_TOKENS };
+
+struct Chunk {
+  int64_t batch, first_token;  // The first token counts those of earlier rows too.
+  int64_t number;              // So does this.
+  int start, length;           // in its own row
+  uint64_t real;               // the tokens that exist and are not padding
+
+  // Its part of one head of an array with any strides.
+  template <typename Pointer, typename Strides>
+  inline RowBlock<Pointer> of(Pointer array, Strides strides, int head, int size) const thread {
+    return {array + (batch * strides[0] + start * strides[1] + head * strides[2]), strides[1], strides[3], real, size};
+  }
+
+  // The same for a row-major array.
+  template <typename Pointer>
+  inline RowBlock<Pointer> of(Pointer array, int head, int heads, int size) const thread {
+    return {array + (first_token * heads + head) * size, heads * size, 1, real, size};
+  }
+
+  // Where its results go in such an array, from column `first` on. Padding is written too.
+  template <typename Pointer>
+  inline DeviceMatrix<Pointer, 1, ANY_WIDTH> into(Pointer array, int head, int heads, int size, int first) const thread {
+    return {array + ((first_token * heads + head) * size + first), length, heads * size, 0, 1, size - first};
+  }
+};
+
+template <typename Pointer>
+inline uint64_t real_tokens(Pointer words, int64_t number, int) { return uint64_t(words[2 * number + 1]) << 32 | words[2 * number]; }
+inline uint64_t real_tokens(Absent, int64_t, int length) { return first_rows(length); }
+
+template <typename Args>
+inline Chunk chunk_at(thread const Args& args, int batch, int index) {
+  const int start = index * CHUNK_TOKENS, length = least(int(args.length) - start, int(CHUNK_TOKENS));
+  const int64_t number = batch * args.chunks + index;
+  return {batch, batch * args.length + start, number, start, length, real_tokens(args.real, number, length)};
+}
+
+// Takes the fastest axis, of this size, off the number of a threadgroup.
+inline int next_index(thread int& rest, int size) {
+  const int index = rest - quotient(rest, size) * size;
+  rest = quotient(rest, size);
+  return index;
+}
+
+// The backward pass divides by beta, so there args.least_beta keeps it away from 0.
+template <typename Args>
+inline float beta_at(thread const Args& args, Chunk chunk, int head, int token) {
+  const float beta = token < chunk.length ? args.beta[(chunk.first_token + token) * args.heads + head] : 0.0f;
+  return fabs(beta) < args.least_beta ? args.least_beta : beta;
+}
+
+template <typename Pointer, int N>
+inline void scale_columns(thread Accumulator<N>& matrix, Pointer factors, float sign, Place place) {
+  EACH_ELEMENT(N, i, r, c) matrix.at[i][r][c] *= sign * factors[8 * i + lane_column(place) + c];
+}
+
+}  // namespace ops

@@ -1,0 +1,85 @@
+// All of a chunk that does not depend on the state. A threadgroup takes one chunk of one value head.
+//
+//   scores   the decayed products of queries and keys, P
+//   inverse  the transpose of T = (I + beta A)^-1 beta, where A is the same for keys and earlier keys
+//   decays   as chunk.h describes, or with C::CHANNELS each channel's decay over the whole chunk
+#pragma once
+
+#include "decays.h"
+
+namespace ops {
+
+enum { SYSTEM_PITCH = CHUNK_TOKENS + 8, SYSTEM_WORDS = CHUNK_TOKENS * SYSTEM_PITCH };
+
+// Finds one column of T by forward substitution, in float32. Its rows before FIRST are 0. Inverting by
+// products on the matrix units would cancel badly where keys are alike.
+template <int FIRST, typename T>
+inline void solve_column(threadgroup uint* system, int column, float beta, device T* to) {
+  float x[CHUNK_TOKENS / 8][8] = {};
+  UNROLL for (int i = FIRST; i < CHUNK_TOKENS; ++i) {
+    float sums[2] = {i == column ? beta : 0.0f, 0.0f};
+    UNROLL for (int first = FIRST; first < i; first += 4) {
+      Pack<float, 4> four;
+      load_copied(four, system + (i * SYSTEM_PITCH + first));
+      UNROLL for (int j = first; j < first + 4; ++j) {
+        if (j < i) sums[j % 2] -= element(four, j - first) * x[j / 8][j % 8];
+      }
+    }
+    x[i / 8][i % 8] = sums[0] + sums[1];
+  }
+  UNROLL for (int i = 0; i < CHUNK_TOKENS / 8; ++i) store(to + (column * CHUNK_TOKENS + 8 * i), x[i]);
+}
+
+// `system` holds beta A below its diagonal.
+template <typename T>
+inline void invert(threadgroup uint* system, float beta, device T* to, Place place) {
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (place.simdgroup == 0) solve_column<0>(system, place.index(), beta, to);
+  if (place.simdgroup == 1) solve_column<32>(system, place.index(), beta, to);
+}
+
+inline void invert(threadgroup uint*, float, Absent, Place) {}
+
+template <typename C, typename Args>
+inline void prepare(thread const Args& args, Place place, threadgroup uint* memory) {
+  typedef Input<C, C::KEY_WIDTH> Keys;
+  enum { TILE_WORDS = 2 * Keys::WORDS > SYSTEM_WORDS ? 2 * Keys::WORDS : int(SYSTEM_WORDS) };
+  int rest = place.group();
+  const int head = next_index(rest, args.heads), index = next_index(rest, args.chunks);
+  if (rest >= args.batch) return;
+  const Chunk chunk = chunk_at(args, rest, index);
+  const int key_head = quotient(head, int(args.group));
+  const int64_t number = chunk.number * args.heads + head;
+
+  const auto q = chunk.of(args.q, args.q_strides, key_head, args.key_size);
+  const auto k = chunk.of(args.k, args.k_strides, key_head, args.key_size);
+  Keys::start_load(memory, q, place), Keys::start_load(memory + Keys::WORDS, k, place);
+  const float beta = beta_at(args, chunk, head, place.index());
+  float row_betas[LANE_ROWS];
+  UNROLL for (int r = 0; r < LANE_ROWS; ++r) row_betas[r] = beta_at(args, chunk, head, lane_row(place) + 8 * r);
+  const Decays decays = {reinterpret_cast<threadgroup float*>(memory + TILE_WORDS)};
+  if (place.simdgroup == 2) decays.fill(args, chunk, head, place);
+  wait_for_tiles();
+
+  Accumulator<CHUNK_TOKENS> scores, system, between;
+  const auto keys = Keys::at(memory + Keys::WORDS, k);
+  multiply(scores, Keys::at(memory, q), transposed(keys), place);
+  if (C::DELTA) multiply(system, keys, transposed(keys), place);
+  if (place.index() < CHUNK_TOKENS) {
+    device float* vectors = args.decays + (number * DECAY_FLOATS + place.index());
+    vectors[FROM_START] = decays.from_start(place.index()), vectors[TO_END] = decays.after()[place.index()], vectors[RATES] = beta;
+  }
+  decays.between(between, place);
+  finish_products(scores);
+  if (C::DELTA) {
+    finish_products(system);
+    threadgroup_barrier(mem_flags::mem_threadgroup);  // The system takes the place of the tiles.
+    threadgroup float* line = reinterpret_cast<threadgroup float*>(memory) + (lane_row(place) * SYSTEM_PITCH + lane_column(place));
+    EACH_ELEMENT(CHUNK_TOKENS, i, r, c) line[8 * r * SYSTEM_PITCH + 8 * i + c] = row_betas[r] * between.at[i][r][c] * system.at[i][r][c];
+  }
+  EACH_ELEMENT(CHUNK_TOKENS, i, r, c) scores.at[i][r][c] *= between.at[i][r][c];
+  store_fragments(scores, row_major<CHUNK_TOKENS>(args.scores + number * SQUARE, CHUNK_TOKENS), 0, place);
+  invert(memory, beta, args.inverse + number * SQUARE, place);
+}
+
+}  // namespace ops

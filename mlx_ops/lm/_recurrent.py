@@ -1,0 +1,83 @@
+"""What a patched model calls in place of mlx-lm's gated delta rule and Mamba-2 scan."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+import mlx_ops
+from mlx_ops.lm import _mixers
+from mlx_ops.lm._attention import is_inference
+from mlx_ops.lm._stock import find
+from mlx_ops.lm._trial import in_trial
+from mlx_ops.ops.recurrent.scan import scan
+from mlx_ops.runtime.backends import context_of
+
+COMPUTE_DT = "mlx_lm.models.ssm.compute_dt"
+
+Pair = tuple[mx.array, mx.array]
+
+
+def _stays_stock(x: mx.array) -> bool:
+    """Whether this is one step of decoding, in which there is no chunk to gain from."""
+    return x.shape[1] <= 1 and _mixers.segments() is None and not in_trial.get()
+
+
+def for_loop(stock: Callable[..., Pair], q: mx.array, *arrays: Any, **options: Any) -> Pair:
+    """`gated_delta_ops`, which loops over the tokens in Python."""
+    if _stays_stock(q):
+        return stock(q, *arrays, **options)
+    return _gated_delta(q, *arrays, **options)
+
+
+def for_kernel(stock: Callable[..., Pair], q: mx.array, *arrays: Any, **options: Any) -> Pair:
+    """`gated_delta_kernel`, which runs on Metal. It has no gradient, and knows no documents."""
+    if _stays_stock(q) or (_mixers.segments() is None and is_inference()):
+        return stock(q, *arrays, **options)
+    return _gated_delta(q, *arrays, **options)
+
+
+def _gated_delta(
+    q: mx.array, k: Any, v: Any, g: Any, beta: Any, state: Any = None, mask: Any = None
+) -> Pair:
+    output, state = mlx_ops.gated_delta_update(
+        q, k, v, g, beta, state, mask, segments=_mixers.segments()
+    )
+    return output.astype(q.dtype), state
+
+
+def for_scan(stock: Callable[..., Pair], x: mx.array, *arrays: Any, **options: Any) -> Pair:
+    """`ssm_attn`, which makes a matrix of tokens by tokens for each head."""
+    # Without kernels, mlx-lm's is the faster.
+    gains = mlx_ops.backend() != "reference" or _mixers.segments() is not None or in_trial.get()
+    return (_mamba_2 if gains and x.size and not _stays_stock(x) else stock)(x, *arrays, **options)
+
+
+def _mamba_2(
+    x: mx.array,
+    A_log: mx.array,
+    B: mx.array,
+    C: mx.array,
+    D: mx.array,
+    dt: mx.array,
+    dt_bias: mx.array,
+    state: mx.array | None = None,
+    time_step_limit: tuple[float, float] = (0.001, 100.0),
+    mask: mx.array | None = None,
+    lengths: mx.array | None = None,
+    step: int = 0,
+) -> Pair:
+    """`C` and `B` are the queries and the keys, and the time step is the rate."""
+    dt, tokens = find(COMPUTE_DT)(dt, dt_bias, time_step_limit), x.shape[:2]
+    arrays = {"q": C.astype(x.dtype), "k": B.astype(x.dtype), "v": x}
+    arrays |= {"gamma": mx.exp(-mx.exp(A_log).astype(dt.dtype) * dt), "beta": dt}
+    arrays |= {} if state is None else {"initial": state.astype(mx.float32)}
+    if lengths is not None:
+        inside = mx.arange(tokens[1]) < lengths[:, None]
+        mask = inside if mask is None else mask & inside
+    mask, segments = (
+        None if each is None else mx.broadcast_to(each, tokens)
+        for each in (mask, _mixers.segments())
+    )
+    y, state = scan(context_of(None), arrays, mask, segments, delta=False)
+    return y + x * D[:, None], state

@@ -1,0 +1,60 @@
+"""What `segments` means for a layer that reads its tokens in order.
+
+Each run of one id is a document. A negative id is padding, which does not end a document.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_ops.ops import checks as check
+
+
+def checked_segments(op: str, value: Any, batch: int, length: int) -> mx.array:
+    """`segments` with the shape (batch, length)."""
+    segments = check.array(op, "segments", value)
+    if not mx.issubdtype(segments.dtype, mx.integer):
+        raise check.UnsupportedTypeError(f"[{op}] segments must be integers, got {segments.dtype}.")
+    if segments.shape not in ((length,), (1, length), (batch, length)):
+        raise ValueError(
+            f"[{op}] segments must have shape ({length},) or ({batch}, {length}), "
+            f"got {segments.shape}."
+        )
+    return mx.stop_gradient(mx.broadcast_to(segments, (batch, length)))
+
+
+def _shifted(x: mx.array, first: int) -> mx.array:
+    return mx.pad(x[:, :-1], [(0, 0), (1, 0)], constant_values=first)
+
+
+def restarts(segments: mx.array) -> mx.array:
+    """Whether each token starts a document that is not its row's first."""
+    real = segments >= 0
+    previous = _shifted(mx.cummax(mx.where(real, mx.arange(segments.shape[1]), -1), 1), -1)
+    other = mx.take_along_axis(segments, mx.maximum(previous, 0), 1)
+    return mx.stop_gradient(real & (previous >= 0) & (other != segments))
+
+
+def in_order(segments: mx.array, reach: int) -> tuple[mx.array, mx.array]:
+    """Each row's tokens with the padding moved to the end, and how many before it each one sees.
+
+    That is -1 for padding. The first document also sees `reach` positions before the row.
+    """
+    positions = mx.arange(length := segments.shape[1])
+    order = mx.argsort(mx.where(segments < 0, positions + length, positions), 1).astype(mx.int32)
+    ids = mx.take_along_axis(segments, order, 1)
+    starts = mx.where((positions > 0) & (ids != _shifted(ids, 0)), positions, -reach)
+    depth = mx.where(ids < 0, -1, positions - mx.cummax(starts, 1))
+    return mx.stop_gradient(order), mx.stop_gradient(depth)
+
+
+def permuted(x: mx.array, order: mx.array, back: mx.array) -> mx.array:
+    """The tokens of `x` in this order, which `back` undoes.
+
+    MLX's own VJP of a gather is a scatter, which has no JVP.
+    """
+    function: Any = mx.custom_function(lambda x, i, _: mx.take_along_axis(x, i[..., None], 1))
+    function.vjp(lambda a, g, _: (permuted(g, a[2], a[1]), *map(mx.zeros_like, a[1:])))
+    function.jvp(lambda a, tangents: permuted(tangents[0], *a[1:]))
+    result: mx.array = function(x, order, back)
+    return result
