@@ -23,8 +23,7 @@ def _definition(a: Named, silu: bool) -> mx.array:
     x, weight, (batch, length, channels) = a["x"], widen(a["weight"]), a["x"].shape
     kept = weight.shape[1] - 1
     if "order" in a:
-        order = mx.stop_gradient(a["order"])
-        x = documents.permuted(x, order, back := mx.argsort(order, 1))
+        x = mx.take_along_axis(x, mx.stop_gradient(a["order"])[..., None], 1)
     state = a.get("state", mx.zeros((batch, kept, channels), x.dtype))
     joined, total = widen(mx.concatenate([state, x], 1)), widen(a.get("bias", mx.array(0.0)))
     for tap in range(kept + 1):
@@ -35,7 +34,8 @@ def _definition(a: Named, silu: bool) -> mx.array:
     y = (activations.silu(total) if silu else total).astype(x.dtype)
     if "order" not in a:
         return y
-    return documents.permuted(mx.where(a["depth"][..., None] < 0, 0, y), back, order)
+    back = mx.stop_gradient(mx.argsort(a["order"], 1))
+    return mx.take_along_axis(mx.where(a["depth"][..., None] < 0, 0, y), back[..., None], 1)
 
 
 def _function(context: Context, names: tuple[str, ...], silu: bool) -> Function:

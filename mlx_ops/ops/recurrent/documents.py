@@ -46,15 +46,3 @@ def in_order(segments: mx.array, reach: int) -> tuple[mx.array, mx.array]:
     starts = mx.where((positions > 0) & (ids != _shifted(ids, 0)), positions, -reach)
     depth = mx.where(ids < 0, -1, positions - mx.cummax(starts, 1))
     return mx.stop_gradient(order), mx.stop_gradient(depth)
-
-
-def permuted(x: mx.array, order: mx.array, back: mx.array) -> mx.array:
-    """The tokens of `x` in this order, which `back` undoes.
-
-    MLX's own VJP of a gather is a scatter, which has no JVP.
-    """
-    function: Any = mx.custom_function(lambda x, i, _: mx.take_along_axis(x, i[..., None], 1))
-    function.vjp(lambda a, g, _: (permuted(g, a[2], a[1]), *map(mx.zeros_like, a[1:])))
-    function.jvp(lambda a, tangents: permuted(tangents[0], *a[1:]))
-    result: mx.array = function(x, order, back)
-    return result

@@ -3,6 +3,7 @@
 Decays are only ever multiplied, so the values and the gradients hold where one is 0.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ def _span(chunk: int, delta: bool, state: mx.array, *arrays: mx.array) -> Arrays
     return [mx.concatenate(outputs, 2).swapaxes(1, 2).astype(arrays[0].dtype), state]
 
 
-def recurrence(a: Named, delta: bool) -> Arrays:
+def recurrence(a: Named, delta: bool, exporting: bool = False) -> Arrays:
     """The output and the final state, for the arrays that `scan.scan` describes."""
     q, k, v, gamma = a["q"], a["k"], a["v"], a["gamma"]
     if "real" in a:
@@ -98,8 +99,11 @@ def recurrence(a: Named, delta: bool) -> Arrays:
         for x, fill in zip(arrays, (0, 0, 0, 1, 0), strict=True)
     ]
     state = widen(a.get("initial", mx.zeros((batch, heads, value_size, k.shape[3]))))
-    run, outputs = partial(_span, chunk, delta), []
+    run: Callable[..., Arrays] = partial(_span, chunk, delta)
+    outputs = []
+    if length > SPAN_TOKENS and not exporting:  # MLX cannot export a checkpoint.
+        run = mx.checkpoint(run)
     for span in zip(*spans, strict=True):
-        output, state = (mx.checkpoint(run) if length > SPAN_TOKENS else run)(state, *span)
+        output, state = run(state, *span)
         outputs.append(output)
     return [mx.concatenate(outputs, 1)[:, :length], state.astype(mx.float32)]

@@ -98,7 +98,7 @@ def scan(
     """
     a, sizes = _with_documents(a, mask, segments), (a["v"].shape[3], a["k"].shape[3])
     if not has_kernels(context, a["q"].dtype, sizes):
-        return reference.recurrence(a, delta)
+        return reference.recurrence(a, delta, context.exporting)
     if sizes[0] % 8 == sizes[1] % 8 == 0:
         return cached(_function, context, tuple(a), delta)([*a.values()])
     output, state = cached(_function, context, tuple(a), delta)([*_in_whole_packs(a).values()])

@@ -41,7 +41,7 @@ def _gated_delta_inputs(x: Any, y: Any) -> list[Any]:
 
 
 def _convolution_inputs(x: Any, y: Any) -> list[Any]:
-    return [x[None], y[:4].T[..., None], y[4], y[None, 5:]]
+    return [x[None], y[:4].T[..., None], y[4:5].reshape(4), y[None, 5:]]
 
 
 _SEGMENTS = np.array([0, 0, -1, 0, 0, 1, 1, 1])
