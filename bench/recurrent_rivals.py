@@ -11,13 +11,11 @@ import mlx.core as mx
 import numpy as np
 import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-from fla.ops.kda import chunk_kda
 
 import mlx_ops
 from bench.rivals import seconds
 from mlx_ops.testing import recurrent_oracle
-from mlx_ops.testing.families.recurrent.benchmarks import Setting
-from mlx_ops.testing.families.recurrent.layers import Sizes
+from mlx_ops.testing.families.recurrent.benchmarks import SETTINGS, Setting
 from mlx_ops.testing.oracle import exact
 from mlx_ops.testing.stock import with_backward
 from mlx_ops.testing.tables import markdown
@@ -33,10 +31,9 @@ def _step(setting: Setting, arrays: list[mx.array], backward: bool) -> Callable[
     g, inputs = g.bfloat16(), [q.bfloat16(), k.bfloat16(), v.bfloat16(), gamma.log(), beta]
     inputs = [x.requires_grad_(backward) for x in inputs]
     options = {"cu_seqlens": torch.tensor([0, *setting.ends()]).cuda()} if setting.packed else {}
-    layer = chunk_kda if setting.sizes.by_channel else chunk_gated_delta_rule
 
     def step() -> Any:
-        output = layer(*inputs, scale=1.0, **options)[0]
+        output = chunk_gated_delta_rule(*inputs, scale=1.0, **options)[0]
         return [output.detach(), *(torch.autograd.grad(output, inputs, g) if backward else ())]
 
     return step
@@ -68,15 +65,20 @@ def prepare(
     return released
 
 
+def _first_heads(x: Any) -> Any:
+    """Those of the first key head. The loop in float64 would take too long over all of them."""
+    return x[:, :, : x.shape[2] // 16]
+
+
 def errors() -> str:
     """A table of the norm of each result's error over that of the result."""
-    setting = Setting(Sizes(1, 32768, (1, 2), (128, 128)))
-    arrays = setting.inputs()
-    arrays[4] = arrays[4] ** mx.array([1e-2, 1.0])  # One head forgets slowly.
+    arrays = (setting := SETTINGS["1 x 32,768"]).inputs()
+    arrays[4][..., 0] = arrays[4][..., 0] ** 1e-3  # One head forgets very slowly.
     ours = with_backward(lambda *a: mlx_ops.gated_delta_update(*a)[0], 5)(*arrays)
     ours[4] = ours[4] * arrays[4]
-    theirs = [x.double().cpu().numpy() for x in _step(setting, arrays, True)()]
-    state, (g, *inputs) = np.zeros((1, 2, 128, 128)), map(exact, arrays)
+    ours = [*map(_first_heads, ours)]
+    theirs = [_first_heads(x).double().cpu().numpy() for x in _step(setting, arrays, True)()]
+    state, (g, *inputs) = np.zeros((1, 2, 128, 128)), map(exact, map(_first_heads, arrays))
     output, _, *gradients, _ = recurrent_oracle.recurrence([*inputs, state], [g, state])
     gradients[3] *= inputs[3]
     names = "output", "dq", "dk", "dv", "d log(gamma)", "dbeta"

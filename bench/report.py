@@ -22,7 +22,13 @@ def _load(name: str) -> Result:
 
 
 def _setting(record: Result) -> str:
-    names = {"mlx": "MLX", "python": "Python", "torch": "PyTorch", "liger_kernel": "Liger Kernel"}
+    names = {
+        "mlx": "MLX",
+        "python": "Python",
+        "torch": "PyTorch",
+        "liger_kernel": "Liger Kernel",
+        "fla": "Flash Linear Attention",
+    }
     found = record["environment"]
     versions = ", ".join(f"{name} {found[key]}" for key, name in names.items() if key in found)
     return f"{found['device']}, `{found['backend']}` backend; {versions}."

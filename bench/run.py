@@ -77,6 +77,8 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
         from bench import recurrent_rivals
 
         layer = recurrent.SETTINGS[case.name].fitted()
+        if layer.sizes.by_channel:
+            return None
         return recurrent_rivals.prepare(layer, "backward" in case.group, case.batch, rounds)
     if case.flops:
         shape = SHAPES[case.name].fitted()
@@ -119,9 +121,8 @@ def main() -> None:
 
     environment = measure.environment()
     if options.rivals:
-        environment |= {
-            name: version(name) for name in ("torch", "liger_kernel") if find_spec(name)
-        }
+        packages = {"torch": "torch", "liger_kernel": "liger_kernel", "fla": "fla-core"}
+        environment |= {name: version(each) for name, each in packages.items() if find_spec(name)}
     print(", ".join(f"{key}: {value}" for key, value in environment.items()))
     results: list[tables.Result] = []
     wrong: list[str] = []

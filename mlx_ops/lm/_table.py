@@ -14,6 +14,7 @@ from mlx_ops.lm import (
     _lora,
     _masks,
     _mixers,
+    _norms,
     _quantized,
     _recurrent,
 )
@@ -24,7 +25,8 @@ PARTS = ("attention", "activations", "adapters", "quantized", "experts", "recurr
 
 ATTENTION, MASKS, LORA, DORA = "attention", "masks", "LoRA", "DoRA"
 QUANTIZED, EXPERTS = "quantized layers", "experts"
-GATED_DELTA, SCAN, CONVOLUTION = "gated delta rule", "Mamba-2 scan", "convolution"
+GATED_DELTA, SCAN = "gated delta rule", "Mamba-2 scan"
+CONVOLUTION, NORMS = "convolution", "head norms"
 
 # These only let a module's layers work together, and so are not reported.
 SCOPE, DOCUMENTS, NOTES = UNREPORTED = "scope", "documents", "notes"
@@ -111,6 +113,13 @@ FUNCTIONS = (
         "x A_log B C D dt dt_bias state time_step_limit mask lengths step",
     ),
     Replacement(
+        "recurrent",
+        NORMS,
+        f"{_LM}.gated_delta.normalize_qk",
+        _norms.for_queries_and_keys,
+        "q k inv_scale eps",
+    ),
+    Replacement(
         "recurrent", DOCUMENTS, f"{_LM}.base.create_ssm_mask", _mixers.for_layers, "h cache"
     ),
 )
@@ -127,6 +136,8 @@ CLASSES = (
     Replacement("quantized", QUANTIZED, "mlx.nn.QuantizedEmbedding", _quantized.QuantizedEmbedding),
     Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchGLU", _experts.SwitchGLU, "", _experts.suits),
     Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchMLP", _experts.SwitchMLP, "", _experts.suits),
+    Replacement("recurrent", NORMS, _norms.QWEN, _norms.QwenNorm),
+    Replacement("recurrent", NORMS, _norms.OLMO, _norms.OlmoNorm),
     Replacement(
         "recurrent",
         CONVOLUTION,

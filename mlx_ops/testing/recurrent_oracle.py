@@ -40,7 +40,7 @@ def recurrence(
     for row, ids in enumerate(_ids(segments, v.shape)):
         state, steps = first[row], []
         for token, restarts in _tokens(ids):
-            at, before = (row, token), state * (not restarts)
+            at, before = (row, token), 0 * state if restarts else state
             decayed = before * decays[at]
             error = v[at] - delta * np.einsum("hvk,hk->hv", decayed, k[at])
             state = decayed + np.einsum("h,hv,hk->hvk", beta[at], error, k[at])
@@ -98,3 +98,18 @@ def convolution(
             djoined[row, window] += cotangents[1][row]
     gradients = [djoined[:, kept:-1], dtaps.T[..., None], dbias, djoined[:, :kept]]
     return [out, last, *(gradients if cotangents else [])]
+
+
+def head_norm(
+    g: Floats, x: Floats, gate: Floats | None, weight: Floats | None, eps: float, scale: float
+) -> list[Floats]:
+    """The gated RMS norm, and the gradients of its inputs. Without a gate there is no weight."""
+    inverse = (np.mean(x**2, -1, keepdims=True) + eps) ** -0.5
+    unit, factor, others = x * inverse, np.array(scale), []
+    if gate is not None and weight is not None:
+        sigmoid = np.exp(-np.logaddexp(0, -gate))
+        dgate = g * unit * scale * weight * sigmoid * (1 + gate * (1 - sigmoid))
+        dweight = (g * unit * scale * gate * sigmoid).reshape(-1, len(weight)).sum(0)
+        factor, others = scale * weight * gate * sigmoid, [dgate, dweight]
+    dx = inverse * (g * factor - unit * np.mean(g * factor * unit, -1, keepdims=True))
+    return [unit * factor, dx, *others]

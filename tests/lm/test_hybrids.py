@@ -30,6 +30,7 @@ from tests.lm.survey import assert_same_step, in_pieces, packs, training_step
 SMALL = {
     "qwen3_5": {"linear_num_key_heads": 1, "full_attention_interval": 2},
     "kimi_linear": {},
+    "olmo_hybrid": {"linear_num_key_heads": 1},
     "mamba2": {"num_heads": 2, "head_dim": 32, "num_hidden_layers": 1},
     "lfm2": {},
 }
@@ -38,6 +39,7 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
     monkeypatch.setattr("mlx_ops.lm._mixers.MOST_DECODED_TOKENS", 1)
+    monkeypatch.setattr("mlx_ops.lm._norms.LEAST_ELEMENTS", 1)
 
 
 def names(programs):
@@ -56,6 +58,7 @@ def test_they_train_prefill_and_pack_on_the_kernels(backend, programs, family):
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
     assert {"convolution_input_gradient", "convolution_weight_gradient"} <= names(programs)
     assert ("recurrent_walk_backward" in names(programs)) == (family != "lfm2")
+    assert ("head_norm_backward" in names(programs)) == (family not in ("lfm2", "mamba2"))
     assert_sums_close(in_pieces(model), cached, 2e-4)
     assert packs(model)
 

@@ -11,6 +11,11 @@ namespace ops {
 
 enum { GROUP_TOKENS = 8 };
 
+// One channel of one token.
+struct Channel {
+  float query, key, gamma;
+};
+
 // A chunk's queries, keys and decays for one value head.
 template <typename Queries, typename Keys, typename Gammas>
 struct Channels {
@@ -20,6 +25,7 @@ struct Channels {
   int length;
 
   inline float gamma(int token, int channel) const thread { return token < length ? gammas.at(token, channel) : 1.0f; }
+  inline Channel at(int token, int channel) const thread { return {q.at(token, channel), k.at(token, channel), gamma(token, channel)}; }
 };
 
 template <typename Args>
@@ -55,6 +61,9 @@ inline void prepare_channels(thread const Args& args, Place place, threadgroup u
   const Chunk chunk = chunk_at(args, rest, index);
   const int64_t number = chunk.number * args.heads + head, stride = args.heads * args.key_size;
   const auto x = channels_of(args, chunk, head);
+  threadgroup float* betas = reinterpret_cast<threadgroup float*>(memory + SYSTEM_WORDS);
+  if (place.index() < CHUNK_TOKENS) betas[place.index()] = beta_at(args, chunk, head, place.index());
+  threadgroup_barrier(mem_flags::mem_threadgroup);
 
   NO_UNROLL for (int channel = place.index(); channel < C::KEY_WIDTH; channel += C::THREADS) {
     const int64_t start = chunk.first_token * stride + head * args.key_size + channel;
@@ -83,12 +92,14 @@ inline void prepare_channels(thread const Args& args, Place place, threadgroup u
     float decayed[GROUP_TOKENS][PER_LANE] = {};
     device T* scores = args.scores + (number * SQUARE + first + place.lane);
     for (int row = 0; row < first && place.lane < GROUP_TOKENS; ++row) scores[row * CHUNK_TOKENS] = T(0.0f);
+    Channel next[PER_LANE];  // Each row is loaded while the one before is in use.
+    UNROLL for (int p = 0; p < PER_LANE; ++p) next[p] = x.at(first, 32 * p + place.lane);
     NO_UNROLL for (int row = first; row < CHUNK_TOKENS; ++row) {
       float with_query[GROUP_TOKENS] = {}, with_key[GROUP_TOKENS] = {};
-      const float beta = beta_at(args, chunk, head, row);
+      const float beta = betas[row];
       UNROLL for (int p = 0; p < PER_LANE; ++p) {
-        const int channel = 32 * p + place.lane;
-        const float query = x.q.at(row, channel), key = x.k.at(row, channel), gamma = x.gamma(row, channel);
+        const float query = next[p].query, key = next[p].key, gamma = next[p].gamma;
+        next[p] = x.at((row + 1) % CHUNK_TOKENS, 32 * p + place.lane);
         UNROLL for (int t = 0; t < GROUP_TOKENS; ++t) {
           decayed[t][p] = row == first + t ? key : gamma * decayed[t][p];
           with_query[t] += query * decayed[t][p], with_key[t] += key * decayed[t][p];
@@ -100,7 +111,8 @@ inline void prepare_channels(thread const Args& args, Place place, threadgroup u
       reinterpret_cast<threadgroup float*>(memory)[row * SYSTEM_PITCH + first + place.lane] = beta * of_keys;
     }
   }
-  invert(memory, beta_at(args, chunk, head, place.index()), args.inverse + number * SQUARE, place);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  invert(memory, betas[place.index() % CHUNK_TOKENS], args.inverse + number * SQUARE, place);
 }
 
 // Stores the results of ValueProducts, for channel_gradients(). A threadgroup takes one value head.
@@ -114,7 +126,7 @@ inline void store_value_products(thread const Args& args, Place place, threadgro
   const int64_t number = chunk.number * args.heads + head;
   const ValueProducts<C, Args> products = {args, place, memory, chunk, head, first};
   products.start_load();
-  commit_copies(), wait_for_inputs<0>();
+  wait_for_tiles();
 
   Slice dquery, dread, dwrite, ddecay;
   products.of_reads(dquery, dread), products.of_writes(dwrite, ddecay);
@@ -129,6 +141,11 @@ inline void store_value_products(thread const Args& args, Place place, threadgro
   if (first > 0) return;
   Slice dscores, dsystem;
   products.of_scores(dscores), products.of_system(dsystem);
+  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    const int token = lane_row(place) + 8 * r;
+    const float own = diagonal_of(dsystem, r, place);
+    if (lane_column(place) == 0) products.store_dbeta(token, own, beta_at(args, chunk, head, token));
+  }
   store_fragments(dscores, row_major<CHUNK_TOKENS>(args.dscores + number * SQUARE, CHUNK_TOKENS), 0, place);
   store_fragments(dsystem, row_major<CHUNK_TOKENS>(args.dsystem + number * SQUARE, CHUNK_TOKENS), 0, place);
 }

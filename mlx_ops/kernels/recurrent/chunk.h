@@ -4,10 +4,12 @@
 //
 //   Input<C, N>          N columns of a RowBlock as an operand: start_load(), and later at()
 //   Floats<N>            the same for N adjacent floats, which at() gives as a pointer
-//   wait_for_inputs<N>() waits for all loads but those of the N last commit_copies()
 //   load_transposed()    fills an accumulator with the transpose of an operand
-//   store_transposed()   the reverse, into device memory
-//   store_rows()         rounds an accumulator into device memory
+//   put_rows()           starts to round an accumulator into device memory
+//   put_transposed()     the same for its transpose
+//   flush<C, N>()        finishes either, after a barrier
+//   meet_helpers()       a barrier for the two halves of a walk's threadgroup, if it has helpers
+//   see_loaded_tiles()   after that, lets products see what the helpers have loaded
 //
 // Scratch arrays have the axes (batch, chunk, value head, ...), and the others (batch, token, head, ...).
 #pragma once

@@ -30,8 +30,8 @@ struct Floats {
   static inline Pointer at(threadgroup uint*, Pointer floats) { return floats; }
 };
 
-template <int PENDING>
-inline void wait_for_inputs() {}
+inline void meet_helpers() {}
+inline void see_loaded_tiles() {}
 
 template <typename Tile>
 inline void load_transposed(thread Accumulator<CHUNK_TOKENS>& to, Tile from, Place place) {
@@ -39,14 +39,17 @@ inline void load_transposed(thread Accumulator<CHUNK_TOKENS>& to, Tile from, Pla
 }
 
 template <typename C, typename Matrix>
-inline void store_transposed(thread const Accumulator<CHUNK_TOKENS>& from, Matrix to, threadgroup uint*, Place place) {
+inline void put_transposed(thread const Accumulator<CHUNK_TOKENS>& from, Matrix to, threadgroup uint*, Place place) {
   const Matrix flipped = {to.base, to.width, 1, 0, to.outer_stride, to.rows};
   store_fragments(from, flipped, 0, place);
 }
 
 template <typename C, int N, typename Matrix>
-inline void store_rows(thread const Accumulator<N>& from, Matrix to, threadgroup uint*, Place place) {
+inline void put_rows(thread const Accumulator<N>& from, Matrix to, threadgroup uint*, Place place) {
   store_fragments(from, to, 0, place);
 }
+
+template <typename C, int N, typename Matrix>
+inline void flush(Matrix, threadgroup uint*, Place) {}
 
 }  // namespace ops

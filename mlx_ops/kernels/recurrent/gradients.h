@@ -100,21 +100,18 @@ struct ValueProducts {
     finish_products(dscores);
   }
 
-  // That of A, negated. The first slice also stores that of beta.
+  // That of A, negated.
   inline void of_system(thread Slice& dsystem) const thread {
     UNROLL for (int s = 0; s < C::VALUE_SLICES; ++s) {
       add(s, dsystem, In::at(place_of(DVALUES, s), tokens(args.dv, s)), transposed(In::at(place_of(UPDATES, s), tokens(args.updates, s))));
     }
-    float betas[LANE_ROWS];
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) betas[r] = beta_at(args, chunk, head, lane_row(place) + 8 * r);
     finish_products(dsystem);
-    if (first_channel > 0) return;
-    // A token's update and its value's gradient are each beta times what beta's gradient is made of.
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      const int token = lane_row(place) + 8 * r;
-      const float dbeta = diagonal_of(dsystem, r, place) / betas[r] / betas[r];
-      if (lane_column(place) == 0 && token < chunk.length) args.dbeta[(chunk.first_token + token) * args.heads + head] = dbeta;
-    }
+  }
+
+  // A token's update and its value's gradient are each beta times a factor of beta's gradient. So that
+  // comes from the diagonal of `dsystem`.
+  inline void store_dbeta(int token, float diagonal, float beta) const thread {
+    if (first_channel == 0 && token < chunk.length) args.dbeta[(chunk.first_token + token) * args.heads + head] = diagonal / beta / beta;
   }
 };
 
@@ -165,17 +162,18 @@ inline void sum_columns(thread const Slice& matrix, threadgroup float* to, Place
   }
 }
 
-// Adds one value head's share to dq and dk, and stores the gradients of its decays.
+// Adds one value head's share to dq and dk, and stores the gradients of its decays and rates.
 //
 // The gradient of decay m sums, over all tokens j before m and i from m on, the gradient of the decay
 // between them times the decays on either side of m. So nothing is divided by a decay.
 template <typename C, typename Args, typename Queries, typename Keys>
 inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys keys, thread const ValueProducts<C, Args>& products,
-                     Decays decays, device float* dgammas) {
+                     Decays decays, float beta, device float* dgammas) {
   const Place place = products.place;
   threadgroup float* dto_end = decays.floats + Decays::WORDS;
   threadgroup float* dwhole = dto_end + CHUNK_TOKENS;
-  threadgroup float* sums = dwhole + CHUNK_TOKENS;
+  threadgroup float* diagonal = dwhole + CHUNK_TOKENS;
+  threadgroup float* sums = diagonal + CHUNK_TOKENS;
 
   // Three accumulators serve all steps in turn, or CUDA's compiler would run out of registers. Where no
   // product is running, finish_products() only keeps it from moving arithmetic into a later step.
@@ -211,6 +209,10 @@ inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys k
 
   if (C::DELTA) multiply(system, keys, transposed(keys), place);
   products.of_system(dsystem);
+  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    const float own = diagonal_of(dsystem, r, place);
+    if (lane_column(place) == 0) diagonal[lane_row(place) + 8 * r] = own;
+  }
   if (C::DELTA) {
     finish_products(system);
     EACH_ELEMENT(64, i, r, c) dbetween.at[i][r][c] -= system.at[i][r][c] * dsystem.at[i][r][c];
@@ -242,6 +244,7 @@ inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys k
   if (place.index() >= products.chunk.length) return;
   UNROLL for (int s = 0; s < C::THREADS / 32; ++s) dgamma += sums[s * CHUNK_TOKENS + token];
   dgammas[token * products.args.heads] = dgamma;
+  products.store_dbeta(token, diagonal[token], beta);
 }
 
 // With a decay for each head. args.dgamma has a partial sum for each slice.
@@ -275,11 +278,15 @@ inline void gradients(thread const Args& args, Place place, threadgroup uint* me
     const Products products = {args, here, tiles, chunk, head, slice * SLICE};
     products.start_load();
     if (place.simdgroup == 2) decays.fill(args, chunk, head, here);
+    const float beta = beta_at(args, chunk, head, place.index());
     wait_for_tiles();
-    add_head(dq, dk, queries, keys, products, decays, args.dgamma + ((slice * args.batch * args.length + chunk.first_token) * args.heads + head));
+    add_head(dq, dk, queries, keys, products, decays, beta, args.dgamma + ((slice * args.batch * args.length + chunk.first_token) * args.heads + head));
   }
-  store_rows<C>(dq, chunk.into(args.dq, key_head, key_heads, args.key_size, slice * SLICE), tiles, place);
-  store_rows<C>(dk, chunk.into(args.dk, key_head, key_heads, args.key_size, slice * SLICE), tiles + In::WORDS, place);
+  const auto to_dq = chunk.into(args.dq, key_head, key_heads, args.key_size, slice * SLICE);
+  const auto to_dk = chunk.into(args.dk, key_head, key_heads, args.key_size, slice * SLICE);
+  put_rows<C>(dq, to_dq, tiles, place), put_rows<C>(dk, to_dk, tiles + In::WORDS, place);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  flush<C, SLICE>(to_dq, tiles, place), flush<C, SLICE>(to_dk, tiles + In::WORDS, place);
 }
 
 }  // namespace ops

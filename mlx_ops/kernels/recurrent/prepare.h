@@ -1,7 +1,7 @@
 // All of a chunk that does not depend on the state. A threadgroup takes one chunk of one value head.
 //
 //   scores   the decayed products of queries and keys, P
-//   inverse  the transpose of T = (I + beta A)^-1 beta, where A is the same for keys and earlier keys
+//   inverse  T = (I + beta A)^-1 beta, where A is the same for keys and earlier keys
 //   decays   as chunk.h describes, or with C::CHANNELS each channel's decay over the whole chunk
 #pragma once
 
@@ -15,25 +15,24 @@ enum { SYSTEM_PITCH = CHUNK_TOKENS + 8, SYSTEM_WORDS = CHUNK_TOKENS * SYSTEM_PIT
 // products on the matrix units would cancel badly where keys are alike.
 template <int FIRST, typename T>
 inline void solve_column(threadgroup uint* system, int column, float beta, device T* to) {
-  float x[CHUNK_TOKENS / 8][8] = {};
+  float x[CHUNK_TOKENS] = {};
   UNROLL for (int i = FIRST; i < CHUNK_TOKENS; ++i) {
     float sums[2] = {i == column ? beta : 0.0f, 0.0f};
     UNROLL for (int first = FIRST; first < i; first += 4) {
       Pack<float, 4> four;
       load_copied(four, system + (i * SYSTEM_PITCH + first));
       UNROLL for (int j = first; j < first + 4; ++j) {
-        if (j < i) sums[j % 2] -= element(four, j - first) * x[j / 8][j % 8];
+        if (j < i) sums[j % 2] -= element(four, j - first) * x[j];
       }
     }
-    x[i / 8][i % 8] = sums[0] + sums[1];
+    x[i] = sums[0] + sums[1];
   }
-  UNROLL for (int i = 0; i < CHUNK_TOKENS / 8; ++i) store(to + (column * CHUNK_TOKENS + 8 * i), x[i]);
+  UNROLL for (int i = 0; i < CHUNK_TOKENS; ++i) to[i * CHUNK_TOKENS + column] = T(x[i]);
 }
 
-// `system` holds beta A below its diagonal.
+// `system` holds beta A below its diagonal. A barrier must come first.
 template <typename T>
 inline void invert(threadgroup uint* system, float beta, device T* to, Place place) {
-  threadgroup_barrier(mem_flags::mem_threadgroup);
   if (place.simdgroup == 0) solve_column<0>(system, place.index(), beta, to);
   if (place.simdgroup == 1) solve_column<32>(system, place.index(), beta, to);
 }
@@ -43,7 +42,8 @@ inline void invert(threadgroup uint*, float, Absent, Place) {}
 template <typename C, typename Args>
 inline void prepare(thread const Args& args, Place place, threadgroup uint* memory) {
   typedef Input<C, C::KEY_WIDTH> Keys;
-  enum { TILE_WORDS = 2 * Keys::WORDS > SYSTEM_WORDS ? 2 * Keys::WORDS : int(SYSTEM_WORDS) };
+  enum { RESULT_WORDS = SYSTEM_WORDS + Input<C, CHUNK_TOKENS>::WORDS };
+  enum { TILE_WORDS = 2 * Keys::WORDS > RESULT_WORDS ? 2 * Keys::WORDS : int(RESULT_WORDS) };
   int rest = place.group();
   const int head = next_index(rest, args.heads), index = next_index(rest, args.chunks);
   if (rest >= args.batch) return;
@@ -71,14 +71,17 @@ inline void prepare(thread const Args& args, Place place, threadgroup uint* memo
   }
   decays.between(between, place);
   finish_products(scores);
+  if (C::DELTA) finish_products(system);
+  threadgroup_barrier(mem_flags::mem_threadgroup);  // The results take the place of the tiles.
   if (C::DELTA) {
-    finish_products(system);
-    threadgroup_barrier(mem_flags::mem_threadgroup);  // The system takes the place of the tiles.
     threadgroup float* line = reinterpret_cast<threadgroup float*>(memory) + (lane_row(place) * SYSTEM_PITCH + lane_column(place));
     EACH_ELEMENT(CHUNK_TOKENS, i, r, c) line[8 * r * SYSTEM_PITCH + 8 * i + c] = row_betas[r] * between.at[i][r][c] * system.at[i][r][c];
   }
   EACH_ELEMENT(CHUNK_TOKENS, i, r, c) scores.at[i][r][c] *= between.at[i][r][c];
-  store_fragments(scores, row_major<CHUNK_TOKENS>(args.scores + number * SQUARE, CHUNK_TOKENS), 0, place);
+  const auto stored = row_major<CHUNK_TOKENS>(args.scores + number * SQUARE, CHUNK_TOKENS);
+  put_rows<C>(scores, stored, memory + SYSTEM_WORDS, place);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  flush<C, CHUNK_TOKENS>(stored, memory + SYSTEM_WORDS, place);
   invert(memory, beta, args.inverse + number * SQUARE, place);
 }
 

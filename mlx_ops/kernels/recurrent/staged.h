@@ -1,5 +1,5 @@
 // The operations that chunk.h lists, through threadgroup memory, for CUDA's units for half types.
-// The columns of a block are a multiple of 8.
+// The columns of a block are a multiple of 8, and products have BLOCK_ROWS rows.
 #pragma once
 
 #include "chunk.h"
@@ -50,8 +50,15 @@ struct Floats {
   static inline const float* at(uint* memory, const float*) { return (const float*)memory; }
 };
 
-template <int PENDING>
-inline void wait_for_inputs() { wait_for_batches<PENDING>(); }
+// The two halves come to it from different places in the code.
+inline void meet_helpers() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+// The fence also waits for the thread's own loads and stores, so the helpers must not run it.
+inline void see_loaded_tiles() {
+#if __CUDA_ARCH__ == 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
 
 // The address that a lane gives for the four fragments at[i..i + 1][0..1], if the tile holds their transpose.
 template <typename Tile>
@@ -70,10 +77,9 @@ inline void load_transposed(Accumulator<CHUNK_TOKENS>& to, Tile from, Place plac
   }
 }
 
-// Each of these has a barrier. Another must come before its memory is used again.
 template <typename C, typename Matrix>
-inline void store_transposed(const Accumulator<CHUNK_TOKENS>& from, Matrix to, uint* memory, Place place) {
-  const SharedTile<typename C::T, CHUNK_TOKENS, C::THREADS / 2, C::THREADS> tile = {memory};
+inline void put_transposed(const Accumulator<CHUNK_TOKENS>& from, Matrix, uint* memory, Place place) {
+  const typename Input<C, CHUNK_TOKENS>::Tile tile = {memory};
 #if __CUDA_ARCH__ >= 900
   const HalfOperand<typename C::T, CHUNK_TOKENS> rounded(from);
   UNROLL for (int k = 0; k < CHUNK_TOKENS / 16; ++k) {
@@ -84,13 +90,11 @@ inline void store_transposed(const Accumulator<CHUNK_TOKENS>& from, Matrix to, u
 #else
   EACH_ELEMENT(CHUNK_TOKENS, i, r, c) *tile.pointer(8 * i + lane_column(place) + c, lane_row(place) + 8 * r) = from.at[i][r][c];
 #endif
-  __syncthreads();
-  store_tile(tile, to, 0, 0, place);
 }
 
 template <typename C, int N, typename Matrix>
-inline void store_rows(const Accumulator<N>& from, Matrix to, uint* memory, Place place) {
-  const SharedTile<typename C::T, C::THREADS / 2, N, C::THREADS> tile = {memory};
+inline void put_rows(const Accumulator<N>& from, Matrix, uint* memory, Place place) {
+  const typename Input<C, N>::Tile tile = {memory};
 #if __CUDA_ARCH__ >= 900
   const HalfOperand<typename C::T, N> rounded(from);
   UNROLL for (int k = 0; k < N / 16; ++k) {
@@ -101,8 +105,21 @@ inline void store_rows(const Accumulator<N>& from, Matrix to, uint* memory, Plac
 #else
   EACH_ELEMENT(N, i, r, c) if (c == 0) tile.store_pair(lane_row(place) + 8 * r, lane_column(place) + 8 * i, from.at[i][r]);
 #endif
-  __syncthreads();
-  store_tile(tile, to, 0, 0, place);
+}
+
+template <typename C, int N, typename Matrix>
+inline void flush(Matrix to, uint* memory, Place place) {
+  typedef typename Input<C, N>::Tile Tile;
+  enum { STEP = Input<C, N>::STEP };
+  const int row = uint(place.index()) / 8, first = uint(place.index()) % 8 * 8;
+  const char* from = (const char*)memory + Tile::offset(row, first / 8);
+  auto line = to.base + (row * to.outer_stride + first);
+  UNROLL for (int pass = 0; pass < BLOCK_ROWS; pass += STEP, line += STEP * to.outer_stride) {
+    UNROLL for (int panel = 0; panel < N; panel += 64) {
+      const uint4 chunk = *(const uint4*)(from + Tile::offset(pass, panel / 8));
+      if (row + pass < to.rows && first + panel < to.columns()) *(uint4*)(line + panel) = chunk;
+    }
+  }
 }
 
 }  // namespace ops

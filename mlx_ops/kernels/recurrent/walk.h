@@ -10,6 +10,9 @@
 //
 // With C::CHANNELS, q and k are decayed from the chunk's start already, and k_to_end to its end.
 // Without C::DELTA an update is only beta times the value, as in Mamba-2.
+//
+// Each step waits for the one before, so a walk has no time to wait for memory too. If inputs are
+// STAGED, the threadgroup has as many simdgroups again, the helpers, which do all loads and stores.
 #pragma once
 
 #include "chunk.h"
@@ -28,7 +31,8 @@ struct Walker {
   // Where each input lies in a stage, and then what follows the stages.
   enum { K = 0, Q = K + Keys::WORDS, K_TO_END = Q + READS_OUT * Keys::WORDS, V = K_TO_END + C::CHANNELS * Keys::WORDS };
   enum { SCORES = V + Values::WORDS, INVERSE = SCORES + READS_OUT * Square::WORDS, DECAYS = INVERSE + C::DELTA * Square::WORDS };
-  enum { STAGE_WORDS = DECAYS + Floats<FLOATS>::WORDS, OUT = C::STAGES * STAGE_WORDS, KEPT = OUT + Values::WORDS };
+  enum { STAGE_WORDS = DECAYS + Floats<FLOATS>::WORDS, RESULTS = C::STAGES * STAGE_WORDS };
+  enum { KEPT = Values::WORDS, RESULT_WORDS = KEPT + C::KEEPS * Keys::WORDS };
 
   Args args;
   Place place;
@@ -88,15 +92,34 @@ struct Walker {
     }
   }
 
-  inline void keep(thread const State&, Absent, Chunk) const thread {}
+  // Steps take turns with two places for their results, so that the helpers can store one meanwhile.
+  inline threadgroup uint* results(int step) const thread { return memory + RESULTS + (C::STAGES > 1 ? step % 2 : 0) * RESULT_WORDS; }
+  inline auto out_of(Chunk chunk) const thread { return chunk.into(args.out, head, args.heads, args.value_size, first_row); }
+
+  inline void keep(thread const State&, Absent, int) const thread {}
 
   template <typename Pointer>
-  inline void keep(thread const State& state, Pointer array, Chunk chunk) const thread {
-    store_rows<C>(state, state_at(array, number(chunk)), memory + KEPT, place);
+  inline void keep(thread const State& state, Pointer array, int step) const thread {
+    put_rows<C>(state, state_at(array, number(at_step(step))), results(step) + KEPT, place);
   }
 
-  inline void store_out(thread const Tokens& out, Chunk chunk) const thread {
-    store_transposed<C>(out, chunk.into(args.out, head, args.heads, args.value_size, first_row), memory + OUT, place);
+  inline void flush_results(int step, Absent) const thread { flush<C, C::ROWS>(out_of(at_step(step)), results(step), place); }
+
+  template <typename Pointer>
+  inline void flush_results(int step, Pointer states) const thread {
+    flush_results(step, Absent());
+    flush<C, C::KEY_WIDTH>(state_at(states, number(at_step(step))), results(step) + KEPT, place);
+  }
+
+  // Runs beside the loop of walk(), C::STAGES - 1 steps ahead with the loads and one behind with the stores.
+  inline void help() const thread {
+    NO_UNROLL for (int step = 1 - C::STAGES, stage = 0; step <= args.chunks; ++step) {
+      if (step >= 0) wait_for_copies(C::STAGES - 2), meet_helpers();
+      start_load(step + C::STAGES - 1, stage);
+      stage = stage + 1 < C::STAGES ? stage + 1 : 0;
+      if (step > 0) flush_results(step - 1, args.states);
+      if (C::STAGES == 1 && step < args.chunks) wait_for_copies(0), meet_helpers();
+    }
   }
 
   template <typename Pointer>
@@ -112,22 +135,21 @@ struct Walker {
     else scale_columns(tokens, vector, sign, place);
   }
 
-  inline void forward(thread State& state, int step, int stage, int free_stage) const thread {
+  inline void forward(thread State& state, int step, int stage) const thread {
     const Chunk chunk = at_step(step);
     threadgroup uint* tiles = memory + stage * STAGE_WORDS;
     const auto vectors = Floats<FLOATS>::at(tiles + DECAYS, decays(chunk));
     Tokens recalled, values, updates, out;
     if (C::DELTA) multiply(recalled, state, transposed(Keys::at(tiles + K, k(chunk))), place);
     if (READS_OUT) multiply(out, state, transposed(Keys::at(tiles + Q, q(chunk))), place);
-    if (C::STAGES > 1) start_load(step + C::STAGES - 1, free_stage);
-    keep(state, args.states, chunk);
+    keep(state, args.states, step);
     load_transposed(C::DELTA ? values : updates, Values::at(tiles + V, v(chunk)), place);
     if (READS_OUT) finish_products(out);
     if (C::DELTA) {
       finish_products(recalled);
       weigh(recalled, vectors + FROM_START);
       EACH_ELEMENT(CHUNK_TOKENS, i, r, c) values.at[i][r][c] -= recalled.at[i][r][c];
-      multiply(updates, values, Square::at(tiles + INVERSE, square(args.inverse, chunk)), place);
+      multiply(updates, values, transposed(Square::at(tiles + INVERSE, square(args.inverse, chunk))), place);
     }
     if (READS_OUT) weigh(out, vectors + FROM_START);
     decay(state, vectors);
@@ -139,19 +161,18 @@ struct Walker {
     weigh(lasting, vectors + TO_END);
     multiply_add(state, lasting, Keys::at(tiles + (C::CHANNELS ? int(K_TO_END) : int(K)), k_to_end(args.k_to_end, chunk)), place);
     if (READS_OUT) finish_earlier_products(out);
-    store_out(READS_OUT ? out : updates, chunk);
+    put_transposed<C>(READS_OUT ? out : updates, out_of(chunk), results(step), place);
     finish_products(state);
   }
 
-  inline void backward(thread State& dstate, int step, int stage, int free_stage) const thread {
+  inline void backward(thread State& dstate, int step, int stage) const thread {
     const Chunk chunk = at_step(step);
     threadgroup uint* tiles = memory + stage * STAGE_WORDS;
     const auto vectors = Floats<FLOATS>::at(tiles + DECAYS, decays(chunk));
     const auto keys = Keys::at(tiles + (C::CHANNELS ? int(K_TO_END) : int(K)), k_to_end(args.k_to_end, chunk));
     Tokens dupdates, dout, dvalues;
     multiply(dupdates, dstate, transposed(keys), place);
-    if (C::STAGES > 1) start_load(step + C::STAGES - 1, free_stage);
-    keep(dstate, args.states, chunk);
+    keep(dstate, args.states, step);
     load_transposed(dout, Values::at(tiles + V, v(chunk)), place);
     decay(dstate, vectors);
     finish_products(dupdates);
@@ -160,7 +181,7 @@ struct Walker {
     multiply_add(dupdates, dout, Square::at(tiles + SCORES, square(args.scores, chunk)), place);
     weigh(dout, vectors + FROM_START);
     finish_products(dupdates);
-    if (C::DELTA) multiply(dvalues, dupdates, transposed(Square::at(tiles + INVERSE, square(args.inverse, chunk))), place);
+    if (C::DELTA) multiply(dvalues, dupdates, Square::at(tiles + INVERSE, square(args.inverse, chunk)), place);
     multiply_add(dstate, dout, Keys::at(tiles + Q, q(chunk)), place);
     if (C::DELTA) {
       finish_earlier_products(dvalues);
@@ -171,7 +192,7 @@ struct Walker {
       dvalues = dupdates;
       scale_columns(dvalues, vectors + RATES, 1.0f, place);
     }
-    store_out(dvalues, chunk);
+    put_transposed<C>(dvalues, out_of(chunk), results(step), place);
     finish_products(dstate);
   }
 };
@@ -181,18 +202,20 @@ inline void walk(thread const Args& args, Place place, threadgroup uint* memory)
   int rest = place.group();
   const int first_row = next_index(rest, pieces(args.value_size, C::ROWS)) * C::ROWS, head = next_index(rest, args.heads);
   if (rest >= args.batch) return;
+  const bool is_helper = STAGED && same_in_all_lanes(place.simdgroup) >= C::THREADS / 32;
+  place.simdgroup %= C::THREADS / 32;
   const Walker<C, Args> walker = {args, place, memory, rest, head, quotient(head, int(args.group)), first_row};
-  NO_UNROLL for (int step = 0; step < C::STAGES - 1; ++step) walker.start_load(step, step);
+  if (is_helper) return walker.help();
+
   Accumulator<C::KEY_WIDTH> state;
   walker.load_state(state, args.initial);
-  int stage = 0, free_stage = C::STAGES - 1;
-  NO_UNROLL for (int step = 0; step < args.chunks; ++step) {
-    if (C::STAGES == 1) threadgroup_barrier(mem_flags::mem_threadgroup), walker.start_load(step, 0);
-    wait_for_inputs<(C::STAGES > 2 ? C::STAGES - 2 : 0)>();
-    if (C::REVERSE) walker.backward(state, step, stage, free_stage);
-    else walker.forward(state, step, stage, free_stage);
-    free_stage = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
+  NO_UNROLL for (int step = 0, stage = 0; step < args.chunks; ++step, stage = stage + 1 < C::STAGES ? stage + 1 : 0) {
+    if (C::STAGES == 1) meet_helpers();
+    meet_helpers(), see_loaded_tiles();
+    if (C::REVERSE) walker.backward(state, step, stage);
+    else walker.forward(state, step, stage);
   }
+  meet_helpers();
   store_fragments(state, walker.state_at(args.last, rest * args.heads + head), 0, place);
 }
 

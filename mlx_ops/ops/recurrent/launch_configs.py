@@ -5,8 +5,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime import matrix
-from mlx_ops.runtime.device import gpu_cores
-from mlx_ops.runtime.launch import SIMD, pieces
+from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.matrix import MMA, SIMDGROUP_MATRIX, TF32, WGMMA, MatrixUnits
 from mlx_ops.runtime.tuned import Route
 
@@ -31,12 +30,14 @@ class Layout(NamedTuple):
         rows: Of a threadgroup's products.
         words: Its threadgroup memory.
         stages: For a walk, the chunks in threadgroup memory at once.
+        has_helpers: Whether as many threads again do its loads and stores.
     """
 
     units: MatrixUnits
     rows: int
     words: int
     stages: int = 2
+    has_helpers: bool = False
 
     @property
     def is_staged(self) -> bool:
@@ -44,16 +45,21 @@ class Layout(NamedTuple):
 
     @property
     def threads(self) -> int:
+        """Those that make the products."""
         return self.rows // self.units.rows * SIMD
+
+    @property
+    def all_threads(self) -> int:
+        return self.threads * (1 + self.has_helpers)
 
     @property
     def includes(self) -> tuple[str, ...]:
         return self.units.header, f"recurrent/{'staged' if self.is_staged else 'direct'}.h"
 
 
-def tile_words(columns: int, rows: int = CHUNK_TOKENS) -> int:
+def tile_words(columns: int) -> int:
     """The threadgroup memory of a staged tile."""
-    return MMA.shared_words(rows, columns, 2)
+    return MMA.shared_words(CHUNK_TOKENS, columns, 2)
 
 
 def _direct(units: MatrixUnits) -> MatrixUnits:
@@ -72,23 +78,13 @@ def shared_square_words(units: MatrixUnits, dtype: mx.Dtype) -> int:
     return _direct(units).shared_words(CHUNK_TOKENS, CHUNK_TOKENS, dtype.size)
 
 
-def for_a_walk(
-    units: MatrixUnits, walks: int, sizes: tuple[int, int], tiles: tuple[int, int], keeps: bool
-) -> Layout:
-    """For `walks` states of these sizes, with some tiles as wide as a key and some square ones."""
-    value_size, key_width = sizes
-    if units in (WGMMA, MMA):
-        # A walk waits mostly for its own products, so it gets a core to itself if there are enough.
-        is_crowded = walks * pieces(value_size, SLICE) > gpu_cores() and value_size % 128 == 0
-        for rows, stages in [(128, 2)] * (is_crowded and key_width <= 128) + [
-            (64, 3),
-            (64, 2),
-            (64, 1),
-        ]:
-            stage = tiles[0] * tile_words(key_width) + tiles[1] * tile_words(CHUNK_TOKENS)
-            words = stages * (stage + tile_words(rows) + FLOATS_WORDS) + tile_words(rows)
-            if (words := words + keeps * tile_words(key_width, rows)) <= units.memory_words:
-                return Layout(units, rows, words, stages)
+def for_a_walk(units: MatrixUnits, key_width: int, tiles: tuple[int, int], keeps: bool) -> Layout:
+    """For a walk that reads the values, some tiles as wide as a key, and some square ones."""
+    keys, square = tile_words(key_width), tile_words(CHUNK_TOKENS)
+    stage, results = tiles[0] * keys + (tiles[1] + 1) * square + FLOATS_WORDS, square + keeps * keys
+    for stages in (3, 2, 1) if units in (WGMMA, MMA) else ():
+        if (words := stages * stage + min(stages, 2) * results) <= units.memory_words:
+            return Layout(units, SLICE, words, stages, has_helpers=True)
     return Layout(_direct(units), 32, 0)
 
 

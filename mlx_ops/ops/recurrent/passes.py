@@ -45,7 +45,7 @@ def _kernel(
         strides=tuple(each for each in _STRIDED if each in names),
         optional=_OPTIONAL,
         memory_words=layout.words,
-        threads=layout.threads,
+        threads=layout.all_threads,
         resident_groups=_RESIDENT.get(function, 1) if layout.is_staged else 1,
     )
 
@@ -100,7 +100,7 @@ class Passes:
         """`names` are those of the kernel's function, and of the kernel."""
         more = tuple(constants.items())
         kernel = cached(_kernel, *names, layout, self._dtype, tuple(inputs), more)
-        grid = launch.linear_grid(groups, layout.threads)
+        grid = launch.linear_grid(groups, layout.all_threads)
         values = settings_of(**self._settings | settings)
         return launch.launch(self._context, kernel, inputs | self._real, outputs, grid, values)
 
@@ -118,7 +118,10 @@ class Passes:
             decayed = (*self._tokens, self._state[1]), self._dtype
             outputs |= dict.fromkeys(("q_from_start", "k_from_start", "k_to_end"), decayed)
             tiles = 0
-        words = max(tiles, _SYSTEM_WORDS) + _DECAYS_WORDS, _SYSTEM_WORDS + _DECAYS_WORDS
+        words = [
+            n + _DECAYS_WORDS
+            for n in (max(tiles, _SYSTEM_WORDS + tile_words(CHUNK_TOKENS)), _SYSTEM_WORDS)
+        ]
         function = "prepare_channels" if self._by_channel else "prepare"
         found = self._run(
             (function, function),
@@ -133,8 +136,7 @@ class Passes:
     def _walk(self, mode: Mode, prepared: Named, v: mx.array, initial: mx.array | None) -> Named:
         (batch, _, heads), keeps, reads = self._chunks, mode != "forward", mode != "states"
         tiles = 1 + reads + self._by_channel, reads + self._delta
-        sizes = self._state[0], self._key_width
-        layout = configs.for_a_walk(self._units, batch * heads, sizes, tiles, keeps)
+        layout = configs.for_a_walk(self._units, self._key_width, tiles, keeps)
         outputs = {
             "out": (v.shape, self._dtype),
             "last": ((batch, heads, *self._state), mx.float32),
@@ -182,7 +184,7 @@ class Passes:
 
     def _head_gradients(self, inputs: Named) -> Named:
         value_slices, key_slices = self._slices
-        floats = _DECAYS_WORDS + (2 + CHUNK_TOKENS // self._units.rows) * CHUNK_TOKENS
+        floats = _DECAYS_WORDS + (3 + CHUNK_TOKENS // self._units.rows) * CHUNK_TOKENS
         staged = (2 + 5 * value_slices) * tile_words(SLICE) + floats
         direct = configs.shared_square_words(self._units, self._dtype) + floats
         outputs = dict.fromkeys(("dq", "dk"), (self._a["k"].shape, self._dtype))

@@ -1,0 +1,93 @@
+"""The RMS norm of each head around a recurrence, with its scale and gate in the same pass."""
+
+import mlx.core as mx
+
+from mlx_ops.ops.elementwise import activations
+from mlx_ops.ops.scores import widen
+from mlx_ops.runtime import launch
+from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.launch import SIMD, Arrays, Function, Named, pieces, settings_of
+from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
+
+_THREADS = 256
+_INPUTS = ("x", "gate", "weight", "cotangent")
+
+
+def suits(context: Context, a: Named) -> bool:
+    """Whether the kernel takes `x`, and any `gate` of its shape and `weight` for its last axis."""
+    x = a["x"]
+    if not context.has_kernels(x.dtype) or not 2 <= x.ndim <= 4 or not x.size:
+        return False
+    width, shapes = (
+        x.shape[-1] * x.dtype.size,
+        {"x": x.shape, "gate": x.shape, "weight": x.shape[-1:]},
+    )
+    alike = all((each.shape, each.dtype) == (shapes[name], x.dtype) for name, each in a.items())
+    return (
+        alike
+        and width % 16 == 0
+        and width <= 16 * SIMD
+        and x.size // x.shape[-1] < launch.LARGE_ARRAY
+    )
+
+
+def definition(a: Named, eps: float, scale: float) -> mx.array:
+    x = widen(a["x"])
+    y = x * (scale / mx.sqrt((x * x).mean(-1, keepdims=True) + eps)) * a.get("weight", 1)
+    return (y * activations.silu(widen(a["gate"])) if "gate" in a else y).astype(a["x"].dtype)
+
+
+def _kernel(backend: str, dtype: mx.Dtype, lanes: int, gated: bool, backward: bool) -> Kernel:
+    constants = {"LANES": lanes, "GATED": gated, "BACKWARD": backward}
+    return Kernel(
+        "head_norm" + "_backward" * backward,
+        (*("elementwise/cuda_math.h",) * (backend == "cuda"), "recurrent/norm.h"),
+        struct("Config", {"T": TYPE_NAMES[dtype]}, constants),
+        "ops::normalize<ops::Config>(args, place);\n",
+        strides=_INPUTS,
+        optional=(*_INPUTS[1:], "dgate"),
+    )
+
+
+def _run(context: Context, a: Named, eps: float, scale: float) -> Arrays:
+    """The result or, given a `cotangent`, the gradients of `x` and any `gate`."""
+    x, gated, backward = a["x"], "gate" in a, "cotangent" in a
+    batch, length, heads, size = shape = (1,) * (4 - x.ndim) + x.shape
+    lanes = 1 << (size * x.dtype.size // 16 - 1).bit_length()
+    results = launch.launch(
+        context,
+        cached(_kernel, context.backend, x.dtype, lanes, gated, backward),
+        {name: mx.broadcast_to(each, shape) for name, each in a.items()},
+        dict.fromkeys(("out", "dgate")[: 1 + (gated and backward)], (x.shape, x.dtype)),
+        launch.linear_grid(pieces(x.size // size * lanes, _THREADS), _THREADS),
+        settings_of(batch=batch, length=length, heads=heads, size=size, eps=eps, scale=scale),
+    )
+    return [*results.values()]
+
+
+def _function(context: Context, names: tuple[str, ...], eps: float, scale: float) -> Function:
+    def named(arrays: Arrays) -> Named:
+        return dict(zip((*names, "cotangent"), arrays, strict=False))
+
+    def reference(arrays: Arrays) -> Arrays:
+        return [definition(named(arrays), eps, scale)]
+
+    inputs = tuple(names.index(name) for name in ("x", "gate") if name in names)
+    pullbacks = [Pullback(inputs, lambda a, g, _: _run(context, named(a + g), eps, scale))]
+    if "weight" in names:  # It is seldom trained.
+        weight = (names.index("weight"),)
+        pullbacks.append(Pullback(weight, lambda a, g, _: pull_back(reference, a, g, weight)))
+    return differentiable(
+        context.stream,
+        lambda arrays: _run(context, named(arrays), eps, scale),
+        reference,
+        pullbacks,
+        batching=one_by_one,
+    )
+
+
+def head_norm(context: Context, a: Named, eps: float, scale: float = 1.0) -> mx.array:
+    """`rms_norm(x) * scale * weight * silu(gate)`, for arrays that `suits` takes."""
+    return cached(_function, context, tuple(a), float(eps), float(scale))([*a.values()])[0]
