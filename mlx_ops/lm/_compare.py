@@ -14,7 +14,15 @@ import mlx_lm
 from tqdm import tqdm
 
 from mlx_ops.lm import _saved
-from mlx_ops.lm._comparison import DECODED_TOKENS, DECODING, LOSS, PHASES, TRAINING, Comparison
+from mlx_ops.lm._comparison import (
+    DECODED_TOKENS,
+    DECODING,
+    LOSS,
+    MOST_LOOPED_TOKENS,
+    PHASES,
+    TRAINING,
+    Comparison,
+)
 from mlx_ops.lm._probe import arrays_in
 from mlx_ops.lm._rebind import Parts
 from mlx_ops.runtime import tuning_file
@@ -52,6 +60,7 @@ def _record(comparison: Comparison, phase: str, tokens: int) -> dict[str, Any]:
         "tokens": min(DECODED_TOKENS, tokens + 1) if phase == DECODING else tokens,
         "stock": {"seconds": stock.seconds, "peak_bytes": stock.peak_bytes},
         "patched": {"seconds": patched.seconds, "peak_bytes": patched.peak_bytes},
+        "stock_has_our_recurrence": phase in comparison.looped,
         "difference": patched.difference if math.isfinite(patched.difference) else None,
         "agrees": patched.difference <= comparison.tolerance,
         "parts": {
@@ -107,6 +116,12 @@ def _text(record: dict[str, Any]) -> str:
         *(
             f"{phase} did not run, since stock fails: {why}"
             for phase, why in record["failed"].items()
+        ),
+        *(
+            f"{phase}: the stock side has our recurrent layers too, as mlx-lm's loop over "
+            f"tokens would take minutes. With --tokens {MOST_LOOPED_TOKENS} it has its own."
+            for phase, r in phases.items()
+            if r["stock_has_our_recurrence"]
         ),
         verdict if record["agrees"] else "The results disagree. Please report this output.",
     ]

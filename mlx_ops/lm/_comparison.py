@@ -12,17 +12,20 @@ from mlx_lm.tuner import trainer, utils
 from tqdm import tqdm
 
 from mlx_ops.lm import _phases, loss
+from mlx_ops.lm._classes import uses
 from mlx_ops.lm._patch import parts_in, patch_parts
 from mlx_ops.lm._probe import arrays_in, rebuilt
 from mlx_ops.lm._rebind import EVERY_PART, Parts
-from mlx_ops.lm._table import PARTS
+from mlx_ops.lm._table import GATED_DELTA, PARTS
 from mlx_ops.lm._trial import largest_distance
 from mlx_ops.lm._verify import coarsest_type
+from mlx_ops.runtime.backends import backend
 from mlx_ops.testing import measure
 
 TRAINING, PREFILL, DECODING = PHASES = ("LoRA step", "Prefill", "Decoding")
 LOSS = "lm.loss"  # It is no part of the patch, but a variant can go without it.
 DECODED_TOKENS = 16
+MOST_LOOPED_TOKENS = 32  # With more, mlx-lm's loop over tokens takes minutes to compile or to run.
 MARGIN = 1.02  # Times closer than this are level.
 
 # Each phase is timed for at least `LEAST_ROUNDS`, and then until its seconds or rounds run out.
@@ -70,12 +73,21 @@ def _times(calls: list[Callable[[], Any]], bar: "tqdm[Any]") -> list[float]:
     return [statistics.median(each) for each in times]
 
 
+def _looped_phases(patched: nn.Module, tokens: int) -> tuple[str, ...]:
+    """The phases that stock would take too long over. On Metal it has a kernel for prefill."""
+    loops = any(("recurrent", GATED_DELTA) in uses(type(module)) for module in patched.modules())
+    if not loops or tokens <= MOST_LOOPED_TOKENS:
+        return ()
+    return (TRAINING,) if backend() == "metal" else (TRAINING, PREFILL)
+
+
 class Comparison:
     """The variants of one model, which share its weights. The model itself is not changed.
 
     Attributes:
         report: What `patch` says of the model with its adapters.
         parts: The parts that the patch replaces in it.
+        looped: The phases in which every variant has our recurrent layers, even the stock one.
         tolerance: The largest difference that counts as agreement.
         results: For each phase that has run, the results of each variant.
     """
@@ -94,6 +106,9 @@ class Comparison:
         self._applies = {TRAINING: Parts([*self.parts, LOSS])}
         patch_parts(untrained := rebuilt(model), EVERY_PART - Parts(self.parts), (), verify=False)
         self._applies |= dict.fromkeys((PREFILL, DECODING), parts_in(untrained))
+        self.looped = _looped_phases(patched, tokens.shape[1] - 1)
+        self._needed = Parts(["recurrent"] if self.looped else [])
+        self._applies |= {phase: self._applies[phase] - self._needed for phase in self.looped}
 
     def variant(self, phase: str, without: Collection[str] = ()) -> Parts:
         return self._applies[phase] - Parts(without)
@@ -105,7 +120,8 @@ class Comparison:
 
     def _call(self, phase: str, parts: Parts) -> Callable[[], Any]:
         if (phase, parts) not in self._calls:
-            patch_parts(model := rebuilt(self._models[phase]), EVERY_PART - parts, (), verify=False)
+            ours = parts | self._needed if phase in self.looped else parts
+            patch_parts(model := rebuilt(self._models[phase]), EVERY_PART - ours, (), verify=False)
             if phase == TRAINING:
                 step = _phases.lora_step(
                     model.train(), loss if LOSS in parts else trainer.default_loss
@@ -155,9 +171,10 @@ class Comparison:
 
     def losing_parts(self, bar: "tqdm[Any]") -> list[str]:
         """The parts that only cost time, and then more until no phase is slower than stock."""
-        losing = [part for part in self.parts if self._only_costs_time(part, bar)]
+        optional = [part for part in self.parts if part not in self._needed]
+        losing = [part for part in optional if self._only_costs_time(part, bar)]
         while (phase := self._slow_phase(losing, bar)) is not None:
-            left = self.variant(phase, [*losing, LOSS])
+            left = self.variant(phase, [*losing, LOSS, *self._needed])
             losing.append(min(sorted(left), key=partial(self.gain, phase)))
         return losing
 
@@ -182,6 +199,6 @@ class Comparison:
         """A phase that is slower than stock, and still has a part to give up."""
         for phase in self.results:
             parts = self.variant(phase, without)
-            if parts - {LOSS} and self._is_slower(phase, parts, Parts(), bar):
+            if parts - {LOSS} - self._needed and self._is_slower(phase, parts, Parts(), bar):
                 return phase
         return None

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,6 +15,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_ops import lm
 from mlx_ops.lm import _comparison, _phases
 from mlx_ops.lm.__main__ import main
+from mlx_ops.lm._compare import _text
 from mlx_ops.lm._patch import parts_in
 from tests.lm.architectures import tiny
 
@@ -54,6 +56,18 @@ def test_it_prints_each_phase_and_part(compare):
     assert [cell[:5] for cell in rows["adapters"]] == ["2.00x", "", ""]
     assert 0 < float(rows["Prefill, 12 tokens"][-1]) < 1e-4
     assert (status, "100%" in printed.err, "- backend: reference" in printed.out) == (0, True, True)
+
+
+def test_stock_is_spared_a_long_loop_over_tokens(compare, monkeypatch):
+    monkeypatch.setattr(_comparison, "MOST_LOOPED_TOKENS", 8)
+    loaded = tiny("qwen3_5"), SimpleNamespace(vocab_size=13)
+    monkeypatch.setattr(mlx_lm, "load", lambda *_, **__: loaded)
+    status, printed = compare("--json", costs={("Decoding", "recurrent"): 1.5})
+    record = json.loads(printed.out)
+    assert [phase["stock_has_our_recurrence"] for phase in record["phases"].values()] == [1, 1, 0]
+    assert status == 0
+    assert "recurrent" not in record["losing"]
+    assert "LoRA step: the stock side has our recurrent layers too" in _text(record)
 
 
 def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder):
