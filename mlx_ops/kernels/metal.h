@@ -5,6 +5,9 @@
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
 
+// An array that is passed to a function which is not inlined would leave the registers.
+#define inline __attribute__((always_inline)) inline
+
 // A kernel's threadgroup memory, in 32-bit words.
 #define THREADGROUP_MEMORY(name, words) threadgroup uint name[words];
 

@@ -54,11 +54,16 @@ struct VisitedBlocks {
   }
 };
 
-// A pipeline over those of the `candidates` that the tile must visit.
+// Those of the `candidates` that the tile must visit.
+template <typename C, typename Args>
+inline VisitedBlocks<C, Args> visited_blocks(Span candidates, thread const Args& args, Problem<C> problem, Place place) {
+  return {args, problem, place, candidates, candidates.begin - 32};
+}
+
+// A pipeline over them.
 template <typename Loader, typename C, typename Args>
 inline auto attention_pipeline(Loader loader, Span candidates, thread const Args& args, Problem<C> problem, Place place) {
-  const VisitedBlocks<C, Args> blocks = {args, problem, place, candidates, candidates.begin - 32};
-  return make_pipeline<C::STAGES>(loader, blocks, place);
+  return make_pipeline<C::STAGES>(loader, visited_blocks(candidates, args, problem, place), place);
 }
 
 }  // namespace ops

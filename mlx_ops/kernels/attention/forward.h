@@ -17,34 +17,67 @@ inline device float* states_in(device float* workspace, Absent) { return workspa
 template <typename T>
 inline device float* states_in(device T*, device float* state) { return state; }
 
+// The threadgroup's share of the blocks that its tile sees.
+template <typename C>
+inline Span blocks_of_split(Problem<C> problem, int splits) {
+  const Span all = problem.visible_blocks();
+  const int each = pieces(all.end - all.begin, splits), first = all.begin + problem.split * each;
+  return {first, least(first + each, all.end)};
+}
+
+// In decoding, most simdgroups have no rows and only help to load.
+template <typename C>
+inline bool is_idle(Problem<C> problem, Place place) {
+  return INDEPENDENT_SIMDGROUPS && problem.first_row() + place.simdgroup * 8 * LANE_ROWS >= problem.rows();
+}
+
+template <typename C, typename Args>
+inline TileSoftmax<C> softmax_of_sinks(thread const Args& args, thread const Mask<C>& mask) {
+  TileSoftmax<C> softmax;
+  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    const bool counts = C::SINKS && mask.problem.split == 0;
+    softmax.begin(r, counts ? to_float(args.sinks[mask.problem.head + mask.row(r) % C::GROUP]) : -INFINITY, mask.place);
+  }
+  return softmax;
+}
+
+// Normalizes the output, and gives the matrix that it belongs in.
+template <int N, typename C, typename Args>
+inline auto finish_rows(thread Accumulator<N>& output, thread TileSoftmax<C>& softmax, thread const Args& args,
+                        thread const Mask<C>& mask, bool stores_state) {
+  softmax.finish();
+  Problem<C> problem = mask.problem;
+  problem.batch += problem.split * problem.batches;  // The outputs of the splits follow each other.
+  const auto states = query_output<2>(problem, states_in(args.output, args.state));
+  const int state_floats = C::SPLIT ? 2 * int(args.splits) * problem.batches * problem.queries * problem.heads : 0;
+  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    output.scale_row(r, normalizer(softmax.sum[r], true));
+    const float state[2] = {softmax.max[r], softmax.sum[r]};
+    if (stores_state && lane_column(mask.place) == 0 && mask.row(r) < states.rows) store(states.row(mask.row(r)), state);
+  }
+  return query_output<C::VALUE_SIZE>(problem, args.output + state_floats);
+}
+
 template <typename C, typename Args>
 inline void attention_forward(thread const Args& args, Place place, threadgroup uint* memory) {
   typedef typename Tiles<C>::ResidentKeySized Queries;
-  const int splits = int(args.splits);
   Problem<C> problem;
   problem.begin(args);
-  if (!problem.locate(place.group(), splits)) return;
+  if (!problem.locate(place.group(), int(args.splits))) return;
 
   Queries q = {memory};
   q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
   const Stages<C> stages = stages_in<C, Queries::WORDS>(memory);
-  const Span all = problem.visible_blocks();
-  const int each = pieces(all.end - all.begin, splits), first = all.begin + problem.split * each;
-  const Span own = {first, least(first + each, all.end)};
+  const Span own = blocks_of_split(problem, int(args.splits));
   auto pipeline = attention_pipeline(key_loader(stages, args, problem, args.k_scales), own, args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);
-  TileSoftmax<C> softmax;
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-    const bool counts = C::SINKS && problem.split == 0;
-    softmax.begin(r, counts ? to_float(args.sinks[problem.head + mask.row(r) % C::GROUP]) : -INFINITY, place);
-  }
+  TileSoftmax<C> softmax = softmax_of_sinks(args, mask);
   Accumulator<C::VALUE_COLUMNS> output;
   output.clear();
 
-  // In decoding, most simdgroups have no rows and only help to load.
-  const bool idle = INDEPENDENT_SIMDGROUPS && problem.first_row() + place.simdgroup * 8 * LANE_ROWS >= problem.rows();
+  const bool idle = is_idle(problem, place);
   for (; pipeline.wait(); pipeline.advance()) {
     clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     if (idle) {
@@ -61,17 +94,8 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
     multiply_add(output, scores, stages.value_sized.at(pipeline.stage), place);
     finish_products(output);
   }
-
-  softmax.finish();
-  problem.batch += problem.split * problem.batches;  // The outputs of the splits follow each other.
-  const auto states = query_output<2>(problem, states_in(args.output, args.state));
-  const int state_floats = C::SPLIT ? 2 * splits * problem.batches * problem.queries * problem.heads : 0;
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-    output.scale_row(r, normalizer(softmax.sum[r], true));
-    const float state[2] = {softmax.max[r], softmax.sum[r]};
-    if (lane_column(place) == 0 && mask.row(r) < states.rows) store(states.row(mask.row(r)), state);
-  }
-  store_fragments(output, query_output<C::VALUE_SIZE>(problem, args.output + state_floats), problem.first_row(), place);
+  const auto to = finish_rows(output, softmax, args, mask, true);
+  store_fragments(output, to, problem.first_row(), place);
 }
 
 }  // namespace ops

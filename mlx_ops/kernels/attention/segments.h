@@ -25,6 +25,12 @@ struct Summary {
     residues = id_at<Id>(summaries, 3 * index + 2);
   }
 
+  inline void merge(Summary other) thread {
+    if (other.lowest < lowest) lowest = other.lowest;
+    if (other.highest > highest) highest = other.highest;
+    residues |= other.residues;
+  }
+
   inline bool may_share_an_id(Summary other) const thread {
     return lowest <= other.highest && other.lowest <= highest && (residues & other.residues) != 0;
   }
@@ -36,25 +42,33 @@ struct Summary {
   }
 };
 
-// A thread summarizes `args.rows` rows. Each stored id stands for `args.group` adjacent rows.
+// Metal shuffles at most 32 bits.
+template <typename Id>
+inline Id from_other_lane(Id id, ushort lanes) {
+  const uint low = simd_shuffle_xor(uint(id), lanes);
+  return sizeof(Id) == 4 ? Id(low) : Id(uint64_t(simd_shuffle_xor(uint(uint64_t(id) >> 32), lanes)) << 32 | low);
+}
+
+// A simdgroup summarizes `args.rows` rows. Each stored id stands for `args.group` adjacent rows.
 template <typename Id, typename Args>
 inline void summarize_segments(thread const Args& args, Place place) {
   const int length = args.ids_shape.sizes[1], rows = int(args.rows), group = int(args.group);
   const int count = quotient(length * group + rows - 1, rows);
-  const int index = place.group() * place.width + place.index(), batch = quotient(index, count);
+  const int index = place.group() * (place.width / 32) + place.simdgroup, batch = quotient(index, count);
   if (batch >= args.ids_shape.sizes[0]) return;
   const int first_row = (index - batch * count) * rows;
   const int first = quotient(first_row, group), last = least(quotient(first_row + rows - 1, group), length - 1);
   const int64_t origin = int64_t(batch) * length;
   Summary<Id> summary = {args.ids[origin + first], args.ids[origin + first], 0};
-  for (int i = first; i <= last; ++i) {
+  for (int i = first + place.lane; i <= last; i += 32) {
     const Id id = args.ids[origin + i];
-    if (id < summary.lowest) summary.lowest = id;
-    if (id > summary.highest) summary.highest = id;
-    if (id >= 0) summary.residues |= Id(1u << uint(id & 31));
+    summary.merge({id, id, id >= 0 ? Id(1u << uint(id & 31)) : Id(0)});
+  }
+  UNROLL for (ushort lanes = 1; lanes < 32; lanes *= 2) {
+    summary.merge({from_other_lane(summary.lowest, lanes), from_other_lane(summary.highest, lanes), from_other_lane(summary.residues, lanes)});
   }
   device Id* to = args.summaries + 3 * int64_t(index);
-  to[0] = summary.lowest, to[1] = summary.highest, to[2] = summary.residues;
+  if (place.lane == 0) to[0] = summary.lowest, to[1] = summary.highest, to[2] = summary.residues;
 }
 
 }  // namespace ops

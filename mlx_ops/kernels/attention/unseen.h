@@ -40,18 +40,25 @@ inline void clear_row(Tile tile, int row, Place place) {
   }
 }
 
-// Every simdgroup tests all the columns, so that all agree on whether to wait.
-template <typename C, typename Args>
-inline void clear_unseen(Stages<C> stages, int stage, ScoreBlock block, thread const Mask<C>& mask, thread const Args& args) {
+inline void clear_row(Absent, int, Place) {}
+
+// For one or two tiles whose rows are the block's columns from `start` on. Every simdgroup tests all of
+// those, so that all agree on whether to wait.
+template <typename C, typename Args, typename Tile, typename Other = Absent>
+inline void clear_unseen(ScoreBlock block, int start, thread const Mask<C>& mask, thread const Args& args, Tile tile, Other other = {}) {
   if (!C::MASKED && !(C::SEGMENTS && block.mixed)) return;
   bool found = false;
-  NO_UNROLL for (int row = mask.place.lane; row < C::BLOCK; row += 32) {
-    if (!is_unseen(mask, args, block.index * C::BLOCK + row)) continue;
+  NO_UNROLL for (int row = mask.place.lane; row < Tile::ROWS; row += 32) {
+    if (!is_unseen(mask, args, block.index * C::BLOCK + start + row)) continue;
     found = true;
-    clear_row(stages.key_sized.at(stage), row, mask.place);
-    clear_row(stages.value_sized.at(stage), row, mask.place);
+    clear_row(tile, row, mask.place), clear_row(other, row, mask.place);
   }
   if (simd_any(found)) wait_for_tiles();
+}
+
+template <typename C, typename Args>
+inline void clear_unseen(Stages<C> stages, int stage, ScoreBlock block, thread const Mask<C>& mask, thread const Args& args) {
+  clear_unseen(block, 0, mask, args, stages.key_sized.at(stage), stages.value_sized.at(stage));
 }
 
 }  // namespace ops

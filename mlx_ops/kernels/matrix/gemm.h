@@ -6,18 +6,6 @@
 
 namespace ops {
 
-template <bool TRANSPOSE>
-struct View {
-  template <typename Tile>
-  static inline Tile of(Tile tile) { return tile; }
-};
-
-template <>
-struct View<true> {
-  template <typename Tile>
-  static inline Transposed<Tile> of(Tile tile) { return {tile}; }
-};
-
 template <typename Tiles, typename Matrix>
 inline auto plain_loader(Tiles tiles, Matrix matrix, Walk walk, View<true>, Place) { return copy_loader(tiles, matrix, walk); }
 

@@ -28,6 +28,7 @@
 //   dequantize.h     does that for quantized matrices
 //   split.h          does that for floats that must keep their precision on units for half types
 //   pipeline.h       overlaps those loads with the products, in a loop that the kernel writes
+//   ring.h           does that several items ahead, for items of different kinds
 //   gemm.h           is the whole loop of a plain product, with any number of stages
 //   store.h          writes accumulators back to device memory
 #pragma once
@@ -76,6 +77,19 @@ inline Transposed<Tile> transposed(Tile tile) { return {tile}; }
 
 template <typename Tile>
 inline Tile transposed(Transposed<Tile> view) { return view.tile; }
+
+// View<TRANSPOSE>::of(tile) is the tile, or its transpose.
+template <bool TRANSPOSE>
+struct View {
+  template <typename Tile>
+  static inline Tile of(Tile tile) { return tile; }
+};
+
+template <>
+struct View<true> {
+  template <typename Tile>
+  static inline Transposed<Tile> of(Tile tile) { return {tile}; }
+};
 
 // c = a x b. cuda_wgmma.h has a form of its own, which need not clear c first.
 template <typename Result, typename Left, typename Right>

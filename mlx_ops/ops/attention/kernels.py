@@ -2,14 +2,21 @@
 
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention.launch_configs import BY_KEYS, FILES, FORWARD, Pass, Tiling, memory_words
+from mlx_ops.ops.attention import launch_configs as configs
+from mlx_ops.ops.attention import slicing
+from mlx_ops.ops.attention.launch_configs import Tiling
+from mlx_ops.ops.attention.slicing import Slicing
 from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.matrix import MatrixUnits, padded_width
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
+
+AnyPass = configs.Pass | slicing.Pass
+FORWARD = (*configs.FORWARD, *slicing.FORWARD)
+BY_KEYS = (*configs.BY_KEYS, *slicing.PRODUCTS[1:])
 
 SCALES_AND_BIASES = ("k_scales", "k_biases", "v_scales", "v_biases")
 
@@ -17,6 +24,7 @@ SCALES_AND_BIASES = ("k_scales", "k_biases", "v_scales", "v_biases")
 STRIDED = ("q", "k", "v", *SCALES_AND_BIASES, "cotangent")
 
 _SEGMENT_INPUTS = ("row_ids", "row_summaries", "column_ids", "column_summaries")
+_OTHER_OPTIONAL = ("mask", "seen", "sinks", "state", "dk", "dv", "earlier")
 
 
 class Signature(NamedTuple):
@@ -53,32 +61,59 @@ class Signature(NamedTuple):
         return self.mask not in (None, "bool")
 
 
-def grouped_heads(signature: Signature, kernel: Pass) -> int:
+def grouped_heads(signature: Signature, kernel: AnyPass) -> int:
     """How many heads share a tile."""
     return 1 if kernel == "mask" else signature.group
 
 
+def _whole_heads(
+    s: Signature, kernel: Any, tiling: Tiling
+) -> tuple[str, tuple[str, ...], dict[str, int]]:
+    """The entry point, the files and the own choices of a kernel that holds whole heads."""
+    words = configs.memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
+    choices = {"KEY_COLUMNS": s.widths[0], "VALUE_COLUMNS": s.widths[1], "MEMORY_WORDS": words}
+    return Path(configs.FILES[kernel][0]).stem, configs.FILES[kernel], choices
+
+
+def _sliced(
+    s: Signature, kernel: Any, config: Slicing
+) -> tuple[str, tuple[str, ...], dict[str, int]]:
+    """The same for one that takes them in slices."""
+    choices = {
+        "DEPTH": config.depth,
+        "TERMS": config.terms,
+        "OUT_COLUMNS": config.parts(slicing.result_size(kernel, s.sizes))[1],
+        "MEMORY_WORDS": slicing.memory_words(s.units, kernel, config, s.sizes, s.dtype),
+    }
+    if kernel in FORWARD:
+        return "sliced_forward", ("attention/sliced_forward.h",), choices
+    entry = "sliced_product" if kernel in slicing.PRODUCTS else kernel
+    return entry, ("attention/sliced_backward.h",), choices
+
+
 @cache
-def tiled(signature: Signature, kernel: Pass, tiling: Tiling, split: bool) -> Kernel:
+def tiled(signature: Signature, kernel: AnyPass, tiling: Tiling | Slicing, split: bool) -> Kernel:
     """One of the kernels that multiply tiles. A forward one may be `split` over the keys."""
     s, (bits, group_size) = signature, signature.quantization or (0, 0)
-    words = memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
+    entry, files, own = (
+        _sliced(s, kernel, tiling)
+        if isinstance(tiling, Slicing)
+        else _whole_heads(s, kernel, tiling)
+    )
     types = {"T": TYPE_NAMES[s.dtype], "Id": s.ids or "int"}
-    choices = {
+    types["Stored"] = TYPE_NAMES[slicing.stored_type(s.units, s.dtype)]
+    choices = own | {
         "KEY_SIZE": s.sizes[0],
         "VALUE_SIZE": s.sizes[1],
-        "KEY_COLUMNS": s.widths[0],
-        "VALUE_COLUMNS": s.widths[1],
         "GROUP": grouped_heads(s, kernel),
         "THREADS": tiling.simdgroups * SIMD,
         "ROWS": tiling.simdgroups * s.units.rows,
         "BLOCK": tiling.block,
         "STAGES": tiling.stages,
-        "MEMORY_WORDS": words,
         "SPLIT": split,
         "BY_KEYS": kernel in BY_KEYS,
         "MAKES_DK": kernel in ("keys_and_values", "keys"),
-        "MAKES_DV": kernel in ("keys_and_values", "values"),
+        "MAKES_DV": kernel in ("keys_and_values", "values", "sliced_values"),
         "CAPPED": s.capped,
         "SINKS": s.sinks and kernel in FORWARD,
         "SEGMENTS": s.ids is not None,
@@ -87,16 +122,15 @@ def tiled(signature: Signature, kernel: Pass, tiling: Tiling, split: bool) -> Ke
         "BITS": bits,
         "GROUP_SIZE": group_size,
     }
-    entry = f"attention_{Path(FILES[kernel][0]).stem}"
     return Kernel(
         f"attention_{kernel}",
-        (s.units.header, *FILES[kernel]),
+        (s.units.header, *files),
         struct("Config", types, choices),
-        f"ops::{entry}<ops::Config>(args, place, memory);\n",
+        f"ops::attention_{entry}<ops::Config>(args, place, memory);\n",
         shapes=("q", "k"),
-        strides=(*STRIDED, "mask", "seen"),
-        optional=("k_scales", "mask", "seen", "sinks", *_SEGMENT_INPUTS, "state", "dk", "dv"),
-        memory_words=words,
+        strides=(*STRIDED, "mask", "seen", "factor"),
+        optional=(*SCALES_AND_BIASES, *_SEGMENT_INPUTS, *_OTHER_OPTIONAL),
+        memory_words=own["MEMORY_WORDS"],
         threads=tiling.simdgroups * SIMD,
         resident_groups=tiling.resident,
     )

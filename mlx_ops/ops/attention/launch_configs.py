@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
+from mlx_ops.ops.attention.slicing import Slicing
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.device import gpu_cores
@@ -41,6 +42,14 @@ MOST_DECODE_ROWS = 64
 
 # The gradients of keys and values share a kernel while their columns total no more than this.
 MOST_JOINT_COLUMNS = 256
+
+# A thread of an Apple GPU has about 128 registers. Its fragments must take fewer than this many.
+METAL_FRAGMENT_WORDS = 96
+
+# The most multiplications that one launch's forward products may have. macOS ends a dispatch after
+# about 5 s, and the smallest Macs make about 2^39 in a second.
+MOST_PRODUCTS = {"metal": 1 << 37, "cuda": 1 << 50}
+PART_STEP = 128  # A part of a call has a multiple of this many queries or keys.
 
 _METAL_THREADS_PER_CORE = 1024  # that keep an Apple GPU's core busy
 _LEAST_SPLIT_KEYS = 256
@@ -110,6 +119,37 @@ def default_tiling(
     )
 
 
+def live_words(kernel: Pass, tiling: Tiling, widths: tuple[int, int], itemsize: int) -> int:
+    """The 32-bit words of the fragments that a thread holds at once on Metal."""
+    (key, value), block = widths, tiling.block
+    sums = {"queries": key, "keys": key, "keys_and_values": key + value, "mask": block}
+    resident = key if kernel in (*FORWARD, "values") else key + value
+    scores = block * (1 if kernel in (*FORWARD, "values") else 2)
+    return (sums.get(kernel, value) + scores + resident * itemsize // 4) // 4
+
+
+def takes_whole_heads(
+    units: MatrixUnits, kernels: tuple[Pass, ...], sizes: tuple[int, int], itemsize: int
+) -> bool:
+    """Whether these kernels have the registers for keys and values of these sizes."""
+    if max(sizes) > matrix.WIDTHS[-1]:
+        return False
+    widths = matrix.padded_width(sizes[0]), matrix.padded_width(sizes[1])
+    if "keys_and_values" in kernels and sum(widths) > MOST_JOINT_COLUMNS:
+        return False
+    return units != SIMDGROUP_MATRIX or all(
+        live_words(each, default_tiling(units, each, widths, itemsize), widths, itemsize)
+        < METAL_FRAGMENT_WORDS
+        for each in kernels
+    )
+
+
+def backward_passes(units: MatrixUnits, sizes: tuple[int, int], itemsize: int) -> tuple[Pass, ...]:
+    """The kernels for the gradients of q, k and v, or none if heads must be taken in slices."""
+    ways: list[tuple[Pass, ...]] = [("queries", "keys_and_values"), ("queries", "keys", "values")]
+    return next((way for way in ways if takes_whole_heads(units, way, sizes, itemsize)), ())
+
+
 def width_bucket(widths: tuple[int, int]) -> str:
     """The bucket of a call, from the sizes of a key and a value."""
     return f"{widths[0]} {widths[1]}"
@@ -160,7 +200,7 @@ def tiling_for(
     return tuned or default_tiling(units, kernel, widths, dtype.size)
 
 
-def splits_for(backend: str, tiling: Tiling, tiles: int, rows: int, keys: int) -> int:
+def splits_for(backend: str, tiling: Tiling | Slicing, tiles: int, rows: int, keys: int) -> int:
     """How many threadgroups share the keys of each tile, so that few tiles still fill the GPU.
 
     Each writes a partial output for its `rows`, which must stay small beside the keys it reads.

@@ -103,7 +103,8 @@ class Emulator:
         library: A header to put before every kernel. Like MLX's preamble, it may use what Metal
             allows only in its own headers, such as derived classes.
         portable: Whether to refuse what some Apple GPUs or CUDA would: over 256 threads, more than
-            MSL 3.1, and SIMD-group functions that not all lanes reach.
+            MSL 3.1, and SIMD-group functions that not all lanes reach. An output whose name ends in
+            `_scratch` then starts as NaN, and need not be written whole.
     """
 
     def __init__(
@@ -172,7 +173,11 @@ class Emulator:
                 for buffer in _buffers(each, array, contiguous, layout)
             ]
             named = zip(output_names, outputs, strict=True)
-            buffers += [_output(each, *output, launch.get("init_value")) for each, output in named]
+            for each, output in named:
+                is_scratch = self._portable and each.endswith("_scratch")
+                buffers.append(
+                    _output(each, *output, math.nan if is_scratch else launch.get("init_value"))
+                )
             try:
                 with self._lock:
                     results = self._launch(

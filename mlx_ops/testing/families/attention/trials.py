@@ -126,9 +126,11 @@ def trials(backend: str) -> Iterator[Trial]:
     for dtype, width in itertools.product(TUNED_FLOATS, WIDTHS):
         if (units := matrix.units_for(backend, dtype)) is None:
             return
-        joint = 2 * width <= configs.MOST_JOINT_COLUMNS
+        sizes, backward = (width, width), ("queries", *configs.BY_KEYS)
+        used = configs.backward_passes(units, sizes, dtype.size)
         for kernel, tunable in configs.TUNABLES.items():
-            if kernel not in (("keys", "values") if joint else ("keys_and_values",)):
+            whole = configs.takes_whole_heads(units, (kernel,), sizes, dtype.size)
+            if kernel in used if kernel in backward else whole:
                 tilings = [each._asdict() for each in _tilings(units, kernel, width, dtype.size)]
                 bucket = configs.width_bucket((width, width))
                 yield Trial(tunable, dtype, bucket, tilings, *_timed(kernel, width, dtype))
