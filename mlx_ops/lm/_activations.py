@@ -35,14 +35,31 @@ def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.ar
     return stock(gate, x)
 
 
+def for_geglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
+    """The same for Gemma 4's."""
+    if (gate.size >= LEAST_ELEMENTS or in_trial.get()) and not is_inference():
+        return geglu(gate, x)
+    return stock(gate, x)
+
+
 def geglu(gate: mx.array, x: mx.array) -> mx.array:
     return _activate(_GEGLU, mlx_ops.geglu, gate, x)
 
 
 _Gemma3MLP: Any = find("mlx_lm.models.gemma3_text.MLP")
+_Gemma3nMLP: Any = find("mlx_lm.models.gemma3n.MLP")
 
 
 class Gemma3MLP(_Gemma3MLP):
     def __call__(self, x: mx.array) -> mx.array:
         result: mx.array = self.down_proj(geglu(self.gate_proj(x), self.up_proj(x)))
         return result
+
+
+def is_dense(mlp: Any) -> bool:
+    """Gemma 3n's first layers keep only their largest gates."""
+    return not getattr(mlp, "activation_sparsity", 1)
+
+
+class Gemma3nMLP(_Gemma3nMLP):
+    __call__ = Gemma3MLP.__call__

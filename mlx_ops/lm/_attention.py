@@ -6,12 +6,12 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_ops
+from mlx_ops.lm import _latent
 from mlx_ops.lm._masks import CausalMask, Mask, as_stock, note_mask
 from mlx_ops.lm._trial import in_trial
-from mlx_ops.ops.attention import builtin
+from mlx_ops.ops.attention import builtin, slicing
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals import may_be_transformed
-from mlx_ops.runtime.matrix import WIDTHS
 from mlx_ops.runtime.tuned import KERNEL
 
 # Set for a forward pass outside any transform or trial. Asking in every layer would slow decoding.
@@ -32,11 +32,11 @@ def _from_mlx(
     """MLX's result, for calls on which `attention` would only cost the host more time."""
     stock = mx.fast.scaled_dot_product_attention
     few = q.shape[2] <= builtin.MOST_VECTOR_QUERIES
+    has_kernels = q.shape[3] <= slicing.LARGEST_KEY and v.shape[3] <= slicing.LARGEST_VALUE
     if not is_inference():
-        # We have no kernel for wider heads, but MLX's gradient fails on Metal with few queries.
-        if few or max(q.shape[3], v.shape[3]) <= WIDTHS[-1]:
+        if few or has_kernels:  # MLX's gradient fails on Metal with few queries.
             return None
-    elif not few and max(q.shape[3], v.shape[3]) <= WIDTHS[-1]:
+    elif not few and has_kernels:
         context = context_of(None)
         if mask is None or isinstance(mask, str):
             if not context.has_kernels() or builtin.tuned_choice(context, "plain", q, v) == KERNEL:
@@ -68,12 +68,14 @@ def attend(
     queries: mx.array,
     keys: Any,
     values: Any,
-    scale: float,
+    scale: Any,
     mask: Mask,
     sinks: mx.array | None = None,
     softcap: float | None = None,
 ) -> mx.array:
     """Attention under any of a model's masks. The keys and values may be quantized triples."""
+    if type(scale) is _latent.Scale:
+        queries, keys, scale, mask = _latent.joined(queries, keys, scale, mask)
     note_mask(mask)
     quantized = type(keys) is not mx.array
     plain = not quantized and softcap is None

@@ -4,6 +4,7 @@ Each class adds no state to the one that it extends, so an instance can change b
 and keep its weights, their names and any LoRA or quantized layers inside it.
 """
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -60,7 +61,7 @@ class GemmaModel(_GemmaModel):
         hidden: mx.array = self.embed_tokens(inputs) * self.args.hidden_size**0.5
         stock = [not _takes_causal_masks(layer) for layer in self.layers]
         create = partial(
-            create_mask, find("mlx_lm.models.base.create_attention_mask"), lambda: True
+            create_mask, find("mlx_lm.models.base.create_attention_mask"), operator.not_
         )
         masks = {s: create(hidden, caches[0], return_array=s) for s in set(stock)}
         for layer, is_stock, layer_cache in zip(self.layers, stock, caches, strict=False):

@@ -67,7 +67,8 @@ class Packing:
 packing: ContextVar[Packing | None] = ContextVar("packing", default=None)
 
 # Says whether all attention is ours in the layers of the module that is making their masks.
-layers_take_ours: ContextVar[Callable[[], bool]] = ContextVar("layers_take_ours")
+# Given True, they would compute with an array, and only latent attention can do without that.
+layers_take_ours: ContextVar[Callable[[bool], bool]] = ContextVar("layers_take_ours")
 
 
 @contextmanager
@@ -101,13 +102,13 @@ def _described(stock: mx.array, layer_cache: Any, window: int | None) -> CausalM
 
 def create_mask(
     stock: Callable[..., mx.array | str | None],
-    takes_causal_masks: Callable[[], bool],
+    takes_causal_masks: Callable[[bool], bool],
     h: mx.array,
     cache: Any = None,
     window_size: int | None = None,
     return_array: bool = False,
 ) -> Mask:
-    """The mask that `stock` makes. `takes_causal_masks()` says if all attention is ours."""
+    """The mask that `stock` makes. `takes_causal_masks` is as `layers_take_ours`."""
     state = packing.get()
     mask = stock(h, cache, window_size, return_array or state is not None or in_trial.get())
     if not isinstance(mask, mx.array):
@@ -119,7 +120,7 @@ def create_mask(
         return described
     if state is not None:
         described = replace(described, segments=state.segments)
-    if return_array or (h.shape[1] == 1 and not hasattr(cache, "bits")) or not takes_causal_masks():
+    if (h.shape[1] == 1 and not hasattr(cache, "bits")) or not takes_causal_masks(return_array):
         return as_stock(described)
     return described
 
@@ -127,3 +128,15 @@ def create_mask(
 def for_layers(stock: Callable[..., mx.array | str | None], *args: Any, **options: Any) -> Mask:
     """mlx-lm's `create_attention_mask`, in a patched module."""
     return create_mask(stock, layers_take_ours.get(), *args, **options)
+
+
+def for_query_scales(
+    stock: Callable[..., mx.array], size: int, offset: Any, *args: Any
+) -> mx.array:
+    """Ministral 3's factor for each query. In a packed row, each document starts at position 0."""
+    if (state := packing.get()) is None:
+        return stock(size, offset, *args)
+    ids, places = state.segments, mx.arange(size)
+    starts = mx.where(mx.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)]), places, 0)
+    positions = places - mx.cummax(starts, 1)
+    return stock(1, positions.flatten(), *args).reshape(len(ids), 1, size, 1)

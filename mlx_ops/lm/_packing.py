@@ -1,6 +1,7 @@
 """Finds by trial whether a model gives each document of a packed row what it gives it alone."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -35,23 +36,30 @@ class CannotPackError(ValueError):
 
 
 class _EmptyCache:
-    """Stands for every KV cache. It holds no keys, and so only moves a row's positions."""
+    """Stands for a KV cache. It holds no earlier keys, and so only moves a row's positions."""
 
-    def __init__(self, offset: int) -> None:
-        self.offset, self.updates = offset, 0
+    def __init__(self, offset: int, updates: list[int]) -> None:
+        self.offset, self._updates = offset, updates
 
     def __getitem__(self, _: int) -> "_EmptyCache":
         return self
 
-    def in_place_of(self, layer_cache: Any) -> Any:
-        """A recurrent layer has no positions, and so keeps its own cache."""
-        if type(layer_cache) is find("mlx_lm.models.cache.CacheList"):
-            return [self.in_place_of(each) for each in layer_cache.caches]
-        return layer_cache if type(layer_cache) is find("mlx_lm.models.cache.ArraysCache") else self
+    def update_and_fetch(self, *latest: mx.array) -> tuple[mx.array, ...]:
+        self._updates.append(1)
+        self._latest = latest
+        return latest
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        self.updates += 1
-        return keys, values
+    def keys_and_values(self) -> tuple[mx.array, ...]:
+        """For a layer that shares those of another."""
+        return self._latest
+
+
+def _emptied(layer_cache: Any, offset: int, updates: list[int]) -> Any:
+    """A recurrent layer has no positions, and so keeps its own cache."""
+    if type(layer_cache) is find("mlx_lm.models.cache.CacheList"):
+        return [_emptied(each, offset, updates) for each in layer_cache.caches]
+    is_recurrent = type(layer_cache) is find("mlx_lm.models.cache.ArraysCache")
+    return layer_cache if is_recurrent else _EmptyCache(offset, updates)
 
 
 def _joined(first: mx.array, second: mx.array) -> mx.array:
@@ -82,16 +90,26 @@ class _Trial:
     def _outputs(self, tokens: mx.array, expected: Any = (), **options: Any) -> list[mx.array]:
         return self._watcher.run(lambda: logits_of(self._model(tokens, **options)), expected)
 
-    def _in_one_row(self, offset: int, **options: Any) -> tuple[bool, list[Mask]]:
+    def _caches(self, offset: int, updates: list[int]) -> list[Any]:
+        return [_emptied(each, offset, updates) for each in cache.make_prompt_cache(self._model)]
+
+    @cached_property
+    def _alone_with_caches(self) -> list[mx.array]:
+        """Some models, such as Gemma 3n, compute something else when they have caches."""
+        outputs = (self._outputs(each, cache=self._caches(0, [])) for each in self._documents)
+        return list(map(_joined, *outputs))
+
+    def _in_one_row(
+        self, alone: list[mx.array], offset: int, **options: Any
+    ) -> tuple[bool, list[Mask]]:
         with packed(self._segments) as masks:
-            got = self._outputs(mx.concatenate(self._documents, 1), self._alone, **options)
-        tolerance = _TOLERANCE + offset * _TOLERANCE_PER_POSITION
-        return largest_distance(got, self._alone) <= tolerance, masks
+            got = self._outputs(mx.concatenate(self._documents, 1), alone, **options)
+        return largest_distance(got, alone) <= _TOLERANCE + offset * _TOLERANCE_PER_POSITION, masks
 
     def in_a_short_row(self) -> str | None:
         if any(mx.isnan(output).any() for output in self._alone):
             return "it gives NaN on the trial's made-up weights, so nothing shows that it can"
-        if self._in_one_row(0)[0]:
+        if self._in_one_row(self._alone, 0)[0]:
             return None
         rows = [mx.concatenate([some_tokens(_FIRST, k), self._documents[1]], 1) for k in (0, 1)]
         with packed(self._segments):
@@ -101,11 +119,11 @@ class _Trial:
         return "a document's results depend on where it starts, as with absolute positions"
 
     def at_the_end_of(self, length: int) -> str | None:
-        empty = _EmptyCache(max(length - _FIRST - _SECOND, 0))
-        caches = [empty.in_place_of(each) for each in cache.make_prompt_cache(self._model)]
-        same, masks = self._in_one_row(empty.offset, cache=caches)
+        updates: list[int] = []
+        caches = self._caches(offset := max(length - _FIRST - _SECOND, 0), updates)
+        same, masks = self._in_one_row(self._alone_with_caches, offset, cache=caches)
         # Attention that is not ours may be right on a few tokens, and sparse on more.
-        if sum(map(_hides_the_first_document, masks)) < max(len(masks), empty.updates):
+        if sum(map(_hides_the_first_document, masks)) < max(len(masks), len(updates)):
             return "some of its attention is not patched, or makes its own mask"
         if same:
             return None

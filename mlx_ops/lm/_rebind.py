@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_ops.lm import _masks, _mixers
+from mlx_ops.lm import _latent, _masks, _mixers
 from mlx_ops.lm._attention import (
     MOST_DECODED_TOKENS,
     decoding,
@@ -21,7 +21,7 @@ from mlx_ops.lm._attention import (
     is_inference,
 )
 from mlx_ops.lm._probe import class_of
-from mlx_ops.lm._table import ATTENTION, DOCUMENTS, FUNCTIONS, MASKS, NOTES, PARTS
+from mlx_ops.lm._table import ATTENTION, DOCUMENTS, FUNCTIONS, LATENT, MASKS, NOTES, PARTS
 
 Parts = frozenset[str]
 Uses = frozenset[tuple[str, str]]  # the part and the label of each replacement
@@ -36,11 +36,12 @@ CONVOLVES = "convolves"
 
 
 @functools.cache
-def _modules(attends: bool, convolves: bool) -> dict[int, Any]:
+def _modules(attends: bool, convolves: bool, latent: bool) -> dict[int, Any]:
     """What stands for `mx` and `nn`, by their `id`."""
     fast = {"fast": SimpleNamespace(**vars(mx.fast) | {_FAST: for_builtin})} if attends else {}
     joins = {"concatenate": _mixers.concatenate, "pad": _mixers.pad} if convolves else {}
-    found = {id(mx): SimpleNamespace(**vars(mx) | fast | joins)}
+    where = {"where": _latent.where} if latent else {}
+    found = {id(mx): SimpleNamespace(**vars(mx) | fast | joins | where)}
     return found | (
         {id(nn): SimpleNamespace(**vars(nn) | {"silu": _mixers.silu})} if convolves else {}
     )
@@ -52,8 +53,15 @@ def lacks_our_attention(module: nn.Module) -> bool:
     return wanted in uses(patched(stock_of(cls) or cls)) and wanted not in uses(cls)
 
 
-def _all_attention_is_ours(maker: nn.Module) -> bool:
+def _all_attention_is_ours(maker: nn.Module, latent: bool) -> bool:
     kinds = {type(module): module for module in maker.modules()}
+    attending = [
+        used
+        for used in map(uses, map(class_of, kinds.values()))
+        if ("attention", ATTENTION) in used
+    ]
+    if latent and not (attending and all(("attention", LATENT) in used for used in attending)):
+        return False
     return not any(map(lacks_our_attention, kinds.values()))
 
 
@@ -88,8 +96,14 @@ def _rebuilt(function: Any, parts: Parts, callers: tuple[Any, ...] = ()) -> tupl
     changes = {name: replaced(scope[name]) for name in names & scope.keys()}
     attends = {"fast", _FAST} <= names and "attention" in parts
     convolves = CONVOLVES in parts and not names.isdisjoint(("concatenate", "pad", "silu"))
-    if attends or convolves:
-        modules = _modules(attends, convolves)
+    latent = (
+        "attention" in parts
+        and f"{function.__module__}.{function.__qualname__}".removesuffix(".__call__")
+        in _latent.CLASSES
+    )
+    if attends or convolves or latent:
+        modules = _modules(attends, convolves, latent)
+        used.update([("attention", LATENT)] * latent)
         changes = {name: modules.get(id(value), value) for name, value in changes.items()}
         used.update([("attention", ATTENTION)] * attends + [("recurrent", NOTES)] * convolves)
     cells = tuple(CellType(replaced(cell.cell_contents)) for cell in function.__closure__ or ())
@@ -147,6 +161,7 @@ def _patched(
     for name, method in methods:
         new, more = _rebuilt(method, parts)
         if more and name != "__init__":
+            new = _latent.with_noted_scale(new) if ("attention", LATENT) in more else new
             ours[name] = _as_maker(new) if _MAKERS & more else new
             used |= more
     if not used:

@@ -11,7 +11,6 @@ from mlx_ops.lm import _quantized
 from mlx_ops.lm._head import find_head
 from mlx_ops.lm._saved import name_of
 from mlx_ops.lm._table import ATTENTION, DORA, EXPERTS, GATED_DELTA, LORA, QUANTIZED, UNREPORTED
-from mlx_ops.runtime.matrix import WIDTHS
 
 
 class Report(str):
@@ -52,9 +51,6 @@ def _limits(changes: list[tuple[str, nn.Module]]) -> Iterable[str]:
         yield "on Metal, attention stays with MLX wherever MLX has a fused kernel for it"
     if GATED_DELTA in labels and backend == "metal":
         yield "on Metal, the gated delta rule stays with MLX or mlx-lm where they have a kernel"
-    sizes = [getattr(module, "head_dim", 0) or 0 for label, module in changes if label == ATTENTION]
-    if wide := sum(size > WIDTHS[-1] for size in sizes):
-        yield f"MLX keeps {wide} attention layers, whose heads are wider than {WIDTHS[-1]}"
     if "swiglu" in labels:
         yield "swiglu gains only in training"
 

@@ -24,6 +24,7 @@ from mlx_ops.lm._stock import Missing, find
 PARTS = ("attention", "activations", "adapters", "quantized", "experts", "recurrent")
 
 ATTENTION, MASKS, LORA, DORA = "attention", "masks", "LoRA", "DoRA"
+LATENT = "latent attention"
 QUANTIZED, EXPERTS = "quantized layers", "experts"
 GATED_DELTA, SCAN = "gated delta rule", "Mamba-2 scan"
 CONVOLUTION, NORMS = "convolution", "head norms"
@@ -99,6 +100,14 @@ FUNCTIONS = (
         _masks.for_layers,
         _MASK_PARAMETERS,
     ),
+    Replacement(
+        "attention",
+        DOCUMENTS,
+        f"{_LM}.ministral3._get_llama_4_attn_scale",
+        _masks.for_query_scales,
+        "size offset beta max_position_embeddings",
+    ),
+    Replacement("activations", "geglu", f"{_LM}.gemma4_text.geglu", _activations.for_geglu),
     Replacement("activations", "swiglu", f"{_LM}.activations.swiglu", _activations.swiglu),
     Replacement("activations", "swiglu", f"{_VLM}.activations.swiglu", _activations.swiglu),
     Replacement("recurrent", GATED_DELTA, f"{_GATED}_ops", _recurrent.for_loop, _GATED_PARAMETERS),
@@ -129,6 +138,14 @@ CLASSES = (
     Replacement("attention", MASKS, f"{_LM}.gemma2.GemmaModel", _gemma2.GemmaModel),
     Replacement("activations", "geglu", f"{_LM}.gemma2.MLP", _gemma2.MLP),
     Replacement("activations", "geglu", f"{_LM}.gemma3_text.MLP", _activations.Gemma3MLP),
+    Replacement(
+        "activations",
+        "geglu",
+        f"{_LM}.gemma3n.MLP",
+        _activations.Gemma3nMLP,
+        "",
+        _activations.is_dense,
+    ),
     Replacement("activations", "final softcap", f"{_LM}.gemma2.Model", _gemma2.Model),
     Replacement("adapters", LORA, f"{_TUNER}.lora.LoRALinear", _lora.LoRALinear, "", _lora.suits),
     Replacement("adapters", DORA, f"{_TUNER}.dora.DoRALinear", _lora.DoRALinear, "", _lora.suits),

@@ -68,7 +68,6 @@ def test_a_packed_step_is_the_sum_of_its_documents(backend, monkeypatch, family,
     ("family", "reason"),
     [
         ("gpt2", "absolute positions"),
-        ("ministral3", "absolute positions"),
         ("hunyuan", "depend on where it starts"),
         ("llama4", "a mask of its own"),
         ("jamba", "recurrent state"),

@@ -157,9 +157,9 @@ def test_the_report_claims_only_what_applies(backend):
     assert "14 LoRA layers stay stock" in report
     assert ("no kernel runs" in report) == (backend == "reference")
     assert ("on Metal" in report) == (backend != "reference" and not mx.cuda.is_available())
-    wide = lm.patch(with_lora(tiny("gemma4_text", global_head_dim=512)), verify=False)
-    claims = ("LoRA (x", "whose heads are wider than 256")
-    assert [claim in wide for claim in claims] == [backend != "reference"] * 2
+    assert ("LoRA (x" in lm.patch(with_lora(tiny("llama")), verify=False)) == (
+        backend != "reference"
+    )
 
 
 @pytest.mark.parametrize("option", [{"window_size": 3}, {"stream": mx.cpu}, {"force_fused": False}])

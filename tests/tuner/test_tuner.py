@@ -93,7 +93,7 @@ def test_an_interrupted_run_is_resumed_and_a_finished_one_starts_again(
 def test_candidates_are_right_and_take_effect(programs, backend, monkeypatch, name):
     """A GPU runs every candidate in both sizes. The emulator is slower, and takes a sample."""
     if name in ("attention keys", "attention values"):
-        monkeypatch.setattr(attention, "WIDTHS", (256,))
+        monkeypatch.setattr(attention, "WIDTHS", (256 if mx.cuda.is_available() else 128,))
     trials = [each for each in command.selected([name]) if each.tunable.name == name]
     if backend == "emulator":
         one = trials[LAUNCH_CONFIGS.index(name) % len(trials)]

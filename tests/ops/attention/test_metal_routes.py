@@ -10,7 +10,16 @@ from tests.metal import FAILS, FUSED, UNFUSED
 from tests.ops.attention import routes
 from tests.ops.attention.routes import CALLS, launches
 
-OURS = ["attention_forward", "attention_queries", "attention_keys_and_values"]
+# Our kernels for each head size. The wider a head, the less of it fits in registers at once.
+OURS = {
+    32: ["forward", "queries", "keys_and_values"],
+    128: ["forward", "queries", "keys", "values"],
+    256: [f"sliced_{name}" for name in ("forward", "scores", "queries", "keys", "values")],
+}
+
+
+def ours(call):
+    return [f"attention_{name}" for name in OURS[CALLS[call][1]]]
 
 
 def test_the_docs_show_the_routes(mac):
@@ -28,7 +37,7 @@ def test_the_stand_in_fails_late_as_mlx_does(mac):
 def test_a_gradient_runs_one_forward_pass_and_never_holds_the_scores(mac, call):
     found = launches(mac, call, gradient=True)
     plain = call.startswith(("Causal", "Head size", "The same"))
-    assert found == [FUSED, f"{FUSED}, backward"] if plain else found[1:] == OURS[1:]
+    assert found == [FUSED, f"{FUSED}, backward"] if plain else found[1:] == ours(call)[1:]
 
 
 @pytest.mark.parametrize("queries", [1, 64])
@@ -59,4 +68,4 @@ def test_tuning_can_overrule_each_route(mac, kind, call, default):
     size, gradient = CALLS[call][1], kind == "training"
     assert launches(mac, call, gradient)[0] == default
     with tuned.trying({ROUTES[kind].key(mx.bfloat16): {f"{size} {size}": tuned.KERNEL}}):
-        assert launches(mac, call, gradient) == OURS[: 1 + 2 * gradient]
+        assert launches(mac, call, gradient) == ours(call)[: None if gradient else 1]
