@@ -143,6 +143,19 @@ def launch(
     return launcher_for(context, kernel, inputs, outputs, settings)(inputs, outputs, grid, settings)
 
 
+def prepare(
+    context: Context,
+    kernel: Kernel,
+    inputs: Named,
+    outputs: Outputs,
+    grid: Grid,
+    settings: Settings | None = None,
+) -> Callable[[Named], Named]:
+    """`launch`, as a function of inputs with the names and types of these."""
+    launcher = launcher_for(context, kernel, inputs, outputs, settings)
+    return lambda arrays: launcher(arrays, outputs, grid, settings)
+
+
 def _build(
     backend: str, kernel: Kernel, settings: Fields, inputs: Types, outputs: Types
 ) -> Callable[..., Arrays]:

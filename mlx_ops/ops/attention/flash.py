@@ -1,6 +1,7 @@
 """Flash attention: the launches of the forward and backward kernels."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property, partial
 
 import mlx.core as mx
@@ -23,6 +24,7 @@ from mlx_ops.runtime.launch import (
     Named,
     launch,
     pieces,
+    prepare,
 )
 from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES
@@ -116,8 +118,10 @@ class Flash:
             return slicing.FORWARD[few]
         return configs.FORWARD[2 * bool(s.quantization) + few]
 
-    def _part_of_forward(self, a: Named, part: Part, needs_state: bool) -> Arrays:
-        """The output and any state of these queries, as `(B, L, heads, ...)`."""
+    def _forward_of(
+        self, a: Named, inputs: Named, part: Part, needs_state: bool
+    ) -> Callable[[Named], Arrays]:
+        """Gives a part's output and any state as `(B, L, heads, ...)`, from such `inputs`."""
         s, o, (batch, heads, length, _) = self._signature, self._options, a["q"].shape
         launches, (queries, keys) = self._launches, part.lengths
         kernel, rows = self._forward_kernel(length), (batch, queries, heads)
@@ -129,17 +133,26 @@ class Flash:
             self._context.backend, launches.config(kernel), groups, queries * s.group, seen
         )
         if splits == 1:
-            return [*launches.run(kernel, a, part, outputs, None, groups, splits=1).values()]
+            attend = launches.prepare(kernel, a, part, outputs, inputs, groups, splits=1)
+            return lambda arrays: [*attend(arrays).values()]
         partials = {"output": ((splits, math.prod(rows), 2 + s.sizes[1]), mx.float32)}
-        workspace = launches.run(kernel, a, part, partials, None, groups * splits, splits=splits)
-        results = launch(
+        attend = launches.prepare(kernel, a, part, partials, inputs, groups * splits, splits=splits)
+        merge = prepare(
             self._context,
             kernels.merge_splits(s.units.header, s.additive),
-            {"workspace": workspace["output"]},
+            {"workspace": mx.array(0.0)},
             outputs if needs_state else {"output": outputs["output"]},
             threads(math.prod(shape)),
         )
-        return [*results.values()]
+        return lambda arrays: [*merge({"workspace": attend(arrays)["output"]}).values()]
+
+    def _part_of_forward(self, a: Named, part: Part, needs_state: bool) -> Arrays:
+        inputs = self._launches.inputs(self._forward_kernel(a["q"].shape[2]), a, part)
+        return self._forward_of(a, inputs, part, needs_state)(inputs)
+
+    def decode_step(self, a: Named) -> Callable[[Named], Arrays]:
+        """`output`, for arrays of these very shapes: one query, and no mask, sinks or segments."""
+        return self._forward_of(a, a, Part.whole(a), needs_state=False)
 
     def _parts(self, a: Named, by_keys: bool = False) -> list[Part]:
         """The whole call or, if a launch of that might take too long, its parts."""

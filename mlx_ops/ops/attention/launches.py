@@ -1,5 +1,6 @@
 """Launches one of the attention kernels that multiply tiles, on a part of a call."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -22,6 +23,7 @@ from mlx_ops.runtime.launch import (
     launch,
     linear_grid,
     pieces,
+    prepare,
     settings_of,
 )
 
@@ -80,8 +82,9 @@ class Launches(NamedTuple):
         )
         return {f"{side}_ids": ids, f"{side}_summaries": results["summaries"]}
 
-    def _inputs(self, kernel: AnyPass, a: Named, part: Part, whole: Part) -> Named:
-        q, k, by_keys = a["q"], a["k"], kernel in kernels.BY_KEYS
+    def inputs(self, kernel: AnyPass, a: Named, part: Part) -> Named:
+        """What a kernel reads of the call's arrays."""
+        q, k, by_keys, whole = a["q"], a["k"], kernel in kernels.BY_KEYS, Part.whole(a)
         inputs = {name: a[name] for name in kernels.STRIDED if name in a}
         if "mask" in a:
             inputs["mask"] = mx.broadcast_to(a["mask"], (*q.shape[:3], k.shape[2]))
@@ -109,25 +112,39 @@ class Launches(NamedTuple):
             inputs |= self._with_summaries("column", *of_columns, self.config(kernel).block)
         return inputs
 
+    def prepare(
+        self,
+        kernel: AnyPass,
+        a: Named,
+        part: Part,
+        outputs: Outputs,
+        inputs: Named,
+        groups: int = 0,
+        **more: int,
+    ) -> Callable[[Named], Named]:
+        """The launch, as a function of arrays like `inputs`. `more` has its own settings."""
+        o, config = self.options, self.config(kernel)
+        shift, splits = part.shift(Part.whole(a)), more.get("splits", 1)
+        reach = {"before": o.before - shift, "after": o.after + shift}
+        return prepare(
+            self.context,
+            kernels.tiled(self.signature, kernel, config, splits > 1 and kernel in kernels.FORWARD),
+            inputs,
+            outputs,
+            linear_grid(groups or self.groups(kernel, a, part) * splits, config.simdgroups * SIMD),
+            settings_of(**Scoring(o.scale, o.cap).settings() | reach | more),
+        )
+
     def run(
         self,
         kernel: AnyPass,
         a: Named,
         part: Part,
         outputs: Outputs,
-        inputs: Named | None = None,
+        own: Named | None = None,
         groups: int = 0,
         **more: int,
     ) -> Named:
-        """`a` has the call's arrays, `inputs` the kernel's own, and `more` its own settings."""
-        o, config, whole = self.options, self.config(kernel), Part.whole(a)
-        shift, splits = part.shift(whole), more.get("splits", 1)
-        reach = {"before": o.before - shift, "after": o.after + shift}
-        return launch(
-            self.context,
-            kernels.tiled(self.signature, kernel, config, splits > 1 and kernel in kernels.FORWARD),
-            self._inputs(kernel, a, part, whole) | (inputs or {}),
-            outputs,
-            linear_grid(groups or self.groups(kernel, a, part) * splits, config.simdgroups * SIMD),
-            settings_of(**Scoring(o.scale, o.cap).settings() | reach | more),
-        )
+        """`a` has the call's arrays, and `own` the kernel's further inputs."""
+        inputs = self.inputs(kernel, a, part) | (own or {})
+        return self.prepare(kernel, a, part, outputs, inputs, groups, **more)(inputs)

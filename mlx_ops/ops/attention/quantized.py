@@ -1,25 +1,27 @@
 """`quantized_attention`: attention over keys and values from `mx.quantize`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.attention import arguments, attention, visibility
-from mlx_ops.ops.attention.arguments import Options
+from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.ops.attention.flash import Flash, units_for
 from mlx_ops.ops.attention.kernels import SCALES_AND_BIASES
 from mlx_ops.ops.checks import Mask
 from mlx_ops.runtime.autodiff import differentiable, one_by_one
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.internals import may_be_transformed
+from mlx_ops.runtime.launch import Arrays, Function, Named
 
 _OP = "quantized_attention"
 _BITS = (2, 3, 4, 5, 6, 8)
 _GROUP_SIZES = (32, 64, 128)
+_MOST_STEPS = 64
 
 
 def quantized_attention(
@@ -62,6 +64,13 @@ def quantized_attention(
         array([2, 2], dtype=float32)
     """
     context, q = context_of(stream), check.array(_OP, "q", q)
+    step = None
+    if mask is None and sinks is None and q.shape[2:3] == (1,) and not may_be_transformed():
+        step = _step(q, k, v, (scale, group_size, bits, window_size, softcap))
+    steps: dict[Any, Callable[[Named], Arrays]] = cached(_recent_steps, context)
+    if step and (attend := steps.get(step.key)):
+        return attend(step.arrays)[0]
+
     quantization = _choice("bits", bits, _BITS), _choice("group_size", group_size, _GROUP_SIZES)
     (k_codes, *k_floats), (v_codes, *v_floats) = _triple("k", k), _triple("v", v)
     value_size = v_floats[0].shape[3] * group_size
@@ -87,7 +96,38 @@ def quantized_attention(
         if 0 in (q.size, k_codes.size, v_codes.size):
             return _dequantized(context, options, quantization, arrays)[0]
         dtypes, group = tuple([array.dtype for array in arrays]), q.shape[1] // k_codes.shape[1]
-        return cached(_plan, context, options, dtypes, sizes, group, quantization)(arrays)[0]
+        run, flash = cached(_plan, context, options, dtypes, sizes, group, quantization)
+        as_given = options.before == UNLIMITED and {x.dtype for x in (q, *k[1:], *v[1:])} == {dtype}
+        if not (step and flash and as_given):
+            return run(arrays)[0]
+    if len(steps) >= _MOST_STEPS:
+        steps.clear()
+    attend = steps[step.key] = flash.decode_step(step.arrays)
+    return attend(step.arrays)[0]
+
+
+class _Step(NamedTuple):
+    """A call with one query. The host's time decides its speed, and every layer makes the same."""
+
+    key: tuple[Any, ...]
+    arrays: Named
+
+
+def _step(q: mx.array, k: Any, v: Any, options: tuple[Any, ...]) -> _Step | None:
+    """None for arguments that the checks will refuse."""
+    a = {"q": q}
+    try:
+        a["k"], a["k_scales"], a["k_biases"] = k
+        a["v"], a["v_scales"], a["v_biases"] = v
+        hash(key := (options, *[(array.shape, array.dtype) for array in a.values()]))
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return _Step(key, a)
+
+
+def _recent_steps(context: Context) -> dict[Any, Callable[[Named], Arrays]]:
+    """The launches of calls that have passed the checks, by their keys."""
+    return {}
 
 
 def _choice(name: str, value: Any, choices: tuple[int, ...]) -> int:
@@ -163,9 +203,9 @@ def _plan(
     sizes: tuple[int, int],
     group: int,
     quantization: tuple[int, int],
-) -> Function:
+) -> tuple[Function, Flash | None]:
     definition = partial(_dequantized, context, options, quantization)
     if (units := units_for(context, dtypes, sizes)) is None:
-        return definition
+        return definition, None
     flash = Flash(context, options, units, dtypes, sizes, group, quantization)
-    return differentiable(context.stream, flash.output, definition, batching=one_by_one)
+    return differentiable(context.stream, flash.output, definition, batching=one_by_one), flash

@@ -133,6 +133,17 @@ def test_a_growing_cache_compiles_nothing(backend, programs):
     assert step(600) == step(601) == step(900)
 
 
+@pytest.mark.parametrize("keys", [40, 600])
+def test_steps_of_the_same_shapes_keep_their_own_arrays_and_options(backend, keys):
+    q, k, v = qkv(1, keys, 2, 1, 32, mx.float16, 1)
+    for options in ({}, {"scale": 0.5}, {"softcap": 0.5}, {"window_size": 9}):
+        check([q, k, v], **options), check([-q, v, k], **options)
+    mixed = q.astype(mx.float32), cached(k, 4, 32), cached(v, 4, 32)
+    results = [mlx_ops.quantized_attention(*mixed, scale=0.1, bits=4, group_size=32) for _ in "12"]
+    assert results[1].dtype == mx.float32
+    assert mx.array_equal(*results)
+
+
 @pytest.mark.gpu
 def test_the_cache_is_read_in_place(backend):
     q, k, v = (mx.random.normal((1, 4, n, 128), mx.float16) for n in (512, 65541, 65541))

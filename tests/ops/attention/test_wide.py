@@ -103,13 +103,13 @@ def test_every_option_in_parts(backend, in_parts, programs, kind):
 
 @pytest.mark.parametrize("size", [128, 512])
 def test_no_launch_on_a_mac_grows_with_the_length(mac, monkeypatch, size):
-    scores, run = [], Launches.run
+    scores, run = [], Launches.prepare
 
     def noting(launches, kernel, a, part, *others, **options):
         scores.append(math.prod(part.lengths))
         return run(launches, kernel, a, part, *others, **options)
 
-    monkeypatch.setattr(Launches, "run", noting)
+    monkeypatch.setattr(Launches, "prepare", noting)
     q = mx.zeros((1, 8, 65536, size), mx.bfloat16)
     mx.vjp(lambda q: mlx_ops.attention(q, q, q, scale=1.0, softcap=9.0), [q], [q])
     assert max(scores) * 8 * 2 * size <= configs.MOST_PRODUCTS["metal"]
