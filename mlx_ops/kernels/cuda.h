@@ -13,7 +13,9 @@
 #define threadgroups_per_grid gridDim
 #define threadgroup_barrier(flags) __syncthreads()
 #define simd_any(vote) __any_sync(~0u, vote)
+#define simd_ballot(vote) __ballot_sync(~0u, vote)
 #define simd_shuffle_xor(x, lanes) __shfl_xor_sync(~0u, x, lanes)
+#define simd_shuffle(x, lane) __shfl_sync(~0u, x, lane)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define THREADGROUP_MEMORY(name, words) extern __shared__ __align__(16) uint name[];

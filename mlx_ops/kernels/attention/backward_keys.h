@@ -23,7 +23,7 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
   k.start_load(key_input<C::KEY_SIZE>(problem, args.k, args.k_strides), problem.first_row(), 0, place);
   if (C::MAKES_DK) v.start_load(key_input<C::VALUE_SIZE>(problem, args.v, args.v_strides), problem.first_row(), 0, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
-  auto pipeline = attention_pipeline(query_loader(stages, args, problem), problem.visible_blocks(), args, problem, place);
+  auto pipeline = attention_pipeline(query_loader(stages, args, problem, place), problem.visible_blocks(), args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);
@@ -52,8 +52,9 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
   }
 
   dk.scale(args.scale);
-  store_fragments(dk, key_output<C::KEY_SIZE>(problem, args.dk), problem.first_row(), place);
-  store_fragments(dv, key_output<C::VALUE_SIZE>(problem, args.dv), problem.first_row(), place);
+  store_result<C>(dk, key_output<C::KEY_SIZE>(problem, args.dk), problem.first_row(), memory, place);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  store_result<C>(dv, key_output<C::VALUE_SIZE>(problem, args.dv), problem.first_row(), memory, place);
 }
 
 }  // namespace ops

@@ -33,7 +33,7 @@ inline void add_mask_gradient(thread Accumulator<C::BLOCK>& total, thread const 
   cotangent.start_load(query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.first_row(), 0, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
   const Span own = {clamped(visible.begin, blocks.begin, blocks.end), least(visible.end, blocks.end)};
-  auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent()), own, args, problem, place);
+  auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), own, args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);

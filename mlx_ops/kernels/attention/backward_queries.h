@@ -22,7 +22,7 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
   q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
   cotangent.start_load(query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.first_row(), 0, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
-  auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent()), problem.visible_blocks(), args, problem, place);
+  auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), problem.visible_blocks(), args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);
@@ -47,7 +47,7 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
   }
 
   dq.scale(args.scale);
-  store_fragments(dq, query_output<C::KEY_SIZE>(problem, args.dq), problem.first_row(), place);
+  store_result<C>(dq, query_output<C::KEY_SIZE>(problem, args.dq), problem.first_row(), memory, place);
 }
 
 }  // namespace ops

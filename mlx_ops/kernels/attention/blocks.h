@@ -12,11 +12,7 @@ struct ScoreBlock {
 };
 
 // Gives all lanes a word in which bit n is the vote of lane n.
-inline uint ballot(bool vote, Place place) {
-  uint bits = uint(vote) << place.lane;
-  UNROLL for (ushort distance = 1; distance < 32; distance *= 2) bits |= simd_shuffle_xor(bits, distance);
-  return bits;
-}
+inline uint ballot(bool vote) { return uint(uint64_t(simd_ballot(vote))); }
 
 // As EveryBlock in matrix/pipeline.h, but it skips the blocks that share no segment with the tile.
 template <typename C, typename Args>
@@ -49,8 +45,8 @@ struct VisitedBlocks {
     rows.read(args.row_summaries, problem.batch * tiles + problem.tile);
     columns.read(args.column_summaries, problem.batch * blocks + least(first + place.lane, span.end - 1));
     tested = first;
-    wanted = ballot(rows.may_share_an_id(columns), place);
-    unmixed = ballot(rows.is_one_segment_with(columns), place);
+    wanted = ballot(rows.may_share_an_id(columns));
+    unmixed = ballot(rows.is_one_segment_with(columns));
   }
 };
 

@@ -69,7 +69,7 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
   q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
   const Stages<C> stages = stages_in<C, Queries::WORDS>(memory);
   const Span own = blocks_of_split(problem, int(args.splits));
-  auto pipeline = attention_pipeline(key_loader(stages, args, problem, args.k_scales), own, args, problem, place);
+  auto pipeline = attention_pipeline(key_loader(stages, args, problem, args.k_scales, place), own, args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);
@@ -95,7 +95,7 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
     finish_products(output);
   }
   const auto to = finish_rows(output, softmax, args, mask, true);
-  store_fragments(output, to, problem.first_row(), place);
+  store_result<C>(output, to, problem.first_row(), memory, place);
 }
 
 }  // namespace ops

@@ -1,6 +1,7 @@
-// The threadgroup memory of the attention kernels, and the loaders that fill it.
+// The threadgroup memory of the attention kernels, the loaders that fill it, and the stores that pass through it.
 #pragma once
 
+#include "../matrix/store.h"
 #include "problem.h"
 
 namespace ops {
@@ -37,12 +38,31 @@ inline Stages<C> stages_in(threadgroup uint* memory) {
   return {{memory + RESIDENT_WORDS}, {memory + RESIDENT_WORDS + Stages<C>::KeySized::WORDS}};
 }
 
+// Stores a tile's result, once no thread reads a block any more. If it fits, it passes through
+// threadgroup memory, so that whole rows are written at a time.
+template <typename C, int N, typename Matrix>
+inline void store_result(thread const Accumulator<N>& result, Matrix to, int first_row, threadgroup uint*, Place place) {
+  store_fragments(result, to, first_row, place);
+}
+
+template <typename C, int N, int GROUP, int WIDTH>
+inline void store_result(thread const Accumulator<N>& result, DeviceMatrix<device typename C::T*, GROUP, WIDTH> to, int first_row,
+                         threadgroup uint* memory, Place place) {
+  typedef SharedTile<typename C::T, C::ROWS, N, C::THREADS> Tile;
+  if (C::SPLIT || int(Tile::WORDS) > int(C::MEMORY_WORDS)) return store_fragments(result, to, first_row, place);
+  const Tile tile = {memory};
+  UNROLL for (int i = 0; i < N / 8; ++i) {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) tile.store_pair(lane_row(place) + 8 * r, lane_column(place) + 8 * i, result.at[i][r]);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  store_tile(tile, to, first_row, 0, place);
+}
+
 // This form is for keys without scales. quantized.h has the other.
 template <typename C, typename Args>
-inline auto key_loader(Stages<C> stages, thread const Args& args, Problem<C> p, Absent) {
-  const Walk walk = down_the_rows(C::BLOCK);
-  return both(copy_loader(stages.key_sized, key_input<C::KEY_SIZE>(p, args.k, args.k_strides), walk),
-              copy_loader(stages.value_sized, key_input<C::VALUE_SIZE>(p, args.v, args.v_strides), walk));
+inline auto key_loader(Stages<C> stages, thread const Args& args, Problem<C> p, Absent, Place place) {
+  return both(column_loader(stages.key_sized, key_input<C::KEY_SIZE>(p, args.k, args.k_strides), place),
+              column_loader(stages.value_sized, key_input<C::VALUE_SIZE>(p, args.v, args.v_strides), place));
 }
 
 template <typename C, typename Matrix>
@@ -66,10 +86,9 @@ template <typename C, typename Matrix>
 inline StatisticsLoader<C, Matrix> statistics_loader(Stages<C> stages, Matrix statistics) { return {stages, statistics}; }
 
 template <typename C, typename Args>
-inline auto query_loader(Stages<C> stages, thread const Args& args, Problem<C> p) {
-  const Walk walk = down_the_rows(C::BLOCK);
-  const auto queries = copy_loader(stages.key_sized, query_input<C::KEY_SIZE>(p, args.q, args.q_strides), walk);
-  const auto cotangents = copy_loader(stages.value_sized, query_input<C::VALUE_SIZE>(p, args.cotangent, args.cotangent_strides), walk);
+inline auto query_loader(Stages<C> stages, thread const Args& args, Problem<C> p, Place place) {
+  const auto queries = column_loader(stages.key_sized, query_input<C::KEY_SIZE>(p, args.q, args.q_strides), place);
+  const auto cotangents = column_loader(stages.value_sized, query_input<C::VALUE_SIZE>(p, args.cotangent, args.cotangent_strides), place);
   return both(both(queries, cotangents), statistics_loader(stages, query_output<STATISTICS>(p, args.statistics)));
 }
 

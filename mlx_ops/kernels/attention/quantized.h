@@ -59,7 +59,7 @@ struct QuantizedLoader {
 };
 
 template <typename C, typename Args, typename Scales>
-inline QuantizedLoader<C, Args> key_loader(Stages<C> stages, thread const Args& args, Problem<C> problem, Scales) {
+inline QuantizedLoader<C, Args> key_loader(Stages<C> stages, thread const Args& args, Problem<C> problem, Scales, Place) {
   return {stages, args, problem};
 }
 

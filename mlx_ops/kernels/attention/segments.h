@@ -44,9 +44,9 @@ struct Summary {
 
 // Metal shuffles at most 32 bits.
 template <typename Id>
-inline Id from_other_lane(Id id, ushort lanes) {
-  const uint low = simd_shuffle_xor(uint(id), lanes);
-  return sizeof(Id) == 4 ? Id(low) : Id(uint64_t(simd_shuffle_xor(uint(uint64_t(id) >> 32), lanes)) << 32 | low);
+inline Id from_lane(Id id, ushort lane) {
+  const uint low = simd_shuffle(uint(id), lane);
+  return sizeof(Id) == 4 ? Id(low) : Id(uint64_t(simd_shuffle(uint(uint64_t(id) >> 32), lane)) << 32 | low);
 }
 
 // A simdgroup summarizes `args.rows` rows. Each stored id stands for `args.group` adjacent rows.
@@ -65,7 +65,8 @@ inline void summarize_segments(thread const Args& args, Place place) {
     summary.merge({id, id, id >= 0 ? Id(1u << uint(id & 31)) : Id(0)});
   }
   UNROLL for (ushort lanes = 1; lanes < 32; lanes *= 2) {
-    summary.merge({from_other_lane(summary.lowest, lanes), from_other_lane(summary.highest, lanes), from_other_lane(summary.residues, lanes)});
+    const ushort other = place.lane ^ lanes;
+    summary.merge({from_lane(summary.lowest, other), from_lane(summary.highest, other), from_lane(summary.residues, other)});
   }
   device Id* to = args.summaries + 3 * int64_t(index);
   if (place.lane == 0) to[0] = summary.lowest, to[1] = summary.highest, to[2] = summary.residues;

@@ -46,6 +46,13 @@ inline int not_hoisted(int x) {
   return x;
 }
 
+// The same, so that an address is kept rather than computed again.
+template <typename T>
+inline const T* not_hoisted(const T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // Tells the compiler that all lanes have the same value, which then needs no register of their own.
 inline int same_in_all_lanes(int x) { return __shfl_sync(~0u, x, 0); }
 
@@ -68,6 +75,9 @@ struct SharedTile {
   inline T* pointer(uint row, uint column) const {
     return (T*)((char*)memory + offset(row, column / CHUNK)) + column % CHUNK;
   }
+
+  // The rest of the tile, from a row that is a multiple of 8 and a column that starts a panel.
+  inline SharedTile from(int row, int column) const { return {memory + offset(row, column / CHUNK) / 4}; }
 
   inline void load_pair(int row, int column, float (&values)[2]) const {
     const Pack<T, 2> pair = as_type<Pack<T, 2>>(*(const Words<sizeof(T) / 2>*)pointer(row, column));

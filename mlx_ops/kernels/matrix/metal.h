@@ -32,8 +32,10 @@ inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from);
 
 // These three steer the CUDA compiler, and are plain here.
 inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
-inline int not_hoisted(int x) { return x; }
 inline int same_in_all_lanes(int x) { return x; }
+
+template <typename T>
+inline T not_hoisted(T x) { return x; }
 
 // It lives in registers, which leaves Metal's 32 KB to the shared tiles.
 template <typename T, int TILE_ROWS, int TILE_COLUMNS, int TILE_THREADS>
@@ -66,6 +68,9 @@ struct SharedTile {
   inline threadgroup T* pointer(int row, int column) const thread {
     return reinterpret_cast<threadgroup T*>(memory) + (row * PITCH + column);
   }
+
+  // The rest of the tile, from a row and a column that are multiples of 8.
+  inline SharedTile from(int row, int column) const thread { return {memory + (row * PITCH + column) * sizeof(T) / 4}; }
 
   // These take two adjacent elements, from an even column.
   inline void load_pair(int row, int column, thread float (&values)[2]) const thread {
