@@ -1,6 +1,5 @@
 """The attention cases in PyTorch: FlexAttention, and its FlashAttention-2 and cuDNN back ends."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.rivals import seconds
+from bench.rivals import STREAM, replayed
 from mlx_ops.testing.families.attention.benchmarks import Shape
 
 Function = Callable[..., Any]
@@ -19,14 +18,14 @@ _BACK_ENDS = {"FlashAttention-2": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBacken
 
 
 def _flex(shape: Shape) -> Function:
-    document = shape.length // shape.documents
+    ids = torch.from_numpy(shape.segments()).int().cuda()
 
     def visible(batch: Any, head: Any, query: Any, key: Any) -> Any:
         seen = query >= key
         if shape.window:
             seen = seen & (query - key < shape.window)
         if shape.documents > 1:
-            seen = seen & (query // document == key // document)
+            seen = seen & (ids[batch, query] == ids[batch, key])
         return seen
 
     def capped(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
@@ -35,7 +34,7 @@ def _flex(shape: Shape) -> Function:
     return partial(
         torch.compile(flex_attention, dynamic=False),
         score_mod=capped if shape.softcap else None,
-        block_mask=create_block_mask(visible, None, None, shape.length, shape.length, "cuda"),
+        block_mask=create_block_mask(visible, shape.rows, None, shape.length, shape.length, "cuda"),
         enable_gqa=True,
     )
 
@@ -62,19 +61,14 @@ def prepare(
     steps = {name: partial(_step, function, backward) for name, function in rivals.items()}
     normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda", requires_grad=backward)
     heads = (shape.heads, shape.kv_heads, shape.kv_heads, shape.heads)
-    arrays = [normal(1, count, shape.length, shape.size) for count in heads]
+    arrays = [normal(shape.rows, count, shape.length, shape.size) for count in heads]
+    torch.cuda.synchronize()
     for name, step in list(steps.items()):
         try:
-            step(arrays)
+            with torch.cuda.stream(STREAM):
+                step(arrays)
         except RuntimeError as error:  # Not every back end has a kernel for every card and shape.
             print(f"{name} is left out on {shape}: {error}")
             del steps[name]
     torch.cuda.empty_cache()
-
-    def time(step: Function) -> float:
-        seconds(step, arrays, batch)
-        return round(
-            1e6 * statistics.median(seconds(step, arrays, batch) for _ in range(rounds)), 2
-        )
-
-    return lambda: {name: time(step) for name, step in steps.items()}
+    return lambda: {n: replayed(partial(step, arrays), batch, rounds) for n, step in steps.items()}

@@ -10,7 +10,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.tuner.trainer import default_loss, iterate_batches
 
-from bench.shapes import SHAPES, VARIANTS, Shape, build
+from bench.shapes import GEMMA_4, SHAPES, VARIANTS, Shape, build
 from mlx_ops import lm
 from mlx_ops.lm._batches import counted_batches
 from mlx_ops.lm._phases import decode, lora_step, train
@@ -130,4 +130,7 @@ def model_cases() -> Iterator[Case]:
             yield model_case(f"{name}, prefill", shape, (1, rows * length // cut), prefill, models)
             decoding = model_case(f"{name}, decoding", shape, (1, 16), decode, models)
             yield decoding._replace(repeats=max(96 // shape.layers, 10), memory=False)
+    yield model_case("Gemma 4 E2B, prefill", GEMMA_4, (1, 8192 // cut), prefill, models)
+    longest = model_case("Gemma 4 E2B, LoRA step", GEMMA_4, (1, 16384 // cut + 1), train, steps)
+    yield longest._replace(stock=None)
     yield from _packing()

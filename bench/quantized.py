@@ -57,3 +57,8 @@ def quantized_cases() -> Iterator[Case]:
                 memory=True,
                 truth=_unquantized,
             )
+    # A model's decode step is not compiled, and on a short cache the host's time decides.
+    for keys in (256, 1024, 4096):
+        inputs, name = partial(_inputs, 1, keys), "4 bits, against mlx-lm's, not compiled"
+        options: Any = {"batch": 100, "repeats": 3, "memory": True, "truth": _unquantized}
+        yield Case("decode", name, (1, keys), mx.bfloat16, inputs, _ours, _mlx_lm, **options)

@@ -3,7 +3,6 @@
 As a command, it prints its errors and ours against float64 on a long sequence.
 """
 
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
 import mlx_ops
-from bench.rivals import seconds
+from bench.rivals import STREAM, replayed
 from mlx_ops.testing import recurrent_oracle
 from mlx_ops.testing.families.recurrent.benchmarks import SETTINGS, Setting
 from mlx_ops.testing.oracle import exact
@@ -45,17 +44,14 @@ def prepare(
     """The function that gives its time in µs and its peak in MiB."""
 
     def measured() -> dict[str, float]:
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
+        with torch.cuda.stream(STREAM):
             (step := _step(setting, setting.inputs(), backward))()
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             step()
             peak = torch.cuda.max_memory_allocated() - before
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-            step()
-        times = [seconds(lambda _: graph.replay(), None, batch) for _ in range(rounds + 1)]
-        time = statistics.median(times[1:])
-        return {f"{NAME}, µs": round(time * 1e6, 1), f"{NAME}, MiB": round(peak / 2**20, 1)}
+        time = replayed(step, batch, rounds)
+        return {f"{NAME}, µs": time, f"{NAME}, MiB": round(peak / 2**20, 1)}
 
     def released() -> dict[str, float]:
         found = measured()

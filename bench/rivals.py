@@ -10,6 +10,8 @@ import torch
 
 _LIGER_LONGEST_ROW = 65536
 
+STREAM = torch.cuda.Stream()  # A step must first run on the stream that captures it.
+
 
 def _rivals(columns: int) -> dict[str, Callable[[Any], Any]]:
     found: dict[str, Callable[[Any], Any]] = {
@@ -30,6 +32,14 @@ def seconds(function: Callable[[Any], Any], x: Any, batch: int) -> float:
         function(x)
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / batch
+
+
+def replayed(step: Callable[[], Any], batch: int, rounds: int) -> float:
+    """The µs of a step that is replayed from a CUDA graph, and so without the host's time."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=STREAM):
+        step()
+    times = [seconds(lambda _: graph.replay(), None, batch) for _ in range(rounds + 1)]
+    return round(statistics.median(times[1:]) * 1e6, 1)
 
 
 def prepare(

@@ -15,7 +15,7 @@ import mlx.core as mx
 from bench import harness, tables
 from mlx_ops.testing import measure, parallel
 from mlx_ops.testing.families import FAMILIES
-from mlx_ops.testing.families.attention.benchmarks import SHAPES
+from mlx_ops.testing.families.attention.benchmarks import SHAPES, WIDTHS
 from mlx_ops.testing.families.benchmark import Case
 from mlx_ops.testing.families.experts.benchmarks import SETTINGS
 from mlx_ops.testing.families.recurrent import benchmarks as recurrent
@@ -80,8 +80,7 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
         if layer.sizes.by_channel:
             return None
         return recurrent_rivals.prepare(layer, "backward" in case.group, case.batch, rounds)
-    if case.flops:
-        shape = SHAPES[case.name].fitted()
+    if case.flops and (shape := (SHAPES | WIDTHS)[case.name].fitted()).size <= 256:
         return attention_rivals.prepare(shape, "backward" in case.group, case.batch, rounds)
     return None
 

@@ -43,11 +43,13 @@ _QWEN = Shape("qwen3", 28, 2048, 6144, (16, 8, 128), 151936, (1, 4064))
 _LLAMA = Shape("llama", 28, 3072, 8192, (24, 8, 128), 128256, (4, 736), rank=16)
 _QWEN_MOE = Shape("qwen3_moe", 4, 2048, 768, (32, 4, 128), 151936, (1, 2048), (128, 8))
 _GPT_OSS = Shape("gpt_oss", 4, 2880, 2880, (64, 8, 64), 201088, (1, 2048), (32, 4))
+GEMMA_4 = Shape("gemma4_text", 35, 1536, 6144, (8, 1, 256), 262144, (1, 4064))
 
 SHAPES = {
     "Gemma 3 1B": Shape("gemma3_text", 26, 1152, 6912, (4, 1, 256), 262144, (1, 8192)),
     "Qwen 3 1.7B": _QWEN,
     "Gemma 2 2B": Shape("gemma2", 26, 2304, 9216, (8, 4, 256), 256000, (2, 2048)),
+    "Gemma 4 E2B": GEMMA_4,
     "Llama 3.2 3B, 4 bits": _LLAMA._replace(quantization=_FOUR_BITS),
     "Qwen 3 MoE": _QWEN_MOE,
     "Qwen 3 MoE, 4 bits": _QWEN_MOE._replace(quantization=_FOUR_BITS),
@@ -69,9 +71,16 @@ def _config(shape: Shape) -> dict[str, Any]:
     """It is shrunk to fit the device, in sizes that can still be quantized."""
     cut, (experts, choices) = length_cut(), shape.experts
     hidden, mlp = (max(size // cut // 64, 1) * 64 for size in (shape.hidden, shape.mlp))
-    return {
+    layers = max(shape.layers // cut, min(shape.layers, 6))
+    gemma_4 = {
+        "global_head_dim": max(512 // cut, 16),
+        "num_kv_shared_layers": min(20, layers - 5),
+        "hidden_size_per_layer_input": max(256 // cut, 8),
+        "vocab_size_per_layer_input": shape.vocabulary // cut,
+    }
+    return (gemma_4 if shape.architecture == GEMMA_4.architecture else {}) | {
         "model_type": shape.architecture,
-        "num_hidden_layers": max(shape.layers // cut, min(shape.layers, 6)),
+        "num_hidden_layers": layers,
         "hidden_size": hidden,
         **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), mlp),
         **dict.fromkeys(
@@ -100,11 +109,16 @@ def build(shape: Shape, lora: bool) -> nn.Module:
     """The stock model, frozen, in bfloat16."""
     module = importlib.import_module(f"mlx_lm.models.{shape.architecture}")
     model: nn.Module = module.Model(module.ModelArgs.from_dict(_config(shape)))
-    if "gemma" in shape.architecture:
+    if shape.architecture in ("gemma2", "gemma3_text"):
         if "lm_head" in model:  # Gemma 3 ties its head on loading weights that have none.
             model.sanitize({})
         # Its norms multiply by 1 + weight. At twice the size, rounding errors grow without bound.
         model.update(tree_map(lambda w: w if w.ndim > 1 else mx.zeros_like(w), model.parameters()))
+    if (
+        shape.architecture == GEMMA_4.architecture
+    ):  # Its scores have no scale but that of this norm.
+        for attention in (layer.self_attn for layer in model.layers if layer.self_attn.has_kv):
+            attention.k_norm.weight *= attention.head_dim**-0.5
     # On a CPU, MLX has a product for dense experts only in float32.
     if mx.default_device().type == mx.gpu or not shape.experts[0]:
         model.set_dtype(mx.bfloat16)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
 import mlx_ops
 from mlx_ops.testing import stock
@@ -13,7 +14,7 @@ from mlx_ops.testing.stock import with_backward
 
 
 class Shape(NamedTuple):
-    """One causal sequence."""
+    """A batch of causal sequences."""
 
     heads: int
     kv_heads: int
@@ -22,21 +23,34 @@ class Shape(NamedTuple):
     window: int | None = None
     documents: int = 1
     softcap: float | None = None
+    rows: int = 1
+    value_size: int | None = None
 
     def fitted(self) -> "Shape":
         """The same, cut to what this device has room for. A CPU also takes fewer heads."""
         cut = length_cut()
         fewer = min(max(cut // 8, 1), self.kv_heads)
         return self._replace(
-            heads=self.heads // fewer, kv_heads=self.kv_heads // fewer, length=self.length // cut
+            heads=self.heads // fewer,
+            kv_heads=self.kv_heads // fewer,
+            length=self.length // cut,
+            rows=min(self.rows, max(16 // cut, 2)),
         )
+
+    def segments(self) -> np.ndarray:
+        """The id of each position's document. Their lengths are uneven if there are many rows."""
+        positions = np.arange(self.length)
+        if self.rows == 1:
+            return positions[None] * self.documents // self.length
+        starts = np.random.default_rng(0).random((self.rows, self.documents - 1, 1)) * self.length
+        return np.asarray((positions >= starts).sum(1))
 
     @property
     def flops(self) -> float:
         """Those of the two products of a forward pass, over the visible scores alone."""
-        document = self.length // self.documents
-        seen = sum(min(i + 1, self.window or document) for i in range(document))
-        return 4.0 * self.heads * self.size * seen * self.documents
+        lengths = np.concatenate([np.bincount(row) for row in self.segments()])
+        seen = sum(np.minimum(np.arange(1, n + 1), self.window or n).sum() for n in lengths)
+        return 2.0 * self.heads * (self.size + (self.value_size or self.size)) * int(seen)
 
 
 SHAPES = {
@@ -47,17 +61,29 @@ SHAPES = {
     "Wide heads": Shape(8, 4, 256),
     "Softcap 50": Shape(8, 4, 256, softcap=50.0),
     "Window of 1,024": Shape(8, 4, 256, window=1024),
+    "16 rows of 736": Shape(32, 8, 128, length=736, rows=16),
+}
+
+_HEADS = {**dict.fromkeys((32, 64, 96, 128), (32, 8)), 256: (8, 4)}
+WIDTHS = {
+    **{f"{n}, documents": Shape(*h, n, 4096, documents=4, rows=4) for n, h in _HEADS.items()},
+    **{f"{n}, window": Shape(*h, n, window=512) for n, h in _HEADS.items()},
+    "320": Shape(8, 2, 320),
+    "512": Shape(8, 2, 512),
+    "512, documents": Shape(8, 2, 512, documents=16),
+    "576 and 512": Shape(8, 1, 576, value_size=512),
 }
 
 
 def _inputs(shape: Shape, queries: int, backward: bool) -> list[Any]:
     """Any cotangent, then q, k, v, the segments and stock's mask."""
-    sizes = [(shape.heads, queries)] * (1 + backward) + [(shape.kv_heads, shape.length)] * 2
-    arrays = normals(mx.bfloat16, *[(1, *size, shape.size) for size in sizes], std=1.0)
-    positions = mx.arange(shape.length)
-    segments, behind = positions * shape.documents // shape.length, positions[:, None] - positions
+    q, k = (shape.rows, shape.heads, queries), (shape.rows, shape.kv_heads, shape.length)
+    key, value = shape.size, shape.value_size or shape.size
+    sizes = [(*q, value)] * backward + [(*q, key), (*k, key), (*k, value)]
+    arrays, positions = normals(mx.bfloat16, *sizes, std=1.0), mx.arange(shape.length)
+    ids, behind = mx.array(shape.segments(), mx.int32), positions[:, None] - positions
     if shape.documents > 1:
-        return [*arrays, segments, (behind >= 0) & (segments[:, None] == segments)]
+        return [*arrays, ids, (behind >= 0) & (ids[:, None, :, None] == ids[:, None, None])]
     if shape.window:
         return [*arrays, None, (behind >= 0) & (behind < shape.window)]
     return [*arrays, None, "causal" if queries > 1 else None]
@@ -94,15 +120,18 @@ def _case(group: str, name: str, shape: Shape, backward: bool, queries: int = 0)
         memory=True,
         exclusive=group == "large",
     )
-    if not group.startswith("attention"):
-        return case
-    return case._replace(kernel=prepared(kernel), flops=shape.flops * (3.5 if backward else 1))
+    if group.startswith(("attention", "widths")):
+        case = case._replace(flops=shape.flops * (3.5 if backward else 1))
+    return case._replace(kernel=prepared(kernel)) if group.startswith("attention") else case
 
 
 def cases() -> Iterator[Case]:
     for group, backward in (("attention", False), ("attention + backward", True)):
         for name, shape in SHAPES.items():
             yield _case(group, name, shape.fitted(), backward)
+    for group, backward in (("widths", False), ("widths + backward", True)):
+        for name, shape in WIDTHS.items():
+            yield _case(group, name, shape.fitted(), backward)._replace(batch=16 >> backward)
 
     for name in ("Softcap 50", "Wide heads"):
         yield _case("decode", name, SHAPES[name].fitted(), False, queries=1)
