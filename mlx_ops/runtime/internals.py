@@ -145,6 +145,12 @@ def depends_on(result: mx.array, source: mx.array) -> bool:
     return result is source or '"source" ->' in _graph(result, source=source)
 
 
+def outputs_of_op(result: mx.array, op: str) -> int:
+    """How many arrays the op of this name makes, on the way to `result`."""
+    text = _graph(result)
+    return sum(text.count(f"\n{node} -> ") for node in re.findall(rf'(\d+) \[label ="{op}"', text))
+
+
 def _is_never_replayed(*arrays: mx.array) -> bool:
     """Whether `mx.compile` calls a function each time on `arrays`, as it does on a tracer."""
     calls: list[int] = []

@@ -18,7 +18,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_ops
 from mlx_ops import lm
-from mlx_ops.lm import _lora
+from mlx_ops.lm import _latent, _lora
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from tests.helpers import assert_sums_close, normal
 from tests.lm.architectures import WINDOW, tiny, tokens
@@ -114,7 +114,7 @@ def test_the_window_and_the_causal_rule_are_passed_by_name(backend, calls, kind)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
-@pytest.mark.parametrize("family", ["gemma3_text", "gemma2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma2", "deepseek_v3"])
 def test_gradient_checkpointing(backend, monkeypatch, calls, family, order):
     model = tiny(family)
     want, layer = training_step(model, default_loss), model.layers[0]
@@ -128,6 +128,31 @@ def test_gradient_checkpointing(backend, monkeypatch, calls, family, order):
     assert_same_step(training_step(model, lm.loss), want)
     assert calls
     assert all(call["mask"] == "causal" for call in calls)
+
+
+@pytest.mark.parametrize("name", sorted(_latent.CLASSES))
+def test_latent_attention_makes_no_array_of_scores(calls, name):
+    """The values are compared with stock's in test_architectures.py."""
+    lm.patch(model := tiny(name.split(".")[2]), verify=False)
+    caches = cache.make_prompt_cache(model)
+    for part in mx.split(tokens(1, 20), 2, 1):
+        model(part, cache=caches)
+    mx.grad(lambda _: model(tokens(2, 9)).sum())(mx.array(0.0))
+    assert len(calls) >= 3
+    assert all(isinstance(call["mask"], str) for call in calls)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("family", "changes"), [("gemma4_text", {"global_head_dim": 288}), ("gemma3n", {})]
+)
+def test_gemma_4_and_3n_train_on_our_kernels(backend, programs, family, changes):
+    want = training_step(model := tiny(family, **changes), default_loss)
+    lm.patch(model, verify=False)
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+    names = " ".join(each.name for each in programs)
+    assert "geglu" in names
+    assert ("attention_sliced_scores" in names) == bool(changes)
 
 
 def test_wrapped_methods_and_those_of_a_base_class_are_found(calls):

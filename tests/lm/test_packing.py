@@ -26,7 +26,7 @@ def documents(*lengths):
     return [([i, *row[1:n]], n // 3) for i, (row, n) in enumerate(zip(rows, lengths, strict=True))]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "ministral3"])
 def test_each_document_gets_what_it_gets_alone(backend, family):
     lm.patch(model := tiny(family))
     assert packs(model)

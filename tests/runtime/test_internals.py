@@ -17,6 +17,7 @@ from mlx_ops.runtime.internals import (
     may_be_differentiated,
     may_be_transformed,
     next_random_key,
+    outputs_of_op,
     watch_cotangent,
     watch_gradients,
     with_contiguous_cotangent,
@@ -88,6 +89,11 @@ def test_a_cotangent_can_be_made_contiguous():
             (gradient,) = mx.vjp(function, [x.T], [x.T])[1]
             assert (gradient.tolist(), memoryview(gradient).c_contiguous) == (x.T.tolist(), True)
             assert mx.jvp(function, [x], [x])[1][0].tolist() == x.tolist()
+
+
+def test_the_outputs_of_an_op_can_be_counted():
+    result = mx.divmod(mx.ones(3), mx.arange(3.0))[0].exp()
+    assert [outputs_of_op(result, op) for op in ("DivMod", "Exp", "Log")] == [2, 1, 0]
 
 
 def test_the_next_random_key_is_known():

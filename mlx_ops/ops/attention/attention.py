@@ -130,9 +130,10 @@ def run(context: Context, options: Options, arrays: Arrays, force_fused: bool = 
     arrays = visibility.within_window(options, arrays)
     dtypes, sizes = tuple([array.dtype for array in arrays]), (k.shape[3], v.shape[3])
     results, transformed = [], may_be_transformed()
+    forward_only = transformed and builtin.expects_no_gradient(context, options, arrays)
     if context.has_kernels(q.dtype) and context.backend == "metal":
         results = builtin.on_metal(context, options, arrays, transformed, force_fused)
-    elif context.has_kernels(q.dtype):
+    elif context.has_kernels(q.dtype) and not forward_only:
         results = builtin.on_cuda(context, options, arrays, transformed)
     if results:
         return results
@@ -140,9 +141,7 @@ def run(context: Context, options: Options, arrays: Arrays, force_fused: bool = 
         return reference.in_blocks(context, options, arrays)
 
     flash = cached(Flash, context, options, units, dtypes, sizes, q.shape[1] // k.shape[1])
-    decoding = q.shape[2] <= builtin.FEW_QUERIES and sizes[0] <= builtin.WIDEST_DECODED_HEAD
-    if decoding and transformed and context.backend == "cuda" and "mask" not in options.names:
-        # A compiled decode step seldom has a gradient. If it does, our kernels run both passes.
+    if forward_only:
         forward = partial(builtin.forward, "cuda", options)
         if forward(arrays):
             return flash.with_forward(forward)(arrays)

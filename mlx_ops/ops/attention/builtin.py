@@ -11,7 +11,7 @@ from mlx_ops.ops.attention import visibility
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.ops.attention.launch_configs import ROUTES, Kind, width_bucket
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import with_contiguous_cotangent
+from mlx_ops.runtime.internals import outputs_of_op, with_contiguous_cotangent
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL
 
@@ -46,6 +46,28 @@ def _is_differentiating() -> bool:
     """Whether MLX's attention on Metal now prepares for a gradient. It then refuses mask arrays."""
     x = mx.zeros((1, 1, 2 * MOST_VECTOR_QUERIES, 64))
     return fused("metal", x, x, x, True, scale=1.0, mask=x[..., :1]) is None
+
+
+def _is_differentiating_on_cuda() -> bool:
+    """The same on CUDA, where it then makes a logsumexp beside the output."""
+    x = mx.zeros((1, 1, CUDNN_MULTIPLE, 64), mx.float16)
+    output = fused("cuda", x, x, x, True, scale=1.0)
+    return output is None or outputs_of_op(output, "ScaledDotProductAttention") != 1
+
+
+def expects_no_gradient(context: Context, options: Options, arrays: Arrays) -> bool:
+    """Whether to take cuDNN's forward pass inside a transform, though it has no backward pass.
+
+    A call that is only compiled seldom gets a gradient. If it does, our kernels run both passes.
+    """
+    q, _, v, *_ = arrays
+    if context.backend != "cuda" or "mask" in options.names:
+        return False
+    if q.shape[2] <= FEW_QUERIES:
+        return q.shape[3] <= WIDEST_DECODED_HEAD
+    if options.before < UNLIMITED or q.shape[2] % CUDNN_MULTIPLE == 0:
+        return False
+    return tuned_choice(context, "plain", q, v) != KERNEL and not _is_differentiating_on_cuda()
 
 
 def on_metal(

@@ -56,7 +56,20 @@ def test_ragged_lengths_are_padded_for_cudnn(handed_over, monkeypatch, queries, 
         pytest.skip("needs an NVIDIA GPU")
     monkeypatch.setattr(builtin, "LEAST_PADDED_LENGTH", 200)
     check(qkv(queries, keys, 2, 1, 64, mx.float16, 1), mask=mask)
-    assert handed_over == padded
+    assert [length for length in handed_over if length != builtin.CUDNN_MULTIPLE] == padded
+
+
+@pytest.mark.gpu
+def test_a_ragged_call_that_is_only_compiled_is_handed_over(handed_over):
+    if mlx_ops.backend() != "cuda":
+        pytest.skip("needs an NVIDIA GPU")
+    arrays, g = qkv(200, 200, 2, 1, 64, mx.float16, 1), normal((1, 2, 200, 64), mx.float16)
+    true = Attention(*map(exact, arrays), scale=0.1, mask="causal")
+    attend = mx.compile(lambda *a: mlx_ops.attention(*a, scale=0.1, mask="causal"))
+    assert_sum_close(attend(*arrays), true.output, mx.float16)
+    assert handed_over[-1] == 200
+    for name, got in zip("qkv", mx.vjp(attend, list(arrays), [g])[1], strict=True):
+        assert_sum_close(got, true.gradients(exact(g))[name], mx.float16)
 
 
 @pytest.mark.gpu
