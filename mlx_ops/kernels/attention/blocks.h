@@ -45,8 +45,9 @@ struct VisitedBlocks {
     rows.read(args.row_summaries, problem.batch * tiles + problem.tile);
     columns.read(args.column_summaries, problem.batch * blocks + least(first + place.lane, span.end - 1));
     tested = first;
-    wanted = ballot(rows.may_share_an_id(columns));
-    unmixed = ballot(rows.is_one_segment_with(columns));
+    const auto rule = id_rule<C>(args);
+    wanted = ballot(C::BY_KEYS ? rule.may_see(columns, rows) : rule.may_see(rows, columns));
+    unmixed = ballot(C::BY_KEYS ? rule.sees_all(columns, rows) : rule.sees_all(rows, columns));
   }
 };
 

@@ -42,13 +42,16 @@ struct Mask {
     const int start = block.index * C::BLOCK, first = start + lane_column(place);
     apply_array(z, args, args.mask, first);
     if (C::SEGMENTS && block.mixed) {
+      const auto rule = id_rule<C>(args);
       // Each lane reads one id in 32, since an address for each of its own columns would take many registers.
       Id ids[(C::BLOCK + 31) / 32];
       UNROLL for (int i = 0; i < C::BLOCK; i += 32) ids[i / 32] = id_of(args.column_ids, start + i + place.lane, problem.columns(), COLUMN_GROUP);
       UNROLL for (int i = 0; i < C::BLOCK / 8; ++i) {
         UNROLL for (int c = 0; c < 2; ++c) {
           const Id other = from_lane(ids[i / 4], i % 4 * 8 + lane_column(place) + c);
-          UNROLL for (int r = 0; r < LANE_ROWS; ++r) z.at[i][r][c] = with_mask(z.at[i][r][c], other == id[r]);
+          UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+            z.at[i][r][c] = with_mask(z.at[i][r][c], C::BY_KEYS ? rule.sees(other, id[r]) : rule.sees(id[r], other));
+          }
         }
       }
     }

@@ -42,6 +42,46 @@ struct Summary {
   }
 };
 
+// Which keys a query sees, as far as their ids tell. The last two take summaries of each.
+template <typename Id, bool SHARED_PROMPTS>
+struct IdRule {
+  int lookback;
+
+  inline bool sees(Id query, Id key) const thread { return query == key; }
+  inline bool may_see(Summary<Id> queries, Summary<Id> keys) const thread { return queries.may_share_an_id(keys); }
+  inline bool sees_all(Summary<Id> queries, Summary<Id> keys) const thread { return queries.is_one_segment_with(keys); }
+};
+
+// The same for the ids of ops/attention/shared_prompts.py, which rise along the row.
+template <typename Id>
+struct IdRule<Id, true> {
+  int lookback;
+
+  static inline uint segment(Id id) { return uint(id >> 32); }
+  static inline uint prompt(Id id) { return segment(id) & 0xffff0000u; }
+  static inline int position(Id id) { return int(uint(id)); }
+  static inline bool is_one_segment(Summary<Id> ids) { return segment(ids.lowest) == segment(ids.highest); }
+
+  inline bool sees(Id query, Id key) const thread {
+    return (segment(key) == segment(query) || segment(key) == prompt(query)) && position(query) - position(key) <= lookback;
+  }
+
+  // The first query's prompt is the only one that may lie wholly before the queries.
+  inline bool may_see(Summary<Id> queries, Summary<Id> keys) const thread {
+    const int back = least(lookback, position(queries.lowest));
+    const Id start = Id(prompt(queries.lowest)) << 32, first = is_one_segment(queries) ? position(queries.lowest) - back : 0;
+    const bool own = keys.highest >= queries.lowest - back && keys.lowest <= queries.highest;
+    return own || (keys.highest >= start + first && segment(keys.lowest) <= segment(start));
+  }
+
+  inline bool sees_all(Summary<Id> queries, Summary<Id> keys) const thread {
+    return is_one_segment(queries) && is_one_segment(keys) && sees(queries.highest, keys.lowest);
+  }
+};
+
+template <typename C, typename Args>
+inline IdRule<typename C::Id, bool(C::SHARED_PROMPTS)> id_rule(thread const Args& args) { return {int(args.lookback)}; }
+
 // Metal shuffles at most 32 bits.
 template <typename Id>
 inline Id from_lane(Id id, ushort lane) {

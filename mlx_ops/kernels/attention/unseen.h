@@ -46,7 +46,7 @@ inline void clear_row(Absent, int, Place) {}
 // those, so that all agree on whether to wait.
 template <typename C, typename Args, typename Tile, typename Other = Absent>
 inline void clear_unseen(ScoreBlock block, int start, thread const Mask<C>& mask, thread const Args& args, Tile tile, Other other = {}) {
-  if (!C::MASKED && !(C::SEGMENTS && block.mixed)) return;
+  if (!C::MASKED && !(C::SEGMENTS && !C::SHARED_PROMPTS && block.mixed)) return;
   bool found = false;
   NO_UNROLL for (int row = mask.place.lane; row < Tile::ROWS; row += 32) {
     if (!is_unseen(mask, args, block.index * C::BLOCK + start + row)) continue;

@@ -21,6 +21,8 @@ class Options(NamedTuple):
         logsumexp: Whether the logsumexp is a second result.
         names: The names of the arrays: q, k, v and any scales and biases, then any of sinks,
             segments and mask. Segments are `(B, S)`, and a mask has four axes.
+        lookback: If set, the segments are the ids of `shared_prompts.py`, and a query sees keys up
+            to this many positions back.
     """
 
     scale: float
@@ -29,6 +31,7 @@ class Options(NamedTuple):
     after: int
     logsumexp: bool
     names: tuple[str, ...]
+    lookback: int | None = None
 
     def named(self, arrays: Arrays) -> Named:
         return dict(zip(self.names, arrays, strict=True))

@@ -1,7 +1,7 @@
 """`attention`: its checks, and the choice between our kernels, MLX's and the reference."""
 
 from functools import partial
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import mlx.core as mx
 
@@ -120,6 +120,19 @@ def attention(
         )
         results = run(context, options, arrays, bool(force_fused))
     return (results[0], results[1]) if return_logsumexp else results[0]
+
+
+def with_shared_prompts(
+    q: mx.array, k: mx.array, v: mx.array, ids: mx.array, window_size: int, **given: Any
+) -> mx.array:
+    """Causal attention under the ids of `shared_prompts.py`. It takes scale, sinks and softcap."""
+    dtype = mx.result_type(q, k, v)
+    named = {"q": q.astype(dtype), "k": k.astype(dtype), "v": v.astype(dtype)}
+    options, arrays = arguments.checked(
+        _OP, named, window_size=-1, mask="causal", segments=ids, **given
+    )
+    lookback = window_size - 1 if window_size > 0 else arguments.UNLIMITED
+    return run(context_of(None), options._replace(lookback=lookback), arrays)[0]
 
 
 def run(context: Context, options: Options, arrays: Arrays, force_fused: bool = False) -> Arrays:

@@ -78,6 +78,7 @@ class Flash:
             options.cap is not None,
             "sinks" in types,
             types.get("segments"),
+            options.lookback is not None,
             types.get("mask"),
             quantization,
         )

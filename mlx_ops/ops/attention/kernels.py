@@ -38,6 +38,7 @@ class Signature(NamedTuple):
         capped: Whether there is a softcap.
         sinks: Whether there are sinks.
         ids: The type of the segment ids, if there are any.
+        shared_prompts: Whether those are the ids of `shared_prompts.py`.
         mask: The type of the mask array, if there is one.
         quantization: The bits and the group size of the keys and values, if they are quantized.
     """
@@ -49,6 +50,7 @@ class Signature(NamedTuple):
     capped: bool
     sinks: bool
     ids: str | None
+    shared_prompts: bool
     mask: str | None
     quantization: tuple[int, int] | None
 
@@ -117,6 +119,7 @@ def tiled(signature: Signature, kernel: AnyPass, tiling: Tiling | Slicing, split
         "CAPPED": s.capped,
         "SINKS": s.sinks and kernel in FORWARD,
         "SEGMENTS": s.ids is not None,
+        "SHARED_PROMPTS": s.shared_prompts,
         "MASKED": s.mask is not None,
         "ADDITIVE": s.additive,
         "BITS": bits,

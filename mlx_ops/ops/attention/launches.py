@@ -125,7 +125,7 @@ class Launches(NamedTuple):
         """The launch, as a function of arrays like `inputs`. `more` has its own settings."""
         o, config = self.options, self.config(kernel)
         shift, splits = part.shift(Part.whole(a)), more.get("splits", 1)
-        reach = {"before": o.before - shift, "after": o.after + shift}
+        reach = {"before": o.before - shift, "after": o.after + shift, "lookback": o.lookback or 0}
         return prepare(
             self.context,
             kernels.tiled(self.signature, kernel, config, splits > 1 and kernel in kernels.FORWARD),

@@ -8,6 +8,7 @@ import math
 
 import mlx.core as mx
 
+from mlx_ops.ops.attention import shared_prompts
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.runtime.launch import Arrays, Named
 
@@ -31,8 +32,14 @@ def visible(options: Options, a: Named, rows: slice, columns: slice) -> mx.array
         key = mx.arange(columns.start, columns.stop)
         rules.append((key <= own + options.after) & (key >= own - options.before))
     if "segments" in a:
-        ids = a["segments"][:, None, positions, None]
-        rules.append((ids == a["segments"][:, None, None, columns]) & (ids >= 0))
+        ids, of_keys = (
+            a["segments"][:, None, positions, None],
+            a["segments"][:, None, None, columns],
+        )
+        if options.lookback is None:
+            rules.append((ids == of_keys) & (ids >= 0))
+        else:
+            rules.append(shared_prompts.sees(ids, of_keys, options.lookback))
     if "mask" in a:
         rules.append(_as_bool(part_of_mask(a["mask"], rows, columns)))
     return math.prod(rules[1:], start=rules[0]) if rules else None

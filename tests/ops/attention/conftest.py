@@ -1,7 +1,9 @@
 import mlx.core as mx
 import pytest
 
-from mlx_ops.ops.attention import builtin
+from mlx_ops.ops.attention import builtin, slicing
+from mlx_ops.ops.attention import launch_configs as configs
+from mlx_ops.runtime import cache
 from tests.metal import Mac
 
 
@@ -25,3 +27,20 @@ def handed_over(backend, monkeypatch):
 
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", recording)
     return lengths
+
+
+@pytest.fixture
+def sliced(monkeypatch):
+    """Takes even narrow heads in slices, and the backward pass in the smallest parts."""
+    monkeypatch.setattr(configs, "takes_whole_heads", lambda *_: False)
+    monkeypatch.setattr(slicing, "LEAST_WORKSPACE_BYTES", 0)
+    monkeypatch.setattr(slicing, "WORKSPACE_RATIO", 1)
+    cache.clear()
+    yield
+    cache.clear()
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    monkeypatch.setattr(configs, "MOST_PRODUCTS", {"metal": 1, "cuda": 1})
+    monkeypatch.setattr(configs, "PART_STEP", 48)

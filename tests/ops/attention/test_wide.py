@@ -10,7 +10,7 @@ import mlx_ops
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention import slicing
 from mlx_ops.ops.attention.launches import Launches
-from mlx_ops.runtime import cache, matrix
+from mlx_ops.runtime import matrix
 from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX
 from tests.helpers import FLOATS, coins, normal
 from tests.ops.attention import test_quantized, test_unseen
@@ -18,23 +18,6 @@ from tests.ops.attention.checking import check, documents, qkv
 from tests.ops.attention.test_attention import MASKS
 
 pytestmark = [pytest.mark.usefixtures("own_kernels"), pytest.mark.kernels]
-
-
-@pytest.fixture
-def sliced(monkeypatch):
-    """Takes even narrow heads in slices, and the backward pass in the smallest parts."""
-    monkeypatch.setattr(configs, "takes_whole_heads", lambda *_: False)
-    monkeypatch.setattr(slicing, "LEAST_WORKSPACE_BYTES", 0)
-    monkeypatch.setattr(slicing, "WORKSPACE_RATIO", 1)
-    cache.clear()
-    yield
-    cache.clear()
-
-
-@pytest.fixture
-def in_parts(monkeypatch):
-    monkeypatch.setattr(configs, "MOST_PRODUCTS", {"metal": 1, "cuda": 1})
-    monkeypatch.setattr(configs, "PART_STEP", 48)
 
 
 def every_option(kind, queries, dtype=mx.float16, size=16):
