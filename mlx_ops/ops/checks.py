@@ -56,10 +56,10 @@ def integer(op: str, name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def scale(op: str, value: Any) -> float:
-    checked = number(op, "scale", value)
+def scale(op: str, value: Any, name: str = "scale") -> float:
+    checked = number(op, name, value)
     if not -FLOAT32_MAX <= checked <= FLOAT32_MAX:
-        raise ValueError(f"[{op}] scale must be finite in float32, got {checked}.")
+        raise ValueError(f"[{op}] {name} must be finite in float32, got {checked}.")
     return checked
 
 
@@ -71,8 +71,8 @@ def cap(op: str, name: str, value: Any) -> float:
     return min(max(checked, 1e-37), 1e37)
 
 
-def softcap(op: str, value: Any) -> float | None:
-    return None if value is None else cap(op, "softcap", value)
+def softcap(op: str, value: Any, name: str = "softcap") -> float | None:
+    return None if value is None else cap(op, name, value)
 
 
 def scoring(op: str, given_scale: Any, given_cap: Any, causal: bool = False) -> Scoring:

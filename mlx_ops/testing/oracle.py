@@ -160,18 +160,21 @@ def entropy(logits: Floats, **scoring: Any) -> tuple[Floats, Floats]:
 
 @np.errstate(invalid="ignore")
 def divergence(
-    student: Floats, teacher: Floats, kind: str = "forward_kl", **scoring: Any
+    student: Floats, teacher: Floats, kind: str = "forward_kl", beta: float = 0.5, **given: Any
 ) -> tuple[Floats, Floats, Floats]:
     """Each row's divergence, and its gradients with respect to the two rows."""
-    (s, of_s), (t, of_t) = scores(student, **scoring), scores(teacher, **scoring)
+    own = {name: value for name, value in given.items() if not name.startswith("teacher_")}
+    theirs = own | {name.removeprefix("teacher_"): given[name] for name in given.keys() - own}
+    (s, of_s), (t, of_t) = scores(student, **own), scores(teacher, **theirs)
     s, t = log_softmax(s), log_softmax(t)
     if kind == "forward_kl":
         (value, to_t), to_s = _expectation(t, t - s), np.exp(s) - np.exp(t)
     elif kind == "reverse_kl":
         (value, to_s), to_t = _expectation(s, s - t), np.exp(t) - np.exp(s)
     else:
-        mixture = np.logaddexp(s, t) - math.log(2)
-        (a, to_s), (b, to_t) = (_expectation(side, (side - mixture) / 2) for side in (s, t))
+        mixture = np.logaddexp(s + math.log(1 - beta), t + math.log(beta))
+        a, to_s = _expectation(s, (s - mixture) * (1 - beta))
+        b, to_t = _expectation(t, (t - mixture) * beta)
         value = a + b
     return value, to_s * of_s, to_t * of_t
 

@@ -10,30 +10,33 @@ namespace ops {
 
 enum Divergence { KL_FROM_X, KL_FROM_Y, JENSEN_SHANNON };
 
-// The first step, which scores y as it does x.
-template <typename One>
-struct PairScoring {
-  One one;
+// The first step. y has a scale of its own, and a cap if Y_CAPPED.
+template <typename One, bool Y_CAPPED>
+struct PairScoring;
+
+template <typename X, bool CAPPED, bool Y_CAPPED>
+struct PairScoring<Scoring<X, CAPPED, false>, Y_CAPPED> {
+  Scoring<X, CAPPED, false> of_x;
+  Scoring<X, Y_CAPPED, false> of_y;
 
   template <typename Args, typename I>
-  inline void begin(thread const Args& args, I) thread { one.begin(args); }
+  inline void begin(thread const Args& args, I) thread {
+    of_x.begin(args);
+    of_y.scale = args.y_scale, of_y.cap = args.y_cap, of_y.inverse_cap = args.y_inverse_cap;
+  }
 
   static inline Score hidden() { return Score{-INFINITY, 0.0f, -INFINITY}; }
 
-  inline bool may_be_fast() const thread { return one.may_be_fast(); }
+  inline bool may_be_fast() const thread { return CAPPED ? of_x.may_be_fast() && (!Y_CAPPED || of_y.may_be_fast()) : of_y.may_be_fast(); }
 
-  inline Score score(bool fast, float x, float y) const thread {
-    const Score of_y = one.score(fast, y, 0.0f);
-    return one.score(fast, x, of_y.z);
-  }
-
+  inline Score score(bool fast, float x, float y) const thread { return of_x.score(fast, x, of_y.score(fast, y, 0.0f).z); }
   inline Score score(float x, float y) const thread { return score(may_be_fast(), x, y); }
 };
 
 // A first step that scores both, and then turns them into log-probabilities by the sums of the whole vocabulary.
-template <typename One>
+template <typename One, bool Y_CAPPED>
 struct LogProbabilities {
-  PairScoring<One> pair;
+  PairScoring<One, Y_CAPPED> pair;
   float x_max, x_log_sum, y_max, y_log_sum;
 
   template <typename Args, typename I>
@@ -43,7 +46,7 @@ struct LogProbabilities {
     x_max = sums[0], x_log_sum = precise::log(sums[1]), y_max = sums[3], y_log_sum = precise::log(sums[4]);
   }
 
-  static inline Score hidden() { return PairScoring<One>::hidden(); }
+  static inline Score hidden() { return PairScoring<One, Y_CAPPED>::hidden(); }
 
   inline bool may_be_fast() const thread { return pair.may_be_fast(); }
 
@@ -107,23 +110,42 @@ struct DivergenceSums {
   }
 };
 
-// p * log(p / m) for x and for y, where m is the mean of the two probabilities.
-struct MixtureTerms {
-  float x, y;
-  float probability;  // of x
+// The mixture m = x_share * p + y_share * q, of the probabilities p from x and q from y.
+struct Mixture {
+  float x_share, y_share;
+
+  template <typename Args>
+  inline void begin(thread const Args& args) thread { x_share = args.x_share, y_share = args.y_share; }
+
+  // Gives p * log(p / m) as z, p as the derivative, and q * log(q / m) as y. Equal logs give exactly 0.
+  inline Score terms(Score logs) const thread {
+    const bool x_larger = logs.z >= logs.y, equal = logs.z == logs.y;
+    const float gap = equal ? 0.0f : fabs(logs.z - logs.y), ratio = fast_exp(-gap);
+    const float larger = fast_exp(x_larger ? logs.z : logs.y), smaller = larger * ratio;
+    const float mixed = x_larger ? fma(y_share, ratio, x_share) : fma(x_share, ratio, y_share);
+    const float log_ratio = equal ? 0.0f : -0.693147181f * fast_log2(mixed);
+    const float of_larger = larger * log_ratio, of_smaller = weighted(smaller, log_ratio - gap);
+    return x_larger ? Score{of_larger, larger, of_smaller} : Score{of_smaller, smaller, of_larger};
+  }
 };
 
-// Written in the difference of the log-probabilities, so that equal ones give exactly 0.
-inline MixtureTerms mixture_terms(Score logs) {
-  const bool x_larger = logs.z >= logs.y;
-  const float gap = logs.z == logs.y ? 0.0f : fabs(logs.z - logs.y), ratio = fast_exp(-gap);
-  const float larger = fast_exp(x_larger ? logs.z : logs.y), smaller = larger * ratio;
-  const float log_ratio = -0.693147181f * fast_log2(fma(0.5f, ratio, 0.5f));
-  const float of_larger = larger * log_ratio, of_smaller = weighted(smaller, log_ratio - gap);
-  return x_larger ? MixtureTerms{of_larger, of_smaller, larger} : MixtureTerms{of_smaller, of_larger, smaller};
-}
+// A first step that goes on from the log-probabilities to those terms.
+template <typename One, bool Y_CAPPED>
+struct MixtureTerms {
+  LogProbabilities<One, Y_CAPPED> logs;
+  Mixture mixture;
 
-// The second pass of Jensen-Shannon, over LogProbabilities.
+  template <typename Args, typename I>
+  inline void begin(thread const Args& args, I row) thread { logs.begin(args, row), mixture.begin(args); }
+
+  static inline Score hidden() { return Score{0.0f, 0.0f, 0.0f}; }
+
+  inline bool may_be_fast() const thread { return logs.may_be_fast(); }
+  inline Score score(bool fast, float x, float y) const thread { return mixture.terms(logs.score(fast, x, y)); }
+  inline Score score(float x, float y) const thread { return score(may_be_fast(), x, y); }
+};
+
+// The second pass of Jensen-Shannon, which sums the MixtureTerms.
 struct JensenShannon {
   struct Accumulator {
     float x = 0.0f, y = 0.0f;
@@ -131,10 +153,7 @@ struct JensenShannon {
     template <int N>
     inline void raise(thread const Score (&)[N]) thread {}
 
-    inline void add(Score logs) thread {
-      const MixtureTerms terms = mixture_terms(logs);
-      x += terms.x, y += terms.y;
-    }
+    inline void add(Score terms) thread { x += terms.z, y += terms.y; }
 
     template <typename Lanes>
     inline void merge(Lanes lanes) thread { x = lanes.sum(x), y = lanes.sum(y); }
@@ -150,15 +169,17 @@ struct JensenShannon {
 };
 
 // Over LogProbabilities. With p from x and q from y, it is the cotangent times
-//   p * (log(p / q) - KL(p || q)),  p - q,  or  p * (log(p / m) - KL(p || m)) / 2.
+//   p * (log(p / q) - KL(p || q)),  p - q,  or  p * (log(p / m) - KL(p || m)) * x_share.
 template <int KIND>
 struct DivergenceBackward {
   float cotangent, mean;
+  Mixture mixture;
 
   template <typename Args, typename I>
   inline bool begin(thread const Args& args, I row) thread {
     const auto sums = args.sums + 6 * int64_t(row);
     cotangent = args.cotangent[row];
+    mixture.begin(args);
     mean = KIND == JENSEN_SHANNON ? sums[2] : sums[2] / sums[1] - precise::log(sums[1] / sums[4]);
     return true;
   }
@@ -168,8 +189,8 @@ struct DivergenceBackward {
     const float factor = cotangent * logs.derivative;
     if (KIND == KL_FROM_X) return factor * weighted(fast_exp(logs.z), (logs.z - logs.y) - mean);
     if (KIND == KL_FROM_Y) return factor * (fast_exp(logs.z) - fast_exp(logs.y));
-    const MixtureTerms terms = mixture_terms(logs);
-    return 0.5f * factor * fma(-mean, terms.probability, terms.x);
+    const Score terms = mixture.terms(logs);
+    return mixture.x_share * factor * fma(-mean, terms.derivative, terms.z);
   }
 };
 

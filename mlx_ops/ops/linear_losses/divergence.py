@@ -1,5 +1,7 @@
 """`linear_divergence`: two projections and their divergence, a tile of logits at a time."""
 
+from types import EllipsisType
+
 import mlx.core as mx
 import mlx.nn as nn
 
@@ -20,6 +22,9 @@ def linear_divergence(
     kind: str = "forward_kl",
     scale: float = 1.0,
     softcap: float | None = None,
+    beta: float = 0.5,
+    teacher_scale: float | None = None,
+    teacher_softcap: float | EllipsisType | None = ...,
     training: bool = False,
     stream: StreamOrDevice = None,
 ) -> mx.array:
@@ -33,6 +38,9 @@ def linear_divergence(
         kind: As in `divergence`.
         scale: As in `divergence`.
         softcap: As in `divergence`.
+        beta: As in `divergence`.
+        teacher_scale: The teacher's, if it is not `scale`.
+        teacher_softcap: The teacher's, if it is not `softcap`. None is no cap.
         training: Says that a gradient will follow. That of `hidden` is then made in the forward
             pass, which saves making the logits again if `head` is frozen.
         stream: The stream or device to run on.
@@ -60,7 +68,12 @@ def linear_divergence(
             f"[{op}] head and teacher_head must have the same classes, "
             f"got {student.classes} and {teacher.classes}."
         )
-    objective = checked(op, kind, scale, softcap)
+    scoring = theirs = check.scoring(op, scale, softcap)
+    if teacher_scale is not None:
+        theirs = theirs._replace(scale=check.scale(op, teacher_scale, "teacher_scale"))
+    if teacher_softcap is not ...:
+        theirs = theirs._replace(cap=check.softcap(op, teacher_softcap, "teacher_softcap"))
+    objective = checked(op, kind, beta, scoring, theirs)
     with mx.stream(context.stream):
         projected = [(hidden, student), (teacher_hidden, teacher)]
         return linear_loss(context, objective, projected, None, training=bool(training))[0]

@@ -34,6 +34,7 @@ def divergence(
     kind: str = "forward_kl",
     scale: float = 1.0,
     softcap: float | None = None,
+    beta: float = 0.5,
     stream: StreamOrDevice = None,
 ) -> mx.array:
     """`sum(t * log(t / s))` by default, where `s` and `t` are the softmaxes of the two logits.
@@ -45,9 +46,10 @@ def divergence(
         teacher: Logits of the same shape.
         axis: The axis of the classes.
         kind: `"forward_kl"` is KL(teacher || student), and `"reverse_kl"` the other way round.
-            `"js"` is Jensen-Shannon: the mean of the two KL divergences from their even mixture.
+            `"js"` is Jensen-Shannon: `beta * KL(t || m) + (1 - beta) * KL(s || m)`.
         scale: Multiplies both logits; the inverse of a temperature.
         softcap: Bounds both scaled logits by `softcap * tanh(z / softcap)`.
+        beta: The teacher's share of the mixture `m`, strictly between 0 and 1.
         stream: The stream or device to run on.
 
     Returns:
@@ -64,17 +66,20 @@ def divergence(
             f"[{op}] student and teacher must have one shape, "
             f"got {student.shape} and {teacher.shape}."
         )
-    axis, objective = check.axis(op, axis, student.ndim), checked(op, kind, scale, softcap)
+    axis, scoring = check.axis(op, axis, student.ndim), check.scoring(op, scale, softcap)
+    objective = checked(op, kind, beta, scoring, scoring)
     check_classes(op, student.shape[axis])
     with mx.stream(context.stream):
         logits = [classes_last(side, axis) for side in (student, teacher)]
         return on_whole_rows(context, objective, logits)[0]
 
 
-def checked(op: str, kind: Any, scale: Any, softcap: Any) -> "Divergence":
+def checked(op: str, kind: Any, beta: Any, student: Scoring, teacher: Scoring) -> "Divergence":
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ValueError(f"[{op}] kind must be one of {tuple(_KINDS)}, got {kind!r}.")
-    return Divergence(_KINDS[kind], check.scoring(op, scale, softcap))
+    if not 0 < (beta := check.number(op, "beta", beta)) < 1:
+        raise ValueError(f"[{op}] beta must lie strictly between 0 and 1, got {beta}.")
+    return Divergence(_KINDS[kind], (student, teacher), (1 - beta, beta))
 
 
 class Divergence(NamedTuple):
@@ -86,7 +91,17 @@ class Divergence(NamedTuple):
     """
 
     source: int | None
-    scoring: Scoring
+    scorings: tuple[Scoring, Scoring]
+    shares: tuple[float, float]  # of the mixture
+
+    @property
+    def scoring(self) -> Scoring:
+        """The one that makes the larger gradients."""
+        return max(self.scorings, key=lambda each: abs(each.scale))
+
+    def _swapped(self) -> "Divergence":
+        source = None if self.source is None else 1 - self.source
+        return Divergence(source, self.scorings[::-1], self.shares[::-1])
 
     @property
     def passes(self) -> int:
@@ -103,8 +118,15 @@ class Divergence(NamedTuple):
         found = []
         for side, x in enumerate(logits):
             row_max, total, _ = _of_side(mx.expand_dims(sums, -3), side)
-            found.append((scores(x, None, self.scoring) - row_max) - mx.log(total))
+            found.append((scores(x, None, self.scorings[side]) - row_max) - mx.log(total))
         return found
+
+    def _from_mixture(self, own: mx.array, other: mx.array) -> mx.array:
+        """`p * log(p / m)` for the first side, from the log-probabilities of both."""
+        # The bound keeps the derivatives finite, and is far beyond where exp() underflows.
+        gap = mx.maximum(other, -1e30) - mx.maximum(own, -1e30)
+        odds = math.log(self.shares[1] / self.shares[0])
+        return weighted(mx.exp(own), -math.log(self.shares[0]) - mx.logaddexp(gap + odds, 0))
 
     def sums(self, context: Context | None, tile: Tile, earlier: mx.array | None) -> mx.array:
         if context is not None and context.has_kernels(*(x.dtype for x in tile.logits)):
@@ -113,9 +135,9 @@ class Divergence(NamedTuple):
             return self._run(context, "terms", tile.logits, sums=earlier)
         if earlier is not None:
             logs = self._log_probabilities(tile.logits, earlier)
-            pairs = logs, logs[::-1]
-            return mx.stack([mx.sum(_from_mixture(*pair), -1, True) for pair in pairs], -2)
-        z = [scores(x, None, self.scoring) for x in tile.logits]
+            both = self._from_mixture(*logs), self._swapped()._from_mixture(*logs[::-1])
+            return mx.stack([mx.sum(terms, -1, True) for terms in both], -2)
+        z = [scores(x, None, each) for x, each in zip(tile.logits, self.scorings, strict=True)]
         fields = [[*max_and_sum(side, (-1,))] for side in z]
         shifted = [side - row_max for side, (row_max, _) in zip(z, fields, strict=True)]
         for i, found in enumerate(fields):
@@ -142,39 +164,32 @@ class Divergence(NamedTuple):
 
     def results(self, sums: mx.array, targets: Arrays) -> Arrays:
         if self.source is None:
-            return [((self._value(sums, 0) + self._value(sums, 1)) / 2).astype(mx.float32)]
+            parts = [self._value(sums, side) * self.shares[side] for side in (0, 1)]
+            return [(parts[0] + parts[1]).astype(mx.float32)]
         return [self._value(sums, self.source).astype(mx.float32)]
 
     def gradient(
         self, context: Context, tile: Tile, side: int, cotangents: Arrays, sums: mx.array
     ) -> mx.array:
         if side == 1:
-            swapped = self if self.source is None else self._replace(source=1 - self.source)
             tile, sums = tile._replace(logits=tile.logits[::-1]), sums[..., ::-1, :]
-            return swapped.gradient(context, tile, 0, cotangents, sums)
+            return self._swapped().gradient(context, tile, 0, cotangents, sums)
         if context.has_kernels(*(x.dtype for x in tile.logits)):
             return self._run(context, "backward", tile.logits, sums=sums, cotangent=cotangents[0])
         own, other = self._log_probabilities(tile.logits, sums)
         p, mean = mx.exp(own), self._value(sums, 0)[..., None]
         if self.source is None:
-            slope = (_from_mixture(own, other) - p * mean) / 2
+            slope = (self._from_mixture(own, other) - p * mean) * self.shares[0]
         else:
             slope = p - mx.exp(other) if self.source else weighted(p, own - other - mean)
         return logits_gradient(
-            tile.logits[0], self.scoring, slope * widen(cotangents[0])[..., None]
+            tile.logits[0], self.scorings[0], slope * widen(cotangents[0])[..., None]
         )
 
 
 def _of_side(sums: mx.array, side: int) -> Arrays:
     """The max, the sum and the term of one side."""
     return [field(field(sums, side, -2), i) for i in range(3)]
-
-
-def _from_mixture(own: mx.array, other: mx.array) -> mx.array:
-    """`p * log(p / m)` from log-probabilities, where `m` is the mean of the two."""
-    # The bound keeps the derivatives finite, and is far beyond where exp() underflows.
-    gap = mx.maximum(other, -1e30) - mx.maximum(own, -1e30)
-    return weighted(mx.exp(own), math.log(2) - mx.logaddexp(gap, 0))
 
 
 def _kernel(
@@ -186,6 +201,10 @@ def _kernel(
         "terms": ("JensenShannon", 2, Output("terms", mx.float32, (2, 1))),
         "backward": (f"DivergenceBackward<{kind}>", 0, Output("out", inputs[0][1])),
     }[role]
-    first_step = "PairScoring<{}>" if role == "sums" else "LogProbabilities<{}>"
+    step = {"sums": "PairScoring", "terms": "MixtureTerms", "backward": "LogProbabilities"}[role]
+    (of_x, of_y), (x_share, y_share) = objective.scorings, objective.shares
+    first_step = f"{step}<{{}}, {int(of_y.cap is not None)}>"
     op = RowOp(f"divergence_{role}", "losses/divergence.h", struct, floats, first_step=first_step)
-    return RowKernel(context, op, dict(inputs), [output], objective.scoring)
+    settings: Any = {f"y_{name}": value for name, value in of_y.settings().items()}
+    settings |= {"x_share": x_share, "y_share": y_share}
+    return RowKernel(context, op, dict(inputs), [output], of_x, **settings)

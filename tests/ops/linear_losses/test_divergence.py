@@ -43,6 +43,22 @@ def test_every_gradient(backend, tiling, kind, training):
         assert_sums_close(have, want, 3e-5)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "js", "beta": 0.8, "softcap": 6.0, "teacher_scale": 0.3, "teacher_softcap": None},
+        {"kind": "reverse_kl", "scale": 0.5, "teacher_softcap": 2.0},
+    ],
+    ids=lambda options: options["kind"],
+)
+def test_each_side_has_its_own_scale_and_cap(backend, options):
+    hidden, weight, _, g = problem()
+    arrays = [hidden, weight, *teacher()]
+    got = pull(partial(mlx_ops.linear_divergence, training=True, **options), arrays, g)
+    for have, want in zip(got, expected(arrays, g, **options), strict=True):
+        assert_sums_close(have, want, 3e-5)
+
+
 @TRAINING
 def test_float16_with_a_quantized_teacher(backend, training):
     hidden, weight, _, g = problem(mx.float16)

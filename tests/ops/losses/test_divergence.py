@@ -20,12 +20,12 @@ KINDS = pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "js"])
 SCORING = {"scale": 0.7, "softcap": 6.0}
 
 
-def check(student, teacher, kind, **scoring):
+def check(student, teacher, kind, beta=0.5, **scoring):
     g = normal(student.shape[:-1])
     value, *gradients = pull(
-        partial(mlx_ops.divergence, kind=kind, **scoring), [student, teacher], g
+        partial(mlx_ops.divergence, kind=kind, beta=beta, **scoring), [student, teacher], g
     )
-    want, *slopes = oracle.divergence(exact(student), exact(teacher), kind, **scoring)
+    want, *slopes = oracle.divergence(exact(student), exact(teacher), kind, beta, **scoring)
     assert [a.dtype for a in (value, *gradients)] == [mx.float32, student.dtype, teacher.dtype]
     assert_close(value, want, atol=2e-6)
     # Terms cancel where the two sides agree, so the error goes by the probabilities.
@@ -59,6 +59,24 @@ def test_values_and_gradients(backend, kind, shape):
 @KINDS
 def test_a_scale_a_cap_and_two_types(backend, kind):
     check(normal((2, 3, 301), mx.float16), normal((2, 3, 301), seed=1), kind, **SCORING)
+
+
+@pytest.mark.parametrize("beta", [0.02, 0.9])
+def test_an_uneven_mixture(backend, beta):
+    student, teacher = normal((9, 301)), normal((9, 301), seed=1)
+    student[0, 5:] = teacher[1, 5:] = -math.inf
+    s, t = (special.softmax(exact(side), -1) for side in (student, teacher))
+    parts = [special.rel_entr(side, beta * t + (1 - beta) * s).sum(-1) for side in (t, s)]
+    op = partial(mlx_ops.divergence, kind="js", beta=beta)
+    assert_close(op(student, teacher), beta * parts[0] + (1 - beta) * parts[1], atol=2e-6)
+    assert_close(op(student, student), np.zeros(9), atol=1e-15)
+    check(student[2:], teacher[2:], "js", beta=beta)
+
+
+@pytest.mark.parametrize("beta", [0, 1, -0.5, math.nan])
+def test_a_share_outside_the_mixture(beta):
+    with pytest.raises(ValueError, match=r"^\[divergence\] beta must lie strictly between"):
+        mlx_ops.divergence(mx.ones(3), mx.ones(3), kind="js", beta=beta)
 
 
 @KINDS
