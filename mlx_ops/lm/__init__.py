@@ -8,7 +8,19 @@ except ModuleNotFoundError as error:
     ) from error
 
 from mlx_ops.lm._batches import packed_batches
+from mlx_ops.lm._completions import completion_logprobs
+from mlx_ops.lm._divergence import divergence
 from mlx_ops.lm._loss import logprobs, loss
 from mlx_ops.lm._patch import patch, unpatch
+from mlx_ops.lm._without_adapters import without_adapters
 
-__all__ = ["logprobs", "loss", "packed_batches", "patch", "unpatch"]
+__all__ = [
+    "completion_logprobs",
+    "divergence",
+    "logprobs",
+    "loss",
+    "packed_batches",
+    "patch",
+    "unpatch",
+    "without_adapters",
+]

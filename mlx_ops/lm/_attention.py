@@ -7,9 +7,11 @@ import mlx.core as mx
 
 import mlx_ops
 from mlx_ops.lm import _latent
+from mlx_ops.lm._groups import Groups
 from mlx_ops.lm._masks import CausalMask, Mask, as_stock, note_mask
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.attention import builtin, slicing
+from mlx_ops.ops.attention.attention import with_shared_prompts
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.tuned import KERNEL
@@ -82,7 +84,10 @@ def attend(
     if plain and (output := _from_mlx(queries, keys, values, scale, mask, sinks)) is not None:
         return output
 
-    options: Any = {"scale": float(scale), "mask": mask, "sinks": sinks, "softcap": softcap}
+    options: Any = {"scale": float(scale), "sinks": sinks, "softcap": softcap}
+    if isinstance(mask, CausalMask) and isinstance(mask.segments, Groups):
+        return with_shared_prompts(queries, keys, values, mask.segments.ids, mask.window, **options)
+    options["mask"] = mask
     if isinstance(mask, CausalMask):
         options |= {"mask": "causal", "window_size": mask.window}
         if mask.segments is not None:

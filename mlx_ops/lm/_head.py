@@ -10,6 +10,7 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.lm._dropout import repeatable
+from mlx_ops.lm._groups import Segments, with_positions
 from mlx_ops.lm._masks import packed
 from mlx_ops.lm._probe import copied, intercepted, logits_of, remembered, without_weights
 from mlx_ops.ops.linear_losses.heads import read_module
@@ -35,7 +36,7 @@ class Found(NamedTuple):
     reason: str = ""
 
 
-def _classes_of(module: nn.Module) -> int:
+def classes_of(module: nn.Module) -> int:
     head = read_module(module)
     assert head is not None
     return head.classes
@@ -69,7 +70,7 @@ def _with_test_logits(
     model: nn.Module, head: nn.Module, tokens: mx.array, **inputs: Any
 ) -> tuple[Any, Arrays]:
     """The model's output when `head` gives the test logits, and what the head was called on."""
-    logits, seen = mx.array(_test_logits(_classes_of(head)))[None, None], []
+    logits, seen = mx.array(_test_logits(classes_of(head)))[None, None], []
 
     def project(hidden: mx.array) -> mx.array:
         seen.append(hidden)
@@ -93,7 +94,7 @@ def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
         return _intercepting(node, project) if read_module(node) else None
 
     classes = logits_of(copied(model, recording)(tokens)).shape[-1]
-    return next((head for head in reversed(calls) if _classes_of(head) == classes), None)
+    return next((head for head in reversed(calls) if classes_of(head) == classes), None)
 
 
 def _find(model: nn.Module) -> Found:
@@ -107,7 +108,7 @@ def _find(model: nn.Module) -> Found:
             output, _ = _with_test_logits(probe, head, tokens)
     except Exception as error:  # The model's own call will raise it, if it is a real fault.
         return Found(None, f"it could not be run on two tokens ({type(error).__name__})")
-    if depends_on(output, marker) or _scale_and_cap(output, _classes_of(head)) is None:
+    if depends_on(output, marker) or _scale_and_cap(output, classes_of(head)) is None:
         return Found(None, "more than a scale or a softcap follows its head")
     return Found(next(name for name, module in probe.named_modules() if module is head))
 
@@ -126,7 +127,7 @@ def _say_why(model: nn.Module) -> None:
 
 
 def forward(
-    model: Any, tokens: mx.array, inputs: dict[str, Any], segments: mx.array | None
+    model: Any, tokens: mx.array, inputs: dict[str, Any], segments: Segments | None
 ) -> Parts | mx.array:
     """The model's forward pass up to its head, or else its own logits.
 
@@ -134,13 +135,13 @@ def forward(
     """
     # The search for the head runs other tokens, so it must come before the segments are in force.
     if (name := find_head(model).name) is not None:
-        with packed(segments), repeatable(model) as copy:
+        with packed(segments), repeatable(with_positions(model, segments)) as copy:
             head = dict(copy.named_modules())[name]
             output, seen = _with_test_logits(copy, head, tokens, **inputs)
-        if len(seen) == 1 and (scoring := _scale_and_cap(output, _classes_of(head))) is not None:
+        if len(seen) == 1 and (scoring := _scale_and_cap(output, classes_of(head))) is not None:
             return Parts(seen[0], head, *scoring)
     elif isinstance(model, nn.Module):
         remembered(model, _say_why)
-    with packed(segments), repeatable(model) as copy:
+    with packed(segments), repeatable(with_positions(model, segments)) as copy:
         own: mx.array = logits_of(copy(tokens, **inputs))
     return own

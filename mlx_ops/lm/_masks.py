@@ -8,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_ops.lm._groups import Groups, Segments
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 
@@ -30,18 +31,20 @@ class CausalMask:
     Attributes:
         stock: mlx-lm's own mask, which knows nothing of `segments`. It is seldom evaluated.
         window: As `window_size` in `attention`.
-        segments: As in `attention`.
+        segments: As in `attention`, or a row whose completions share prompts.
         left_padding: How many of the first keys are padding, in each sequence.
     """
 
     stock: mx.array
     window: int = -1
-    segments: mx.array | None = None
+    segments: Segments | None = None
     left_padding: mx.array | None = None
 
     def __mlx_array__(self) -> mx.array:
         if self.segments is None:
             return self.stock
+        if isinstance(self.segments, Groups):
+            return self.segments.mask(self.window)[None, None]
         return self.stock & (self.segments[:, None, :, None] == self.segments[:, None, None])
 
     @property
@@ -60,7 +63,7 @@ def as_stock(mask: Mask) -> mx.array | str | None:
 class Packing:
     """The segments of the forward pass under way, and the masks that its attention was given."""
 
-    segments: mx.array
+    segments: Segments
     masks: list[Mask]
 
 
@@ -72,7 +75,7 @@ layers_take_ours: ContextVar[Callable[[bool], bool]] = ContextVar("layers_take_o
 
 
 @contextmanager
-def packed(segments: mx.array | None) -> Iterator[list[Mask]]:
+def packed(segments: Segments | None) -> Iterator[list[Mask]]:
     """Inside it, patched models keep any segments apart. It gives the masks that they attend by."""
     masks: list[Mask] = []
     token = packing.set(None if segments is None else Packing(segments, masks))
@@ -80,6 +83,10 @@ def packed(segments: mx.array | None) -> Iterator[list[Mask]]:
         yield masks
     finally:
         packing.reset(token)
+
+
+def current_segments() -> Segments | None:
+    return None if (state := packing.get()) is None else state.segments
 
 
 def note_mask(mask: Mask) -> None:
@@ -136,7 +143,9 @@ def for_query_scales(
     """Ministral 3's factor for each query. In a packed row, each document starts at position 0."""
     if (state := packing.get()) is None:
         return stock(size, offset, *args)
-    ids, places = state.segments, mx.arange(size)
+    if isinstance(ids := state.segments, Groups):
+        return stock(1, ids.positions, *args).reshape(1, 1, size, 1)
+    places = mx.arange(size)
     starts = mx.where(mx.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)]), places, 0)
     positions = places - mx.cummax(starts, 1)
     return stock(1, positions.flatten(), *args).reshape(len(ids), 1, size, 1)

@@ -16,6 +16,7 @@ import mlx.nn as nn
 
 import mlx_ops
 from mlx_ops.lm._attention import MOST_DECODED_TOKENS, decoding
+from mlx_ops.lm._groups import Groups, Segments
 from mlx_ops.lm._masks import packing
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.recurrent.convolution import MOST_TAPS
@@ -32,7 +33,7 @@ class Documents:
     """
 
     stock: mx.array | None
-    segments: mx.array
+    segments: Segments
 
 
 @dataclass(slots=True)
@@ -46,7 +47,7 @@ class _Call:
         convolved: The latest result of a convolution, and the function that made it.
     """
 
-    segments: mx.array | None
+    segments: Segments | None
     joined: tuple[mx.array, mx.array | None, mx.array] | None = None
     convolved: tuple[mx.array, Callable[..., Any]] | None = None
 
@@ -54,7 +55,7 @@ class _Call:
 _current: ContextVar[_Call | None] = ContextVar("mixer", default=None)
 
 
-def segments() -> mx.array | None:
+def segments() -> Segments | None:
     """Those of the module that is running."""
     return None if (call := _current.get()) is None else call.segments
 
@@ -125,6 +126,14 @@ def _gains(tokens: int) -> bool:
     return has_work and mlx_ops.backend() != "reference"
 
 
+def _with_shared_prompts(row: Groups, x: mx.array, *weights: Any, **options: Any) -> Any:
+    def run(x: mx.array, state: mx.array | None, is_token: mx.array | None) -> Any:
+        x = x if is_token is None else mx.where(is_token[..., None], x, 0)
+        return mlx_ops.causal_conv1d(x, *weights, state=state, **options)
+
+    return row.recur(run, x)
+
+
 class Conv1d(_StockConv1d):
     def __call__(self, joined: mx.array) -> Any:
         if (call := _current.get()) is None or joined.ndim != 3:
@@ -136,6 +145,12 @@ class Conv1d(_StockConv1d):
         if whole is not joined or x.shape[1] + kept != joined.shape[1]:
             state, x = joined[:, :kept], joined[:, kept:]
         arrays = x, self["weight"], self.get("bias")
-        run = functools.partial(mlx_ops.causal_conv1d, *arrays, state=state, segments=call.segments)
+        run: Callable[..., Any]
+        if isinstance(call.segments, Groups):
+            run = functools.partial(_with_shared_prompts, call.segments, *arrays)
+        else:
+            run = functools.partial(
+                mlx_ops.causal_conv1d, *arrays, state=state, segments=call.segments
+            )
         call.convolved = (y := run()[0]), run
         return y

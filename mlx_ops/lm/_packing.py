@@ -6,11 +6,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models import cache
 
 import mlx_ops
+from mlx_ops.lm._groups import Groups, is_rope, rope_for
 from mlx_ops.lm._light import light_copy
-from mlx_ops.lm._masks import Mask, as_stock, packed
+from mlx_ops.lm._masks import Mask, as_stock, current_segments, packed
 from mlx_ops.lm._patch import parts_in
 from mlx_ops.lm._probe import logits_of, remembered
 from mlx_ops.lm._rebind import lacks_our_attention
@@ -62,10 +64,12 @@ def _emptied(layer_cache: Any, offset: int, updates: list[int]) -> Any:
     return layer_cache if is_recurrent else _EmptyCache(offset, updates)
 
 
-def _joined(first: mx.array, second: mx.array) -> mx.array:
+def _joined(first: mx.array, second: mx.array, start: int = 0) -> mx.array:
     """One output for both documents. They differ in length, which shows the axis of the tokens."""
     axis = next((i for i, size in enumerate(first.shape) if size != second.shape[i]), None)
-    return first if axis is None else mx.concatenate([first, second], axis)
+    if axis is None:
+        return first
+    return mx.concatenate([first, second[(*[slice(None)] * axis, slice(start, None))]], axis)
 
 
 def _hides_the_first_document(mask: Mask) -> bool:
@@ -80,11 +84,13 @@ class _Trial:
 
     def __init__(self, model: nn.Module, device: mx.Device) -> None:
         self._watcher, self._segments = Watcher(), mx.array([[0] * _FIRST + [1] * _SECOND])
-        self._model = light_copy(model, self._watch_attention, device)
+        self._model = light_copy(model, self._prepared, device)
         self._documents = [some_tokens(_FIRST), some_tokens(_SECOND, 2)]
         self._alone = list(map(_joined, *map(self._outputs, self._documents)))
 
-    def _watch_attention(self, module: nn.Module) -> nn.Module:
+    def _prepared(self, module: nn.Module) -> Any:
+        if is_rope(module):
+            return rope_for(module, current_segments)
         return self._watcher.watch(module) if "attention" in parts_in(module, False) else module
 
     def _outputs(self, tokens: mx.array, expected: Any = (), **options: Any) -> list[mx.array]:
@@ -132,6 +138,15 @@ class _Trial:
             "RoPE is scaled beyond the trained length. Shorter rows may do"
         )
 
+    def shares_a_prompt(self) -> bool:
+        """Whether two completions can follow one prompt in a row."""
+        prompt, answers = self._documents[0], [some_tokens(6, 2), some_tokens(4, 5)]
+        alone = (self._outputs(mx.concatenate([prompt, each], 1)) for each in answers)
+        want = [_joined(a, b, _FIRST) for a, b in zip(*alone, strict=True)]
+        row = Groups([np.array(prompt[0])], [[np.array(each[0]) for each in answers]])
+        with packed(row):
+            return largest_distance(self._outputs(row.tokens, want), want) <= _TOLERANCE
+
 
 @dataclass
 class _Verdict:
@@ -175,3 +190,23 @@ def check_packable(op: str, model: nn.Module, length: int) -> None:
         _try(model, length, verdict)
     if length >= verdict.failed:
         raise CannotPackError(op, verdict.cause)
+
+
+def _shares_prompts(model: nn.Module) -> bool:
+    device = mx.default_device()
+    with trial(), mx.stream(mx.cpu), mlx_ops.use_backend("reference"):
+        try:
+            return _Trial(model, device).shares_a_prompt()
+        except Exception:  # Its RoPE may not take a position for each token.
+            return False
+
+
+def can_share_prompts(model: Any, length: int) -> bool:
+    """Whether the model takes a row of `Groups` of this length."""
+    if not isinstance(model, nn.Module):
+        return False
+    try:
+        check_packable("", model, length)
+    except CannotPackError:
+        return False
+    return remembered(model, _shares_prompts)

@@ -115,9 +115,9 @@ def logits_of(output: Any) -> Any:
 
 
 def remembered(model: nn.Module, find: Callable[[nn.Module], T]) -> T:
-    """`find(model)`, found again only when the kinds of its modules have changed."""
-    kinds = hash(tuple(type(module) for module in model.modules()))
-    known: dict[str, tuple[int, T]] = vars(model).setdefault("_mlx_ops_probes", {})
-    if find.__name__ not in known or known[find.__name__][0] != kinds:
-        known[find.__name__] = kinds, find(model)
-    return known[find.__name__][1]
+    """`find(model)`, found once for each set of kinds that its modules have had."""
+    key = find.__name__, hash(tuple(type(module) for module in model.modules()))
+    known: dict[tuple[str, int], T] = vars(model).setdefault("_mlx_ops_probes", {})
+    if key not in known:
+        known[key] = find(model)
+    return known[key]

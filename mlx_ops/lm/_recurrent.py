@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx_ops
 from mlx_ops.lm import _mixers
 from mlx_ops.lm._attention import is_inference
+from mlx_ops.lm._groups import Groups
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.recurrent.scan import scan
@@ -40,9 +41,10 @@ def for_kernel(stock: Callable[..., Pair], q: mx.array, *arrays: Any, **options:
 def _gated_delta(
     q: mx.array, k: Any, v: Any, g: Any, beta: Any, state: Any = None, mask: Any = None
 ) -> Pair:
-    output, state = mlx_ops.gated_delta_update(
-        q, k, v, g, beta, state, mask, segments=_mixers.segments()
-    )
+    if isinstance(segments := _mixers.segments(), Groups):
+        output, state = segments.recur(mlx_ops.gated_delta_update, q, k, v, g, beta)
+    else:
+        output, state = mlx_ops.gated_delta_update(q, k, v, g, beta, state, mask, segments=segments)
     return output.astype(q.dtype), state
 
 
@@ -51,6 +53,12 @@ def for_scan(stock: Callable[..., Pair], x: mx.array, *arrays: Any, **options: A
     # Without kernels, mlx-lm's is the faster.
     gains = mlx_ops.backend() != "reference" or _mixers.segments() is not None or in_trial.get()
     return (_mamba_2 if gains and x.size and not _stays_stock(x) else stock)(x, *arrays, **options)
+
+
+def _scan_from(q: Any, k: Any, v: Any, gamma: Any, beta: Any, state: Any, mask: Any) -> Any:
+    arrays = {"q": q, "k": k, "v": v, "gamma": gamma, "beta": beta}
+    arrays |= {} if state is None else {"initial": state}
+    return scan(context_of(None), arrays, mask, None, delta=False)
 
 
 def _mamba_2(
@@ -71,13 +79,15 @@ def _mamba_2(
     dt, tokens = find(COMPUTE_DT)(dt, dt_bias, time_step_limit), x.shape[:2]
     arrays = {"q": C.astype(x.dtype), "k": B.astype(x.dtype), "v": x}
     arrays |= {"gamma": mx.exp(-mx.exp(A_log).astype(dt.dtype) * dt), "beta": dt}
+    if isinstance(segments := _mixers.segments(), Groups):
+        y, state = segments.recur(_scan_from, *arrays.values())
+        return y + x * D[:, None], state
     arrays |= {} if state is None else {"initial": state.astype(mx.float32)}
     if lengths is not None:
         inside = mx.arange(tokens[1]) < lengths[:, None]
         mask = inside if mask is None else mask & inside
     mask, segments = (
-        None if each is None else mx.broadcast_to(each, tokens)
-        for each in (mask, _mixers.segments())
+        None if each is None else mx.broadcast_to(each, tokens) for each in (mask, segments)
     )
     y, state = scan(context_of(None), arrays, mask, segments, delta=False)
     return y + x * D[:, None], state

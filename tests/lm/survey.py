@@ -14,13 +14,18 @@ from mlx_lm.tuner.trainer import default_loss
 from bench.report import filled
 from mlx_ops import lm
 from mlx_ops.lm._head import find_head
+from mlx_ops.lm._packing import can_share_prompts
 from mlx_ops.testing.oracle import exact
-from tests.helpers import assert_close, assert_sums_close
+from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import CANNOT_RUN, tiny, tokens
-from tests.lm.outcomes import EXPECTED, NOTHING_TO_PATCH
+from tests.lm.outcomes import EXPECTED, NOT_CAUSAL, NOTHING_TO_PATCH, REPEATS_PROMPTS
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"
 LENGTHS = mx.array([[0, 12], [5, 9]])
+
+# One prompt is longer than the window, and one shorter than a convolution.
+PROMPTS = [[3, 50, 7, 21, 9, 64, 2], [80]]
+COMPLETIONS = [[[5, 11, 90, 4, 17, 33, 8], [], [6, 41, 13]], [[70], [12, 25, 1]]]
 
 OUTCOMES = {
     "packs": "Loss without logits, and packing",
@@ -72,6 +77,40 @@ def packs(model):
     return True
 
 
+def _weighted_step(model, logprobs):
+    """As `training_step`, for a sum with a weight for each token of each completion."""
+
+    def loss():
+        found = logprobs()
+        return (found * normal(found.shape)).sum(), found
+
+    (_, found), gradients = nn.value_and_grad(model, loss)()
+    mx.eval(found, gradients)
+    return found, 0, dict(tree_flatten(gradients))
+
+
+def plain_completions(model, prompts=PROMPTS, completions=COMPLETIONS):
+    """The step from all the logits of each sequence alone."""
+    pairs = [(p, each) for p, group in zip(prompts, completions, strict=True) for each in group]
+    longest = max(len(each) for _, each in pairs)
+
+    def alone(prompt, completion):
+        logits = model(mx.array([prompt + completion]))[0, len(prompt) - 1 : -1]
+        found = -nn.losses.cross_entropy(logits, mx.array(completion))
+        return mx.pad(found, (0, longest - len(completion)))
+
+    return _weighted_step(
+        model, lambda: mx.stack([alone(p, c) if c else mx.zeros(longest) for p, c in pairs])
+    )
+
+
+def check_completions(model, want, prompts=PROMPTS, completions=COMPLETIONS):
+    """Compares `completion_logprobs` with that, and says whether it shared the prompts."""
+    got = _weighted_step(model, lambda: lm.completion_logprobs(model, prompts, completions)[0])
+    assert_same_step(got, want)
+    return can_share_prompts(model, 32)
+
+
 def outcome(name):
     """One of `OUTCOMES`. It raises if the patched model differs from the stock one."""
     model, batch = tiny(name), tokens(2, 13)
@@ -80,6 +119,7 @@ def outcome(name):
         step = training_step(model, default_loss)
     except (ValueError, AttributeError):  # mlx-lm cannot train this model.
         step = None
+    completed = None if step is None or name in NOT_CAUSAL else plain_completions(model)
     mx.eval(logits, cached, value)
     other = tiny(name)
     kinds = [type(module) for module in other.modules()]
@@ -99,6 +139,8 @@ def outcome(name):
         if step is not None:
             assert_same_step(training_step(model, lm.loss), step)
         packed = packs(model)
+        if completed is not None:
+            assert check_completions(model, completed) == (packed and name not in REPEATS_PROMPTS)
     if find_head(model).name is None:
         return "logits"
     return "no gradient" if step is None else "packs" if packed else "tiled"

@@ -27,7 +27,9 @@ def test_each_file_is_expanded_once():
 def test_each_file_includes_what_it_uses(emulator, header):
     multiplies = '"../matrix/' in (source.KERNELS / header).read_text()
     multiplies |= header.startswith(("attention", "matrix", "grouped", "recurrent"))
-    text = source.expanded(("metal.h", *["matrix/metal.h"] * multiplies, header))
+    # The launcher chooses among several forms of these two.
+    chosen = ["matrix/metal.h"] * multiplies + ["recurrent/direct.h"] * ("recurrent" in header)
+    text = source.expanded(("metal.h", *chosen, header))
     kernel = emulator.metal_kernel(
         name="alone", input_names=["x"], output_names=["y"], source="y[0] = x[0];", header=text
     )

@@ -1,6 +1,6 @@
 // The gated delta rule, a chunk of tokens at a time. docs/design.md has the formulas.
 //
-// A kernel starts with its matrix units, and then with staged.h or direct.h. Both define:
+// A kernel starts with its matrix units, and then with cuda_staged.h or direct.h. Both define:
 //
 //   Input<C, N>          N columns of a RowBlock as an operand: start_load(), and later at()
 //   Floats<N>            the same for N adjacent floats, which at() gives as a pointer

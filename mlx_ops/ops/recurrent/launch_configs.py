@@ -54,7 +54,7 @@ class Layout(NamedTuple):
 
     @property
     def includes(self) -> tuple[str, ...]:
-        return self.units.header, f"recurrent/{'staged' if self.is_staged else 'direct'}.h"
+        return self.units.header, f"recurrent/{'cuda_staged' if self.is_staged else 'direct'}.h"
 
 
 def tile_words(columns: int) -> int:

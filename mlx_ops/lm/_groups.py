@@ -1,0 +1,120 @@
+"""A packed row that holds each prompt once, followed by the completions that share it."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_ops.lm._probe import class_of, copied, intercepted
+from mlx_ops.ops.attention import shared_prompts
+
+Tokens = np.ndarray
+Pair = tuple[mx.array, mx.array]
+
+
+def rounded_up(length: int) -> int:
+    """One of eight lengths for each doubling, so that varying batches have few shapes."""
+    step = 1 << max(length.bit_length() - 4, 0)
+    return -(-length // step) * step
+
+
+class Groups:
+    """The row for some prompts and their completions. It stands where segments would.
+
+    Attributes:
+        tokens: The row, `(1, T)`. Its padding is one more prompt.
+        ids: Those of `shared_prompts.py`.
+        positions: Where each token stands in its prompt followed by its completion, `(T,)`.
+        places: For each completion, where in the row its prompt's last token and its own lie.
+    """
+
+    def __init__(self, prompts: Sequence[Tokens], completions: Sequence[Sequence[Tokens]]) -> None:
+        parts, numbers, end = [], [], 0
+        self._prompts: list[range] = []
+        self._completions: list[tuple[int, range]] = []
+        for number, (prompt, group) in enumerate(zip(prompts, completions, strict=True)):
+            for member, tokens in enumerate([prompt, *group]):
+                span = range(end, end := end + len(tokens))
+                parts.append(tokens)
+                numbers.append((number, member, span.start - len(prompt) * bool(member)))
+                if member:
+                    self._completions.append((number, span))
+                else:
+                    self._prompts.append(span)
+        parts.append(np.zeros(rounded_up(end) - end, np.int64))
+        numbers.append((len(prompts), 0, end))
+        of_prompt, of_member, origins = np.repeat(numbers, [*map(len, parts)], 0).T
+        positions = np.arange(len(origins)) - origins
+        self.tokens = mx.array(np.concatenate(parts))[None]
+        self.ids = shared_prompts.ids_of(of_prompt, of_member, positions)
+        self.positions = mx.array(positions, mx.int32)
+        self.places = [np.array([self._prompts[n][-1], *span]) for n, span in self._completions]
+
+    def mask(self, window: int) -> mx.array:
+        """Which keys each query sees, `(T, T)`."""
+        ids, lookback = self.ids[0], window - 1 if window > 0 else self.ids.size
+        return (ids[:, None] >= ids) & shared_prompts.sees(ids[:, None], ids, lookback)
+
+    @cached_property
+    def _batches(self) -> list[mx.array]:
+        """The row's places in a batch of prompts padded on the left, and in one of completions."""
+        spans = [self._prompts, [span for _, span in self._completions]]
+        batches = [np.full((len(s), rounded_up(max(1, *map(len, s)))), -1) for s in spans]
+        for row, span in zip(batches[0], spans[0], strict=True):
+            row[-len(span) :] = span
+        for row, span in zip(batches[1], spans[1], strict=True):
+            row[: len(span)] = span
+        places = np.concatenate(batches, None)
+        back = np.zeros(self.ids.size, np.int64)
+        back[places[places >= 0]] = np.flatnonzero(places >= 0)
+        parents = [number for number, _ in self._completions]
+        found: list[Any] = [*(np.maximum(b, 0) for b in batches), batches[0] >= 0, parents, back]
+        return [*map(mx.array, found)]
+
+    def recur(self, run: Callable[..., Any], *arrays: mx.array) -> Pair:
+        """A recurrence along the row, in which completions start from their prompt's state.
+
+        `run(*arrays, state, mask)` gives an output and the final state.
+        """
+        of_prompts, of_completions, is_token, parents, back = self._batches
+        first, states = run(*(x[0][of_prompts] for x in arrays), None, is_token)
+        second, _ = run(*(x[0][of_completions] for x in arrays), states[parents], None)
+        return mx.concatenate([first.flatten(0, 1), second.flatten(0, 1)])[back][None], states
+
+
+Segments = mx.array | Groups
+
+
+@cache
+def _rotates(cls: type) -> bool:
+    code = getattr(cls.__call__, "__code__", None)
+    return (
+        code is not None and {"fast", "rope"} <= {*code.co_names} and "offset" in code.co_varnames
+    )
+
+
+def is_rope(module: Any) -> bool:
+    """Whether a module is a layer of rotary embeddings, whatever its name."""
+    return isinstance(module, nn.Module) and _rotates(class_of(module)) and not module.children()
+
+
+def _rotate(rope: Any, groups: Callable[[], Any], x: mx.array, *args: Any, **options: Any) -> Any:
+    if not isinstance(row := groups(), Groups):
+        return rope(x, *args, **options)
+    # RoPE takes an offset for each sequence of a batch, so each token becomes one.
+    return rope(x.swapaxes(0, 2), offset=row.positions).swapaxes(0, 2)
+
+
+def rope_for(rope: nn.Module, groups: Callable[[], Any]) -> Any:
+    """A copy of the layer that takes its positions from `groups()`, if that gives `Groups`."""
+    return intercepted(rope, "__call__", partial(_rotate, rope, groups))
+
+
+def with_positions(model: Any, segments: Segments | None) -> Any:
+    """The model for a pass with these segments."""
+    if not isinstance(segments, Groups):
+        return model
+    return copied(model, lambda node: rope_for(node, lambda: segments) if is_rope(node) else None)

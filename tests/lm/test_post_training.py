@@ -1,0 +1,281 @@
+"""completion_logprobs, without_adapters, lm.divergence and the mask of logprobs."""
+
+import math
+
+import pytest
+
+pytest.importorskip("mlx_lm")
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx.utils import tree_flatten, tree_map
+from mlx_lm.tuner.trainer import grad_checkpoint
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from scipy import special
+
+import mlx_ops
+from mlx_ops import lm
+from mlx_ops.lm import _packing
+from mlx_ops.lm._probe import arrays_in
+from mlx_ops.testing import oracle
+from mlx_ops.testing.oracle import exact
+from tests.helpers import assert_close, assert_sums_close, coins, normal
+from tests.lm.architectures import VOCABULARY, tiny, tokens
+from tests.lm.survey import (
+    COMPLETIONS,
+    PROMPTS,
+    assert_same_step,
+    check_completions,
+    plain_completions,
+)
+
+
+def adapted(model, dora=False, **options):
+    """The model, frozen, with adapters that change its results."""
+    model.freeze()
+    lora = {"rank": 4, "scale": 2.0, "dropout": 0.0} | options
+    linear_to_lora_layers(model, len(model.layers), lora, dora)
+    model.update(tree_map(lambda a: a + normal(a.shape, std=0.1), model.trainable_parameters()))
+    return model
+
+
+@pytest.fixture
+def head_rows(monkeypatch):
+    """The number of rows in each call of the head."""
+    seen, op = [], mlx_ops.linear_logprobs
+
+    def counting(hidden, *args, **options):
+        seen.append(math.prod(hidden.shape[:-1]))
+        return op(hidden, *args, **options)
+
+    monkeypatch.setattr(mlx_ops, "linear_logprobs", counting)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("family", "checkpoint"), [("gemma3_text", True), ("qwen3_5", True), ("deepseek_v3", False)]
+)
+def test_completions_share_their_prompt_on_our_kernels(backend, monkeypatch, family, checkpoint):
+    """test_architectures.py has every architecture on the reference."""
+    want = plain_completions(model := tiny(family))
+    lm.patch(model, verify=False)
+    if checkpoint:
+        kind = type(model.layers[0])
+        monkeypatch.setattr(kind, "__call__", kind.__call__)  # to put it back afterwards
+        grad_checkpoint(model.layers[0])
+    assert check_completions(model, want)
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_the_tokens_that_go_through_the_model(monkeypatch, head_rows, patched):
+    model, seen, look_up = tiny("llama"), [], nn.Embedding.__call__
+    want = plain_completions(model)
+    if patched:
+        lm.patch(model, verify=False)
+    assert check_completions(model, want) == patched
+    monkeypatch.setattr(nn.Embedding, "__call__", lambda m, x: seen.append(x.size) or look_up(m, x))
+    lm.completion_logprobs(model, [[1] * 50], [[[2, 3, 4]] * 7])
+    assert (seen, head_rows[-1]) == ([64 if patched else 7 * 52], 22)
+
+
+def test_a_model_that_takes_positions_of_its_own_repeats_the_prompt():
+    class Drifting(nn.RoPE):
+        def __call__(self, x, offset=0):
+            return mx.fast.rope(x, self.dims, traditional=False, base=99.0, scale=1.0, offset=0)
+
+    model = tiny("llama")
+    model.layers[1].self_attn.rope = Drifting(4)
+    want = plain_completions(model)
+    lm.patch(model, verify=False)
+    assert not check_completions(model, want)
+    _packing.check_packable("", model, 32)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite"])
+def test_the_mask_the_temperature_and_the_entropy(backend, family):
+    lm.patch(model := tiny(family), verify=False)
+    got, mask, entropy = lm.completion_logprobs(
+        model, PROMPTS, COMPLETIONS, temperature=0.7, return_entropy=True
+    )
+    assert mask.dtype == mx.bool_
+    assert mask.tolist() == [[i < len(c) for i in range(7)] for g in COMPLETIONS for c in g]
+    assert not mx.where(mask, 0, abs(got) + abs(entropy)).any()
+    logits = exact(model(mx.array([PROMPTS[1] + COMPLETIONS[1][1]])))[0, :-1]
+    logs = special.log_softmax(logits / 0.7, -1)
+    assert_close(got[4, :3], logs[range(3), COMPLETIONS[1][1]], 1e-4)
+    assert_close(entropy[4, :3], -(np.exp(logs) * logs).sum(-1), 1e-4)
+
+
+def test_completions_that_are_all_short(backend):
+    lm.patch(model := tiny("lfm2"), verify=False)
+    got = lm.completion_logprobs(model, [[4]], [[[], []]], return_entropy=True)
+    assert [each.shape for each in got] == [(2, 0)] * 3
+    got, _ = lm.completion_logprobs(model, np.array([[4, 5]]), mx.array([[[6], [7]]]))
+    assert_close(got, lm.logprobs(model, [[4, 5, 6], [4, 5, 7]])[:, 1:], 1e-4)
+
+
+@pytest.mark.kernels
+def test_varying_lengths_compile_nothing(backend, programs, monkeypatch):
+    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
+    lm.patch(model := adapted(tiny("llama")), verify=False)
+
+    def step(*lengths):
+        prompts, groups = [[1] * lengths[0], [2] * 20], [[[3] * n for n in lengths[1:]]] * 2
+        loss = nn.value_and_grad(
+            model, lambda: lm.completion_logprobs(model, prompts, groups)[0].sum()
+        )
+        mx.eval(loss())
+        return set(programs)
+
+    assert step(20, 9, 4) == step(31, 2, 13, 0) == step(17, 14)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "completions", "error", "message"),
+    [
+        ([], [], ValueError, "prompts must not be empty"),
+        ([[1], []], [[[1]], [[1]]], ValueError, r"prompts\[1\] must not be empty"),
+        ([[1]], [[]], ValueError, r"completions\[0\] must not be empty"),
+        ([[1], [2]], [[[1]]], ValueError, "completions must have a list for each of the 2 prompts"),
+        ([1, 2], [[[1]], [[1]]], TypeError, r"prompts\[0\] must be a list of token ids, got int"),
+        ([[1]], [[1, 2]], TypeError, r"completions\[0\]\[0\] must be a list of token ids"),
+        (["Hello"], [[[1]]], TypeError, r"prompts\[0\] must be a list of token ids, got str"),
+        ([[1]], [[[1.5]]], TypeError, r"completions\[0\]\[0\] must hold token ids"),
+        ([[-1]], [[[1]]], ValueError, r"prompts\[0\] holds the id -1, and .* from 0 to 95"),
+        ([[1]], [[[1], [2, VOCABULARY]]], ValueError, r"completions\[0\]\[1\] holds the id 96"),
+    ],
+)
+def test_bad_lists(prompts, completions, error, message):
+    with pytest.raises(error, match=rf"^\[lm.completion_logprobs\] {message}"):
+        lm.completion_logprobs(tiny("llama"), prompts, completions)
+
+
+@pytest.mark.parametrize("form", [mx.array, np.array, np.ndarray.tolist])
+def test_a_mask_says_which_targets_count(backend, head_rows, form):
+    model, batch, mask = tiny("llama"), tokens(3, 9), np.array(coins((3, 9)))
+
+    def step(**options):
+        def loss():
+            found = mx.stack(lm.logprobs(model, batch, return_entropy=True, **options))
+            found = found if options else found * mx.array(mask[:, 1:])
+            return found.sum(), found
+
+        (_, found), gradients = nn.value_and_grad(model, loss)()
+        return found, 0, dict(tree_flatten(gradients))
+
+    assert_same_step(step(mask=form(mask)), step())
+    assert head_rows[0] == (24 if form is mx.array else mask[:, 1:].sum())
+    assert not lm.logprobs(model, batch, mask=form(mask & False)).any()
+
+
+@pytest.mark.parametrize("op", [lm.logprobs, lambda m, *a, **k: lm.divergence(m, m, *a, **k)])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"mask": [[True] * 3]}, ValueError, r"mask must have shape \(1, 4\), got \(1, 3\)"),
+        ({"mask": [[True], []]}, ValueError, "the rows of mask must have one length"),
+        ({"mask": mx.ones((1, 4))}, TypeError, "mask must be bool"),
+        ({"tokens": [[1, 2], [3]]}, ValueError, "the rows of tokens must have one length"),
+        ({"tokens": [[1, 2, 96, 3]]}, ValueError, "tokens holds the id 96"),
+        ({"tokens": mx.array([[-2, 1]])}, ValueError, "tokens holds the id -2"),
+    ],
+)
+def test_bad_tokens_and_masks(op, change, error, message):
+    with pytest.raises(error, match=rf"^\[lm.\w+\] {message}"):
+        op(tiny("llama"), **{"tokens": [[1, 2, 3, 4]]} | change)
+
+
+def test_padding_may_hold_any_id_and_a_compiled_call_is_not_read():
+    model = tiny("llama")
+    want = np.r_[exact(lm.logprobs(model, [[1, 2, 3]]))[0], 0, 0][None]
+    padded, mask = mx.array([[1, 2, 3, -1, -1]]), np.arange(5)[None] < 3
+    assert_close(lm.logprobs(model, padded, mask=mask), want, 1e-5)
+    assert mx.compile(lambda t: lm.logprobs(model, t))(padded).shape == want.shape
+
+
+@pytest.mark.parametrize(
+    ("family", "quantized", "options"),
+    [
+        ("llama", False, {"keys": ["self_attn.q_proj", "model.embed_tokens", "lm_head"]}),
+        ("llama", True, {"dora": True}),
+        ("qwen3_moe", False, {}),
+    ],
+)
+def test_without_adapters_is_the_model_before_them(backend, family, quantized, options):
+    model, batch = tiny(family), tokens(2, 70)
+    if quantized:
+        nn.quantize(model, 32, 8)
+    before, weights = lm.logprobs(model, batch), {*map(id, arrays_in(model.parameters()))}
+    lm.patch(adapted(model, **options), verify=False)
+    names, after = [*dict(tree_flatten(model.parameters()))], model(batch)
+    with lm.without_adapters(model), lm.without_adapters(model):
+        got = lm.logprobs(model, batch)
+        assert {*map(id, arrays_in(model.parameters()))} == weights
+    assert_sums_close(got, before, 1e-4)
+    with pytest.raises(KeyError), lm.without_adapters(model):
+        raise KeyError
+    assert [*dict(tree_flatten(model.parameters()))] == names
+    assert mx.array_equal(model(batch), after)
+
+
+def test_a_reference_inside_the_loss_gets_no_gradient_and_no_second_trial(monkeypatch):
+    lm.patch(model := adapted(tiny("llama")), verify=False)
+
+    def loss(with_reference):
+        own = lm.completion_logprobs(model, PROMPTS, COMPLETIONS)[0]
+        with lm.without_adapters(model):
+            return (
+                own - with_reference * lm.completion_logprobs(model, PROMPTS, COMPLETIONS)[0]
+            ).sum()
+
+    step = nn.value_and_grad(model, loss)
+    want = step(0.0)[1]
+    monkeypatch.setattr(_packing, "_Trial", None)
+    for got, each in zip(arrays_in(step(1.0)[1]), arrays_in(want), strict=True):
+        assert mx.array_equal(got, each)
+
+
+@pytest.mark.filterwarnings("ignore:.*makes all its logits")
+@pytest.mark.parametrize(
+    ("student", "teacher", "options"),
+    [
+        (("granite", {}), ("gemma2", {"vocab_size": 128}), {"temperature": 2.0}),
+        (("gemma2", {"vocab_size": 100}), ("granite", {}), {"kind": "js", "beta": 0.2}),
+        (("llama", {}), ("phi3small", {}), {"kind": "reverse_kl", "temperature": 0.5}),
+    ],
+)
+def test_divergence_is_that_of_the_logits(backend, student, teacher, options):
+    s, t, batch = tiny(student[0], **student[1]), tiny(teacher[0], **teacher[1]), tokens(2, 9)
+    mask, both = np.array(coins((2, 9))), nn.Sequential(s, t)
+    logits = [model(batch[:, :-1])[..., :VOCABULARY] for model in (s, t)]
+    given = {k: v for k, v in options.items() if k != "temperature"}
+    want, slope, _ = oracle.divergence(
+        *map(exact, logits), scale=1 / options.get("temperature", 1), **given
+    )
+    cotangent = mx.array(slope * mask[:, 1:, None], mx.float32)
+    plain = nn.value_and_grad(both, lambda: (s(batch[:, :-1])[..., :VOCABULARY] * cotangent).sum())
+
+    def loss():
+        found = lm.divergence(s, t, batch, mask=mask, **options)
+        return found.sum(), found
+
+    (_, got), gradients = nn.value_and_grad(both, loss)()
+    assert not any(each.any() for each in arrays_in(gradients["layers"][1]))
+    assert_same_step(
+        (got, 0, dict(tree_flatten(gradients))),
+        (want * mask[:, 1:], 0, dict(tree_flatten(plain()[1]))),
+    )
+
+
+def test_divergence_keeps_documents_apart(backend):
+    (
+        lm.patch(student := tiny("llama"), verify=False),
+        lm.patch(teacher := tiny("qwen3"), verify=False),
+    )
+    row, segments = tokens(1, 12), mx.array([0] * 4 + [1] * 6 + [-1] * 2)
+    got = lm.divergence(student, teacher, row, segments=segments, mask=mx.arange(12)[None] > 1)
+    first, second = (
+        exact(lm.divergence(student, teacher, x))[0] for x in (row[:, :4], row[:, 4:10])
+    )
+    assert_close(got[0], np.r_[0, first[1:], 0, second, 0, 0], 2e-4)
