@@ -32,9 +32,11 @@ def _cases(options: argparse.Namespace, every: bool = False) -> list[Case]:
         from bench.distillation import divergence_cases
         from bench.hybrids import hybrid_cases
         from bench.models import model_cases
+        from bench.post_training import post_training_cases
         from bench.quantized import quantized_cases
 
         cases += [*divergence_cases(), *quantized_cases(), *model_cases(), *hybrid_cases()]
+        cases += post_training_cases()
     return [
         case
         for case in cases
