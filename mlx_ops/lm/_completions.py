@@ -32,9 +32,13 @@ def _filled(name: str, value: Any, what: str) -> list[Any]:
 
 
 def _ids(name: str, items: list[Any]) -> Tokens:
-    if not all(isinstance(each, int | np.integer) and abs(int(each)) >> 63 == 0 for each in items):
+    kinds = {*map(type, items)}
+    if not all(issubclass(kind, int | np.integer) for kind in kinds):
         raise TypeError(f"[{_OP}] {name} must hold token ids, which are integers.")
-    return np.array(items, np.int64)
+    try:
+        return np.array(items, np.int64)
+    except OverflowError:
+        raise ValueError(f"[{_OP}] {name} holds an id beyond any vocabulary.") from None
 
 
 def _checked(prompts: Any, completions: Any) -> tuple[list[Tokens], list[list[Tokens]]]:

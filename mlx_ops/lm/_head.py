@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -47,6 +48,7 @@ def _intercepting(head: nn.Module, project: Callable[[mx.array], mx.array]) -> n
     return intercepted(head, "as_linear" if hasattr(head, "as_linear") else "__call__", project)
 
 
+@cache
 def _test_logits(classes: int) -> np.ndarray:
     """A tiny logit shows the scale, and a huge one the cap. The others check both."""
     return np.r_[_TINY, _HUGE, 20 * np.sin(np.arange(classes))][:classes].astype(np.float32)
@@ -119,6 +121,10 @@ def find_head(model: Any) -> Found:
     return remembered(model, _find)
 
 
+def _child(node: Any, key: str) -> Any:
+    return node[key] if isinstance(node, dict) else node[int(key)]
+
+
 def _say_why(model: nn.Module) -> None:
     warnings.warn(
         f"[mlx_ops.lm] this model makes all its logits for the loss: {find_head(model).reason}.",
@@ -136,7 +142,7 @@ def forward(
     # The search for the head runs other tokens, so it must come before the segments are in force.
     if (name := find_head(model).name) is not None:
         with packed(segments), repeatable(with_positions(model, segments)) as copy:
-            head = dict(copy.named_modules())[name]
+            head = reduce(_child, name.split("."), copy)
             output, seen = _with_test_logits(copy, head, tokens, **inputs)
         if len(seen) == 1 and (scoring := _scale_and_cap(output, classes_of(head))) is not None:
             return Parts(seen[0], head, *scoring)

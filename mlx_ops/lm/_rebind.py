@@ -20,7 +20,7 @@ from mlx_ops.lm._attention import (
     in_inference,
     is_inference,
 )
-from mlx_ops.lm._probe import class_of
+from mlx_ops.lm._probe import class_of, modules_of
 from mlx_ops.lm._table import ATTENTION, DOCUMENTS, FUNCTIONS, LATENT, MASKS, NOTES, PARTS
 
 Parts = frozenset[str]
@@ -54,7 +54,7 @@ def lacks_our_attention(module: nn.Module) -> bool:
 
 
 def _all_attention_is_ours(maker: nn.Module, latent: bool) -> bool:
-    kinds = {type(module): module for module in maker.modules()}
+    kinds = {type(module): module for module in modules_of(maker)}
     attending = [
         used
         for used in map(uses, map(class_of, kinds.values()))
