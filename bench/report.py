@@ -53,7 +53,13 @@ def _headline(results: list[Result]) -> str:
     packed = next(r for r in results if r["name"].endswith("against the patch alone"))
     trained, on_a_mac = "attention + backward", "Metal's route"
     models = ("Gemma 3 1B", "Qwen 3 1.7B", "Gemma 2 2B")
-    trained_models = (*models, "Qwen 3 1.7B, DoRA", "Llama 3.2 3B, 4 bits", "Qwen 3 MoE")
+    trained_models = (
+        *models,
+        "Gemma 4 E2B",
+        "Qwen 3 1.7B, DoRA",
+        "Llama 3.2 3B, 4 bits",
+        "Qwen 3 MoE",
+    )
     rows = [
         *(
             (f"{model}: a LoRA step", lean(f"{model}, LoRA step", "models"))
@@ -68,6 +74,7 @@ def _headline(results: list[Result]) -> str:
         *((f"{model}: decoding", times(f"{model}, decoding")) for model in models),
         ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
         ("Training attention: a window of 1,024", lean("Window of 1,024", trained)),
+        ("Training Mamba-2's scan", lean("1 group of B and C")),
         ("Softmax, geometric mean of 18 shapes and types", mean("forward")),
         ("Projection and capped loss, frozen head", lean("cross entropy, frozen head")),
         ("Distillation: projections and KL divergence", lean("KL", "linear")),
@@ -122,6 +129,12 @@ def _blocks() -> dict[str, str]:
         "attention": group("attention", "shape", "dtype", *memory),
         "attention backward": group("attention + backward", "shape", "dtype", *memory),
         "attention memory": group("attention + backward", "shape", "dtype", "rivals", *times),
+        "widths": group("widths", "shape", "dtype"),
+        "widths backward": group("widths + backward", "shape", "dtype"),
+        "gated delta": group("gated delta", "shape", "dtype"),
+        "gated delta backward": group("gated delta + backward", "shape", "dtype"),
+        "mamba": group("Mamba-2", "shape", "dtype"),
+        **{name: group(name, "dtype") for name in ("convolution", "hybrid")},
         "over flex": f"The geometric mean of our speed over FlexAttention's is {over_flex:.2f}x.",
         "maps": group("maps", "shape"),
         "accuracy": f"{_setting(errors)}\n\n{accuracy.table(errors['results'])}",

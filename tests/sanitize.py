@@ -17,8 +17,8 @@ def main(tool):
         for check in family.checks(mlx_ops.backend()):
             # All maps share one loop, so a few of them are enough.
             repeat = check.name in MAPS and check.name not in ("tanh", "sin", "abs")
-            # This puts matmuls between kernels seen elsewhere, and cuBLAS crashes under racecheck.
-            matmuls = tool == "racecheck" and check.name.startswith("linear")
+            # These call MLX's matmul, and cuBLAS crashes under racecheck.
+            matmuls = tool == "racecheck" and check.name.startswith(("linear", "quantized matmul"))
             if not repeat and not matmuls:
                 mx.eval(check.ours(*check.inputs))
                 print(check.name, check.inputs[-1].shape, flush=True)

@@ -73,7 +73,7 @@ class Tiling(NamedTuple):
 
 # For half types on compute capability 9, by the widest head that each takes.
 HOPPER: dict[Pass, dict[int, Tiling]] = {
-    "forward": {128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
+    "forward": {64: Tiling(4, 64, resident=4), 128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
     "decode": {128: Tiling(4, 64, resident=2), 256: Tiling(4, 32, resident=2)},
     "quantized": {128: Tiling(16, 64), 256: Tiling(8, 64)},
     "quantized_decode": {128: Tiling(4, 64, 1, 3), 256: Tiling(4, 64, 1, 2)},

@@ -41,6 +41,7 @@ def _tilings(units: MatrixUnits, kernel: Pass, width: int, itemsize: int) -> lis
         found = [Tiling(4, *each) for each in ((64, 2, 1), (64, 2, 2), (32, 2, 2), (64, 1, 2))]
     else:
         found = [Tiling(groups, 64, resident=n) for groups in (4, 8) for n in (1, 2)]
+        found += [Tiling(4, 64, resident=4)] * (kernel == "forward" and width <= 64)
         found.append(Tiling(16, 64) if kernel == "quantized" else Tiling(8, 48))
     words = partial(configs.memory_words, units, kernel, widths=(width, width), itemsize=itemsize)
     return [tiling for tiling in found if tiling.resident * words(tiling) <= units.memory_words]
