@@ -26,8 +26,8 @@ EXPECTED = {name: outcome for outcome, names in _NAMES.items() for name in names
 # These have no layer that `patch` replaces, so only their loss differs from stock's.
 NOTHING_TO_PATCH = ("rwkv7",)
 
-# It packs, but has no RoPE layer to which positions could be given.
-REPEATS_PROMPTS = {"nanochat"}
+# These pack, but have no RoPE layer to which positions could be given.
+REPEATS_PROMPTS = {"nanochat", "talkie"}
 
 # In mlx-lm its sparse layers see later tokens, so any padding changes its results.
 NOT_CAUSAL = {"phi3small"}

@@ -9,6 +9,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.ops.elementwise.map import route
+from mlx_ops.ops.experts import launch_configs as experts
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.ops.rows import launch_configs as rows
 from mlx_ops.runtime import tuned, tuning_file
@@ -94,6 +95,9 @@ def test_candidates_are_right_and_take_effect(programs, backend, monkeypatch, na
     """A GPU runs every candidate in both sizes. The emulator is slower, and takes a sample."""
     if name in ("attention keys", "attention values"):
         monkeypatch.setattr(attention, "WIDTHS", (256 if mx.cuda.is_available() else 128,))
+    if backend == "emulator":
+        monkeypatch.setattr(experts, "LOADS", {"few rows": 8, "many rows": 16})
+        monkeypatch.setattr(experts, "FEW_ROWS", 12)
     trials = [each for each in command.selected([name]) if each.tunable.name == name]
     if backend == "emulator":
         one = trials[LAUNCH_CONFIGS.index(name) % len(trials)]
