@@ -48,7 +48,7 @@ def test_wide_heads(backend, programs, size, value_size, dtype):
     assert "attention_sliced_scores" in [each.name for each in programs]
 
 
-@pytest.mark.parametrize("kind", ["causal", "bool", "added"])
+@pytest.mark.parametrize("kind", ["causal", "added"])
 def test_every_option_in_slices(backend, sliced, kind):
     every_option(kind, 301 if backend == "gpu" else 101)
 

@@ -87,9 +87,10 @@ def trained(projections):
     ],
     ids=str,
 )
-def test_every_gradient(dtype, sizes, rank):
+def test_every_gradient(backend, dtype, sizes, rank):
     projections = trained(layers.random_projections(sizes, dtype, rank=rank, bias=True))
-    indices = layers.random_choices(220, sizes, skew=1.0).reshape(2, 110, -1)
+    tokens = 220 if backend == "gpu" else 110
+    indices = layers.random_choices(tokens, sizes, skew=1.0).reshape(2, tokens // 2, -1)
     found = check(projections, indices, dtype, parts=("weight", "bias", *ADAPTERS))
     assert len(found) == 15
 
@@ -180,15 +181,16 @@ def test_hard_routings(indices):
     check(layers.random_projections(SIZES, mx.float32, rank=8), mx.array(indices, mx.uint32))
 
 
-def test_32802_rows_and_more_experts_than_lanes():
+def test_32802_rows_and_more_experts_than_lanes(backend):
+    """The emulator would take a minute over so many rows."""
     sizes = Sizes(40, 7, 8, 8)
-    indices = layers.random_choices(4686, sizes, skew=2.0)
+    indices = layers.random_choices(4686 if backend == "gpu" else 300, sizes, skew=2.0)
     check(layers.random_projections(sizes, mx.float32), indices)
 
 
-def test_results_repeat_bit_for_bit():
+def test_results_repeat_bit_for_bit(backend):
     projections = layers.random_projections(SIZES, mx.float16, rank=8)
-    indices = layers.random_choices(300, SIZES)
+    indices = layers.random_choices(300 if backend == "gpu" else 70, SIZES)
     first, second = (run(projections, indices, mx.float16)[0] for _ in range(2))
     assert all(mx.array_equal(first[key], second[key]) for key in first)
 

@@ -207,6 +207,7 @@ def check_many_tiles(monkeypatch, rows, classes, tile_rows, training=False):
 MANY_TILES = {"classes": (8, 3200, 8), "rows": (3200, 8, 8)}
 
 
+@pytest.mark.kernels
 @TRAINING
 @pytest.mark.parametrize("along", MANY_TILES)
 def test_many_tiles_add_up_in_float32(backend, monkeypatch, along, training):
