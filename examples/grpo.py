@@ -1,4 +1,4 @@
-"""GRPO with LoRA. The reward is for answers that end early, so the model learns to be brief."""
+"""GRPO with LoRA. The reward is for naming the right capital, and for being brief."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ from tqdm import trange
 from mlx_ops import lm
 
 LORA: Any = {"num_layers": 8, "lora_parameters": {"rank": 8, "scale": 20.0, "dropout": 0.0}}
-QUESTIONS = [f"What is the capital of {land}?" for land in ("France", "Japan", "Egypt", "Peru")]
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Egypt": "Cairo", "Peru": "Lima"}
 
 
 def sample(model: Any, prompt: list[int], count: int, length: int, ends: Any) -> list[list[int]]:
@@ -65,7 +65,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
     model.freeze()
     linear_to_lora_layers(model, LORA["num_layers"], LORA["lora_parameters"])
     print(lm.patch(model))
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    chats = [[{"role": "user", "content": f"What is the capital of {c}?"}] for c in CAPITALS]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True) for chat in chats]
     limits = options.group_size, options.max_tokens, tokenizer.eos_token_ids
 
@@ -73,7 +73,9 @@ def main(arguments: list[str] | None = None) -> list[float]:
     history: list[Any] = []
     for _ in (bar := trange(options.steps)):
         groups = [sample(model, prompt, *limits) for prompt in prompts]
-        rewards = 1 - mx.array([[*map(len, group)] for group in groups]) / options.max_tokens
+        pairs = zip(CAPITALS.values(), groups, strict=True)
+        right = mx.array([[city in tokenizer.decode(c) for c in group] for city, group in pairs])
+        rewards = right - mx.array([[*map(len, group)] for group in groups]) / options.max_tokens
         optimizer.update(model, step(model, prompts, groups, rewards, options.beta)[1])
         mx.eval(model.parameters(), optimizer.state)
         history.append(rewards.mean().item())
