@@ -28,18 +28,18 @@ def _activate(
     return hidden
 
 
-def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
+def _gains(gate: mx.array) -> bool:
     """mlx-lm's is one kernel too, so ours gains only where a gradient may follow."""
-    if (gate.size >= LEAST_ELEMENTS or in_trial.get()) and not is_inference():
-        return _activate(_SWIGLU, mlx_ops.swiglu, gate, x)
-    return stock(gate, x)
+    return (gate.size >= LEAST_ELEMENTS or in_trial.get()) and not is_inference()
+
+
+def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
+    return _activate(_SWIGLU, mlx_ops.swiglu, gate, x) if _gains(gate) else stock(gate, x)
 
 
 def for_geglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
     """The same for Gemma 4's."""
-    if (gate.size >= LEAST_ELEMENTS or in_trial.get()) and not is_inference():
-        return geglu(gate, x)
-    return stock(gate, x)
+    return geglu(gate, x) if _gains(gate) else stock(gate, x)
 
 
 def geglu(gate: mx.array, x: mx.array) -> mx.array:

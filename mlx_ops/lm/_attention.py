@@ -34,7 +34,7 @@ def _from_mlx(
     """MLX's result, for calls on which `attention` would only cost the host more time."""
     stock = mx.fast.scaled_dot_product_attention
     few = q.shape[2] <= builtin.MOST_VECTOR_QUERIES
-    has_kernels = q.shape[3] <= slicing.LARGEST_KEY and v.shape[3] <= slicing.LARGEST_VALUE
+    has_kernels = slicing.has_kernels(q.shape[3], v.shape[3])
     if not is_inference():
         if few or has_kernels:  # MLX's gradient fails on Metal with few queries.
             return None

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.tuner import trainer
 
+from mlx_ops.lm._lengths import rounded_up
 from mlx_ops.ops import checks as check
 
 Batch = tuple[mx.array | None, ...]
@@ -19,9 +20,8 @@ _OP = "lm.packed_batches"
 
 def _rounded_count(targets: np.ndarray) -> int:
     """The number of targets, rounded up by at most 25% or to 32, since each takes a new trace."""
-    count = int(targets.sum())
-    step = max(1 << max(count.bit_length() - 3, 0), 32)
-    return min(max(-(-count // step), 1) * step, targets.size)
+    count = max(int(targets.sum()), 1)
+    return min(rounded_up(count, per_doubling=4, least_step=32), targets.size)
 
 
 def _positions_of(targets: np.ndarray, length: int) -> mx.array:

@@ -8,7 +8,8 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_ops.lm import _arguments as arguments
-from mlx_ops.lm._groups import Groups, Tokens, rounded_up
+from mlx_ops.lm._groups import Groups, Tokens
+from mlx_ops.lm._lengths import rounded_up
 from mlx_ops.lm._packing import can_share_prompts
 from mlx_ops.lm._predictions import Predictions, predict, spread
 from mlx_ops.ops.attention.shared_prompts import MOST_COMPLETIONS, MOST_PROMPTS
@@ -132,8 +133,9 @@ def completion_logprobs(
     temperature = arguments.temperature(_OP, temperature)
     starts, groups = _checked(prompts, completions)
     found, places = _forward(model, starts, groups)
+    classes = found.classes
     for i, (prompt, group) in enumerate(zip(starts, groups, strict=True)):
-        arguments.check_ids(_OP, f"prompts[{i}]", prompt, model, classes := found.classes)
+        arguments.check_ids(_OP, f"prompts[{i}]", prompt, model, classes)
         for j, each in enumerate(group):
             arguments.check_ids(_OP, f"completions[{i}][{j}]", each, model, classes)
 

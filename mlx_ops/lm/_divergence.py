@@ -83,14 +83,10 @@ def divergence(
     """
     arguments.check_model(_OP, student, "student")
     arguments.check_model(_OP, teacher, "teacher")
-    tokens, temperature = (
-        arguments.batch_of_tokens(_OP, tokens),
-        arguments.temperature(_OP, temperature),
-    )
-    mask, objective = (
-        arguments.counted_targets(_OP, mask, tokens),
-        checked(_OP, kind, beta, Scoring(), Scoring()),
-    )
+    tokens = arguments.batch_of_tokens(_OP, tokens)
+    temperature = arguments.temperature(_OP, temperature)
+    mask = arguments.counted_targets(_OP, mask, tokens)
+    objective = checked(_OP, kind, beta, Scoring(), Scoring())
     if (nothing := mx.zeros(tokens[:, 1:].shape)).size == 0:
         return nothing
     own, other = (counted(_OP, model, tokens, mask, segments, {}) for model in (student, teacher))

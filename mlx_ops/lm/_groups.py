@@ -8,17 +8,12 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_ops.lm._lengths import rounded_up
 from mlx_ops.lm._probe import class_of, copied, intercepted
 from mlx_ops.ops.attention import shared_prompts
 
 Tokens = np.ndarray
 Pair = tuple[mx.array, mx.array]
-
-
-def rounded_up(length: int) -> int:
-    """One of eight lengths for each doubling, so that varying batches have few shapes."""
-    step = 1 << max(length.bit_length() - 4, 0)
-    return -(-length // step) * step
 
 
 class Groups:

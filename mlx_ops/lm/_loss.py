@@ -138,10 +138,8 @@ def logprobs(
     check_model(op := "lm.logprobs", model)
     if (tokens := integers(op, "tokens", tokens)).shape == (0,):
         tokens = tokens.reshape(0, 0)  # It is an empty list of rows.
-    tokens, temperature = (
-        arguments.batch_of_tokens(op, tokens),
-        arguments.temperature(op, temperature),
-    )
+    tokens = arguments.batch_of_tokens(op, tokens)
+    temperature = arguments.temperature(op, temperature)
     mask = arguments.counted_targets(op, mask, tokens)
     if (nothing := mx.zeros(tokens[:, 1:].shape)).size == 0:
         return (nothing, nothing) if return_entropy else nothing

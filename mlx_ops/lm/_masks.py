@@ -141,9 +141,9 @@ def for_query_scales(
     stock: Callable[..., mx.array], size: int, offset: Any, *args: Any
 ) -> mx.array:
     """Ministral 3's factor for each query. In a packed row, each document starts at position 0."""
-    if (state := packing.get()) is None:
+    if (ids := current_segments()) is None:
         return stock(size, offset, *args)
-    if isinstance(ids := state.segments, Groups):
+    if isinstance(ids, Groups):
         return stock(1, ids.positions, *args).reshape(1, 1, size, 1)
     places = mx.arange(size)
     starts = mx.where(mx.pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)]), places, 0)

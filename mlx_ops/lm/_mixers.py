@@ -17,7 +17,7 @@ import mlx.nn as nn
 import mlx_ops
 from mlx_ops.lm._attention import MOST_DECODED_TOKENS, decoding
 from mlx_ops.lm._groups import Groups, Segments
-from mlx_ops.lm._masks import packing
+from mlx_ops.lm._masks import current_segments
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.recurrent.convolution import MOST_TAPS
 
@@ -62,8 +62,8 @@ def segments() -> Segments | None:
 
 def for_layers(stock: Callable[..., Any], h: mx.array, cache: Any = None) -> Any:
     """mlx-lm's `create_ssm_mask`."""
-    state = packing.get()
-    return stock(h, cache) if state is None else Documents(stock(h, cache), state.segments)
+    mask, ids = stock(h, cache), current_segments()
+    return mask if ids is None else Documents(mask, ids)
 
 
 def as_mixer(method: Callable[..., Any]) -> Callable[..., Any]:

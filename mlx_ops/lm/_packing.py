@@ -1,5 +1,7 @@
 """Finds by trial whether a model gives each document of a packed row what it gives it alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -165,9 +167,16 @@ def _new_verdict(model: nn.Module) -> _Verdict:
     return _Verdict()
 
 
-def _try(model: nn.Module, length: int, verdict: _Verdict) -> None:
+@contextmanager
+def _on_the_cpu() -> Iterator[mx.Device]:
+    """A trial on the CPU with the reference ops. It gives the device that was the default."""
     device = mx.default_device()
     with trial(), mx.stream(mx.cpu), mlx_ops.use_backend("reference"):
+        yield device
+
+
+def _try(model: nn.Module, length: int, verdict: _Verdict) -> None:
+    with _on_the_cpu() as device:
         try:
             rows = _Trial(model, device)
             if not verdict.passed and (cause := rows.in_a_short_row()):
@@ -193,8 +202,7 @@ def check_packable(op: str, model: nn.Module, length: int) -> None:
 
 
 def _shares_prompts(model: nn.Module) -> bool:
-    device = mx.default_device()
-    with trial(), mx.stream(mx.cpu), mlx_ops.use_backend("reference"):
+    with _on_the_cpu() as device:
         try:
             return _Trial(model, device).shares_a_prompt()
         except Exception:  # Its RoPE may not take a position for each token.

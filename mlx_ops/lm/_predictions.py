@@ -116,11 +116,8 @@ def _check_tokens(
     op: str, found: Predictions, tokens: mx.array, targets: mx.array, segments: Any
 ) -> None:
     """Padding may hold any id, and so may what follows the last target of its row."""
-    if (
-        known := arguments.on_host(
-            tokens, targets, arguments.as_array(op, "segments", 0 if segments is None else segments)
-        )
-    ) is None:
+    segments = arguments.as_array(op, "segments", 0 if segments is None else segments)
+    if (known := arguments.on_host(tokens, targets, segments)) is None:
         return
     ids, counts, is_padding = known[0], known[1] != IGNORED, known[2] < 0
     last = np.where(counts, np.arange(1, ids.shape[1]), -1).max(1, keepdims=True)

@@ -55,13 +55,11 @@ def lacks_our_attention(module: nn.Module) -> bool:
 
 def _all_attention_is_ours(maker: nn.Module, latent: bool) -> bool:
     kinds = {type(module): module for module in modules_of(maker)}
-    attending = [
-        used
-        for used in map(uses, map(class_of, kinds.values()))
-        if ("attention", ATTENTION) in used
-    ]
-    if latent and not (attending and all(("attention", LATENT) in used for used in attending)):
-        return False
+    if latent:
+        replaced = (uses(class_of(module)) for module in kinds.values())
+        attending = [used for used in replaced if ("attention", ATTENTION) in used]
+        if not attending or any(("attention", LATENT) not in used for used in attending):
+            return False
     return not any(map(lacks_our_attention, kinds.values()))
 
 

@@ -55,10 +55,12 @@ def for_scan(stock: Callable[..., Pair], x: mx.array, *arrays: Any, **options: A
     return (_mamba_2 if gains and x.size and not _stays_stock(x) else stock)(x, *arrays, **options)
 
 
-def _scan_from(q: Any, k: Any, v: Any, gamma: Any, beta: Any, state: Any, mask: Any) -> Any:
+def _scan(
+    q: Any, k: Any, v: Any, gamma: Any, beta: Any, state: Any, mask: Any, segments: Any = None
+) -> Any:
     arrays = {"q": q, "k": k, "v": v, "gamma": gamma, "beta": beta}
-    arrays |= {} if state is None else {"initial": state}
-    return scan(context_of(None), arrays, mask, None, delta=False)
+    arrays |= {} if state is None else {"initial": state.astype(mx.float32)}
+    return scan(context_of(None), arrays, mask, segments, delta=False)
 
 
 def _mamba_2(
@@ -77,17 +79,16 @@ def _mamba_2(
 ) -> Pair:
     """`C` and `B` are the queries and the keys, and the time step is the rate."""
     dt, tokens = find(COMPUTE_DT)(dt, dt_bias, time_step_limit), x.shape[:2]
-    arrays = {"q": C.astype(x.dtype), "k": B.astype(x.dtype), "v": x}
-    arrays |= {"gamma": mx.exp(-mx.exp(A_log).astype(dt.dtype) * dt), "beta": dt}
+    gamma = mx.exp(-mx.exp(A_log).astype(dt.dtype) * dt)
+    arrays = C.astype(x.dtype), B.astype(x.dtype), x, gamma, dt
     if isinstance(segments := _mixers.segments(), Groups):
-        y, state = segments.recur(_scan_from, *arrays.values())
-        return y + x * D[:, None], state
-    arrays |= {} if state is None else {"initial": state.astype(mx.float32)}
-    if lengths is not None:
-        inside = mx.arange(tokens[1]) < lengths[:, None]
-        mask = inside if mask is None else mask & inside
-    mask, segments = (
-        None if each is None else mx.broadcast_to(each, tokens) for each in (mask, segments)
-    )
-    y, state = scan(context_of(None), arrays, mask, segments, delta=False)
+        y, state = segments.recur(_scan, *arrays)
+    else:
+        if lengths is not None:
+            inside = mx.arange(tokens[1]) < lengths[:, None]
+            mask = inside if mask is None else mask & inside
+        mask, segments = (
+            None if each is None else mx.broadcast_to(each, tokens) for each in (mask, segments)
+        )
+        y, state = _scan(*arrays, state, mask, segments)
     return y + x * D[:, None], state

@@ -151,3 +151,15 @@ def mask(op: str, value: Any, shape: Shape, stream: StreamOrDevice) -> tuple[mx.
         raise TypeError(f"{choices}, got an array of {value.dtype}.")
     broadcasts(op, "mask", value.shape, "the scores", shape)
     return mx.expand_dims(value, list(range(len(shape) - value.ndim)), stream=stream), False
+
+
+def segments(op: str, value: Any, batch: int, length: int) -> mx.array:
+    """A `segments=` with the shape (batch, length)."""
+    ids = array(op, "segments", value)
+    if not mx.issubdtype(ids.dtype, mx.integer):
+        raise UnsupportedTypeError(f"[{op}] segments must be integers, got {ids.dtype}.")
+    if ids.shape not in ((length,), (1, length), (batch, length)):
+        raise ValueError(
+            f"[{op}] segments must have shape {(length,)} or {(batch, length)}, got {ids.shape}."
+        )
+    return mx.broadcast_to(ids, (batch, length))

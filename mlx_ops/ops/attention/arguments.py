@@ -74,19 +74,13 @@ def _sinks(op: str, value: Any, heads: int) -> mx.array:
 
 def _segments(op: str, value: Any, batch: int, queries: int, keys: int) -> mx.array:
     """The ids as `(B, S)`, in a type of at least 32 bits that holds them all."""
-    ids = check.array(op, "segments", value)
-    if not mx.issubdtype(ids.dtype, mx.integer):
-        raise TypeError(f"[{op}] segments must be integers, got {ids.dtype}.")
-    if ids.shape not in ((keys,), (1, keys), (batch, keys)):
-        raise ValueError(
-            f"[{op}] segments must have shape {(keys,)} or {(batch, keys)}, got {ids.shape}."
-        )
+    ids = check.segments(op, value, batch, keys)
     if queries > keys:
         raise ValueError(
             f"[{op}] segments need a position for each query, got {queries} queries "
             f"and {keys} keys."
         )
-    return mx.broadcast_to(ids.astype(mx.int32) if ids.itemsize < 4 else ids, (batch, keys))
+    return ids.astype(mx.int32) if ids.itemsize < 4 else ids
 
 
 def checked(

@@ -55,6 +55,14 @@ def _is_differentiating_on_cuda() -> bool:
     return output is None or outputs_of_op(output, "ScaledDotProductAttention") != 1
 
 
+def _mlx_has(o: Options) -> bool:
+    """MLX's attention has no softcap, segments or logsumexp.
+
+    It may take the max before it scales, which is right only for a positive scale.
+    """
+    return o.cap is None and o.scale > 0 and not o.logsumexp and "segments" not in o.names
+
+
 def expects_no_gradient(context: Context, options: Options, arrays: Arrays) -> bool:
     """Whether to take cuDNN's forward pass inside a transform, though it has no backward pass.
 
@@ -65,7 +73,7 @@ def expects_no_gradient(context: Context, options: Options, arrays: Arrays) -> b
         return False
     if q.shape[2] <= FEW_QUERIES:
         return q.shape[3] <= WIDEST_DECODED_HEAD
-    if options.before < UNLIMITED or q.shape[2] % CUDNN_MULTIPLE == 0:
+    if options.before < UNLIMITED or q.shape[2] % CUDNN_MULTIPLE == 0 or not _mlx_has(options):
         return False
     return tuned_choice(context, "plain", q, v) != KERNEL and not _is_differentiating_on_cuda()
 
@@ -112,15 +120,11 @@ def fused(
 
 
 def forward(backend: str, options: Options, arrays: Arrays, force_fused: bool = True) -> Arrays:
-    """MLX's forward pass, if it has one that gives our answer.
-
-    It has no softcap, segments or logsumexp. It may take the max before it scales, which is right
-    only for a positive scale.
-    """
+    """MLX's forward pass, if it has one that gives our answer."""
     o, a = options, options.named(arrays)
     q, k, v, sinks = a["q"], a["k"], a["v"], a.get("sinks")
     windowed, causal = o.before < UNLIMITED, o.after == 0 and q.shape[2] > 1
-    if o.cap is not None or o.scale <= 0 or o.logsumexp or "segments" in a:
+    if not _mlx_has(o):
         return []
     if (windowed or causal) and (q.shape[2] > k.shape[2] or "mask" in a):
         return []

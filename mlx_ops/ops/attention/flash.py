@@ -44,9 +44,7 @@ def units_for(
     context: Context, dtypes: tuple[mx.Dtype, ...], sizes: tuple[int, int]
 ) -> MatrixUnits | None:
     """The matrix units for a call on arrays of these types and head sizes, if kernels serve it."""
-    if not context.has_kernels() or mx.float64 in dtypes:
-        return None
-    if sizes[0] > slicing.LARGEST_KEY or sizes[1] > slicing.LARGEST_VALUE:
+    if not context.has_kernels() or mx.float64 in dtypes or not slicing.has_kernels(*sizes):
         return None
     return matrix.units_for(context.backend, dtypes[0])
 
@@ -228,11 +226,8 @@ class Flash:
             in_blocks = partial(reference.in_blocks, self._context, self._options)
             return pull_back(in_blocks, arrays, cotangents, [len(arrays) - 1])
         a = self._backward_inputs(arrays, cotangents, saved)
-        mask, tiling, tile_rows = (
-            a["mask"],
-            self._launches.config("mask"),
-            self._launches.rows("mask"),
-        )
+        mask = a["mask"]
+        tiling, tile_rows = self._launches.config("mask"), self._launches.rows("mask")
         batch, heads, rows, columns = mask.shape
         shape = (batch, heads, rows if rows > 1 else tile_rows, columns)
         shape = (*shape[:3], columns if columns > 1 else tiling.block)

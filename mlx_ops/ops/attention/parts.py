@@ -6,10 +6,11 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_ops.ops.attention.arguments import Options
+from mlx_ops.ops.attention.kernels import SCALES_AND_BIASES
 from mlx_ops.runtime.launch import Named
 
 _OF_QUERIES = ("q", "cotangent")
-_OF_KEYS = ("k", "v", "k_scales", "k_biases", "v_scales", "v_biases")
+_OF_KEYS = ("k", "v", *SCALES_AND_BIASES)
 
 
 class Part(NamedTuple):
@@ -29,9 +30,8 @@ class Part(NamedTuple):
     def of(self, inputs: Named, by_keys: bool) -> Named:
         """Its share of a kernel's inputs. `seen` is for the queries if that goes `by_keys`."""
         every, queries, keys = slice(None), self.queries, self.keys
-        indices = dict.fromkeys(_OF_QUERIES, (every, every, queries)) | dict.fromkeys(
-            _OF_KEYS, (every, every, keys)
-        )
+        indices = dict.fromkeys(_OF_QUERIES, (every, every, queries))
+        indices |= dict.fromkeys(_OF_KEYS, (every, every, keys))
         found = inputs | {name: inputs[name][indices[name]] for name in indices.keys() & inputs}
         if "mask" in inputs:
             found["mask"] = inputs["mask"][:, :, queries, keys]

@@ -27,6 +27,11 @@ PRODUCTS: tuple[Pass, ...] = ("sliced_queries", "sliced_keys", "sliced_values")
 WORKSPACE_RATIO, LEAST_WORKSPACE_BYTES = 4, 1 << 26
 
 
+def has_kernels(key_size: int, value_size: int) -> bool:
+    """Whether any kernel takes heads of these sizes."""
+    return key_size <= LARGEST_KEY and value_size <= LARGEST_VALUE
+
+
 class Slicing(NamedTuple):
     """The launch config of one kernel. It starts as `Tiling` does, with any number of stages.
 

@@ -147,7 +147,7 @@ def causal_conv1d(
     with mx.stream(context.stream):
         a = _checked(x, weight, bias, state)
         if segments is not None:
-            segments = documents.checked_segments(_OP, segments, *a["x"].shape[:2])
+            segments = mx.stop_gradient(check.segments(_OP, segments, *a["x"].shape[:2]))
         if segments is not None and segments.size:
             a["order"], a["depth"] = documents.in_order(segments, a["weight"].shape[1])
         return _output(context, a, activation is not None), _next_state(a)

@@ -3,24 +3,7 @@
 Each run of one id is a document. A negative id is padding, which does not end a document.
 """
 
-from typing import Any
-
 import mlx.core as mx
-
-from mlx_ops.ops import checks as check
-
-
-def checked_segments(op: str, value: Any, batch: int, length: int) -> mx.array:
-    """`segments` with the shape (batch, length)."""
-    segments = check.array(op, "segments", value)
-    if not mx.issubdtype(segments.dtype, mx.integer):
-        raise check.UnsupportedTypeError(f"[{op}] segments must be integers, got {segments.dtype}.")
-    if segments.shape not in ((length,), (1, length), (batch, length)):
-        raise ValueError(
-            f"[{op}] segments must have shape ({length},) or ({batch}, {length}), "
-            f"got {segments.shape}."
-        )
-    return mx.stop_gradient(mx.broadcast_to(segments, (batch, length)))
 
 
 def _shifted(x: mx.array, first: int) -> mx.array:

@@ -5,8 +5,8 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.recurrent import documents, scan
 from mlx_ops.ops.recurrent import launch_configs as configs
+from mlx_ops.ops.recurrent import scan
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Named, Shape
@@ -130,7 +130,7 @@ def gated_delta_update(
         if mask is not None:
             mask = _mask(mask, tuple(tokens[:2]))
         if segments is not None:
-            segments = documents.checked_segments(_OP, segments, *tokens[:2])
+            segments = mx.stop_gradient(check.segments(_OP, segments, *tokens[:2]))
 
         if a["v"].size == 0 or key_size == 0:
             return [mx.zeros_like(a["v"]), a.get("initial", mx.zeros(state_shape))]

@@ -20,10 +20,8 @@ def suits(context: Context, a: Named) -> bool:
     x = a["x"]
     if not context.has_kernels(x.dtype) or not 2 <= x.ndim <= 4 or not x.size:
         return False
-    width, shapes = (
-        x.shape[-1] * x.dtype.size,
-        {"x": x.shape, "gate": x.shape, "weight": x.shape[-1:]},
-    )
+    width = x.shape[-1] * x.dtype.size
+    shapes = {"x": x.shape, "gate": x.shape, "weight": x.shape[-1:]}
     alike = all((each.shape, each.dtype) == (shapes[name], x.dtype) for name, each in a.items())
     return (
         alike
