@@ -57,7 +57,7 @@ def _objective(kind: str, scores: Function, model: nn.Module, *batch: Any) -> An
     return ((terms * mask).sum(1) / mask.sum(1)).mean(), logprobs
 
 
-def _preference_inputs(kind: str, prompts: int, lengths: list[int]) -> list[Any]:
+def _preference_inputs(kind: str, prompts: int, lengths: list[int], lists: bool) -> list[Any]:
     cut, generator = length_cut(), np.random.default_rng(0)
     lengths = [length // cut for length in lengths]
     rows = generator.integers(0, _STUDENT.vocabulary // cut, (prompts, len(lengths), 1280 // cut))
@@ -68,10 +68,12 @@ def _preference_inputs(kind: str, prompts: int, lengths: list[int]) -> list[Any]
     ]
     mask = mx.arange(max(lengths)) < mx.array(lengths * prompts)[:, None]
     patched, stock = pair(_STUDENT, lora=True)
-    ours = _update(patched, partial(_objective, kind, lm.completion_logprobs), compiled=False)
+    ours = _update(patched, partial(_objective, kind, lm.completion_logprobs), compiled=not lists)
     theirs = _update(stock, partial(_objective, kind, _repeated), compiled=True)
-    lists, padded = (rows[:, 0, :start].tolist(), groups), (mx.array(rows).flatten(0, 1), mask)
-    return [partial(ours, *lists), partial(theirs, *padded)]
+    tokens = mx.array(rows)
+    padded = mx.where(mask.reshape(prompts, len(lengths), -1), tokens[:, :, start:], -100)
+    batch = (rows[:, 0, :start].tolist(), groups) if lists else (tokens[:, 0, :start], padded)
+    return [partial(ours, *batch), partial(theirs, tokens.flatten(0, 1), mask)]
 
 
 def _distillation_inputs() -> list[Any]:
@@ -91,9 +93,12 @@ def _distillation_inputs() -> list[Any]:
 
 def post_training_cases() -> Iterator[Case]:
     grpo = partial(_preference_inputs, "GRPO", 2, [*range(256, 128, -16)])
+    dpo = partial(_preference_inputs, "DPO", 4, [256, 256])
     for name, shape, inputs in (
-        ("GRPO, 2 prompts with 8 completions", (16, 1280), grpo),
-        ("DPO, 4 pairs", (8, 1280), partial(_preference_inputs, "DPO", 4, [256, 256])),
+        ("GRPO, 2 prompts with 8 completions", (16, 1280), partial(grpo, lists=False)),
+        ("GRPO from lists, not compiled", (16, 1280), partial(grpo, lists=True)),
+        ("DPO, 4 pairs", (8, 1280), partial(dpo, lists=False)),
+        ("DPO from lists, not compiled", (8, 1280), partial(dpo, lists=True)),
         ("Distillation from a 4B teacher", (1, 4096), _distillation_inputs),
     ):
         sides = (lambda ours, _: ours()), (lambda _, stock: stock())

@@ -8,16 +8,17 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_ops.lm import _arguments as arguments
-from mlx_ops.lm._groups import Groups, Tokens
+from mlx_ops.lm._arguments import IGNORED
+from mlx_ops.lm._groups import Tokens
 from mlx_ops.lm._lengths import rounded_up
-from mlx_ops.lm._packing import can_share_prompts
+from mlx_ops.lm._packing import shared_row
+from mlx_ops.lm._padded_completions import predictions_and_targets
 from mlx_ops.lm._predictions import Predictions, predict, spread
-from mlx_ops.ops.attention.shared_prompts import MOST_COMPLETIONS, MOST_PROMPTS
 
 _OP = "lm.completion_logprobs"
 
-Prompts = Sequence[Sequence[int]]
-Completions = Sequence[Sequence[Sequence[int]]]
+Prompts = Sequence[Sequence[int]] | mx.array
+Completions = Sequence[Sequence[Sequence[int]]] | mx.array
 
 
 def _listed(name: str, value: Any, what: str) -> list[Any]:
@@ -58,15 +59,29 @@ def _checked(prompts: Any, completions: Any) -> tuple[list[Tokens], list[list[To
     return prompts, completions
 
 
+def _check_arrays(prompts: mx.array, completions: mx.array) -> None:
+    for name, array, axes in (
+        ("prompts", prompts, "P, L"),
+        ("completions", completions, "P, G, N"),
+    ):
+        arguments.integers(_OP, name, array)
+        if array.ndim != len(axes.split()) or len(array) != len(prompts) or not array.size:
+            raise ValueError(
+                f"[{_OP}] {name} must have shape ({axes}) and not be empty, got {array.shape}."
+            )
+
+
+def _without_padding(array: np.ndarray) -> Any:
+    return array[array != IGNORED] if array.ndim == 1 else [*map(_without_padding, array)]
+
+
 def _forward(
     model: nn.Module, prompts: list[Tokens], completions: list[list[Tokens]]
 ) -> tuple[Predictions, list[np.ndarray]]:
     """The predictions, and the flat indices of each completion's among them."""
     given = [[each[:-1] for each in group] for group in completions]
-    if len(prompts) < MOST_PROMPTS and max(map(len, given)) <= MOST_COMPLETIONS:
-        row = Groups(prompts, given)
-        if can_share_prompts(model, row.ids.size):
-            return predict(model, row.tokens, row), row.places
+    if row := shared_row(model, prompts, given):
+        return predict(model, row.tokens, row), row.places
     pairs = [(prompt, each) for prompt, group in zip(prompts, given, strict=True) for each in group]
     length = rounded_up(max(len(prompt) + len(each) for prompt, each in pairs))
     tokens, places = np.zeros((len(pairs), length), np.int64), []
@@ -111,6 +126,9 @@ def completion_logprobs(
     In a patched model that can pack, each prompt goes through the model once, and gradients flow
     through it. Any other model gives the same values by repeating the prompt.
 
+    For a step under `mx.compile`, give both as MLX arrays, `(P, L)` and `(P, G, N)`, in which -100
+    is padding. The results then have `N` columns.
+
     Args:
         model: An mlx-lm model.
         prompts: A list of token lists, none of them empty.
@@ -131,6 +149,14 @@ def completion_logprobs(
     """
     arguments.check_model(_OP, model)
     temperature = arguments.temperature(_OP, temperature)
+    columns = 0
+    if isinstance(prompts, mx.array) and isinstance(completions, mx.array):
+        _check_arrays(prompts, completions)
+        if (known := arguments.on_host(prompts, completions)) is None:
+            found, labels = predictions_and_targets(model, prompts, completions)
+            first, *more = found.logprobs(labels, temperature, return_entropy)
+            return first, mx.not_equal(labels, IGNORED), *more
+        columns, (prompts, completions) = completions.shape[2], map(_without_padding, known)
     starts, groups = _checked(prompts, completions)
     found, places = _forward(model, starts, groups)
     classes = found.classes
@@ -141,12 +167,12 @@ def completion_logprobs(
 
     answers = [each for group in groups for each in group]
     lengths = np.array([*map(len, answers)])
-    mask: Any = np.arange(lengths.max()) < lengths[:, None]
-    if not mask.size:
+    mask: Any = np.arange(columns or lengths.max()) < lengths[:, None]
+    if not mask.any():
         return mx.zeros(mask.shape), mx.array(mask), *[mx.zeros(mask.shape)] * return_entropy
     padding = 0, rounded_up(count := int(lengths.sum())) - count
     rows = np.pad(np.concatenate([at[:n] for at, n in zip(places, lengths, strict=True)]), padding)
-    targets = np.pad(np.concatenate(answers), padding, constant_values=arguments.IGNORED)
+    targets = np.pad(np.concatenate(answers), padding, constant_values=IGNORED)
     results = found.at(mx.array(rows)).logprobs(mx.array(targets), temperature, return_entropy)
     first, *more = (spread(each, np.flatnonzero(mask), mask.shape) for each in results)
     return first, mx.array(mask), *more

@@ -46,7 +46,16 @@ class Groups:
         self.tokens = mx.array(np.concatenate(parts))[None]
         self.ids = shared_prompts.ids_of(of_prompt, of_member, positions)
         self.positions = mx.array(positions, mx.int32)
+        self._is_token = mx.ones(len(positions), mx.bool_)
         self.places = [np.array([self._prompts[n][-1], *span]) for n, span in self._completions]
+
+    def fill(self, tokens: mx.array, padding: mx.array) -> None:
+        """Put in other tokens. The first `padding[n]` places of prompt n hold none."""
+        self.tokens = mx.pad(tokens, (0, self.ids.size - tokens.size))[None]
+        self.ids, positions, is_token = shared_prompts.with_padding(
+            self.ids, mx.pad(padding, (0, 1))
+        )
+        self.positions, self._is_token = positions[0].astype(mx.int32), is_token[0]
 
     def mask(self, window: int) -> mx.array:
         """Which keys each query sees, `(T, T)`."""
@@ -74,7 +83,8 @@ class Groups:
 
         `run(*arrays, state, mask)` gives an output and the final state.
         """
-        of_prompts, of_completions, is_token, parents, back = self._batches
+        of_prompts, of_completions, inside, parents, back = self._batches
+        is_token = inside & self._is_token[of_prompts]
         first, states = run(*(x[0][of_prompts] for x in arrays), None, is_token)
         second, _ = run(*(x[0][of_completions] for x in arrays), states[parents], None)
         return mx.concatenate([first.flatten(0, 1), second.flatten(0, 1)])[back][None], states

@@ -12,7 +12,7 @@ import numpy as np
 from mlx_lm.models import cache
 
 import mlx_ops
-from mlx_ops.lm._groups import Groups, is_rope, rope_for
+from mlx_ops.lm._groups import Groups, Tokens, is_rope, rope_for
 from mlx_ops.lm._light import light_copy
 from mlx_ops.lm._masks import Mask, as_stock, current_segments, packed
 from mlx_ops.lm._patch import parts_in
@@ -20,6 +20,7 @@ from mlx_ops.lm._probe import logits_of, remembered
 from mlx_ops.lm._rebind import lacks_our_attention
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import Watcher, distance, largest_distance, some_tokens, trial
+from mlx_ops.ops.attention.shared_prompts import MOST_COMPLETIONS, MOST_PROMPTS
 
 _FIRST, _SECOND = 5, 7  # the tokens of the trial's two documents
 _LONG_ROW = 1 << 14  # A model that packs rows this long needs no other trial for shorter ones.
@@ -209,12 +210,14 @@ def _shares_prompts(model: nn.Module) -> bool:
             return False
 
 
-def can_share_prompts(model: Any, length: int) -> bool:
-    """Whether the model takes a row of `Groups` of this length."""
-    if not isinstance(model, nn.Module):
-        return False
+def shared_row(model: Any, prompts: list[Tokens], completions: list[list[Tokens]]) -> Groups | None:
+    """The row in which completions share their prompts, if the model takes it."""
+    too_many = len(prompts) >= MOST_PROMPTS or max(map(len, completions)) > MOST_COMPLETIONS
+    if too_many or not isinstance(model, nn.Module):
+        return None
+    row = Groups(prompts, completions)
     try:
-        check_packable("", model, length)
+        check_packable("", model, row.ids.size)
     except CannotPackError:
-        return False
-    return remembered(model, _shares_prompts)
+        return None
+    return row if remembered(model, _shares_prompts) else None

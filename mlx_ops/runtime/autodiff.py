@@ -5,6 +5,7 @@ come from the op's definition in plain MLX.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -89,10 +90,10 @@ def _blank(array: mx.array) -> mx.array:
 
 def _as_kernel(
     stream: mx.Stream,
-    pullback: Pullback,
     reference: Function,
-    sizes: tuple[int, int],
     batching: Batching,
+    pullback: Pullback,
+    *sizes: int,
 ) -> Function:
     """A pullback as a function of inputs + cotangents + outputs that can itself be transformed."""
     inputs, cotangents = slice(sizes[0]), slice(sizes[0], sum(sizes))
@@ -125,6 +126,7 @@ def differentiable(
         batching: How to run on arrays with a new first axis.
     """
     function: Any = mx.custom_function(forward)
+    as_kernel = cache(partial(_as_kernel, stream, reference, batching))
 
     def vjp(inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         found: dict[int, mx.array] = {}
@@ -137,9 +139,7 @@ def differentiable(
                     zip(floats, pull_back(reference, inputs, cotangents, floats), strict=True)
                 )
             for pullback in pullbacks or ():
-                run = _as_kernel(
-                    stream, pullback, reference, (len(inputs), len(cotangents)), batching
-                )
+                run = as_kernel(pullback, len(inputs), len(cotangents))
                 read = [_blank(a) if k in pullback.unread else a for k, a in enumerate(inputs)]
                 kept = outputs[len(cotangents) :]
                 found.update(zip(pullback.of, run(read + cotangents + kept), strict=True))

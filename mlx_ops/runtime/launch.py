@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias, cast
 
@@ -100,6 +101,11 @@ class Launcher:
 
 _launchers = cache(Launcher)
 
+# While it is set, `launch` adds each call's launcher, inputs, other arguments and results to it.
+log: ContextVar[list[tuple[Launcher, Named, tuple[Any, ...], Named]] | None] = ContextVar(
+    "log", default=None
+)
+
 
 def launcher_for(
     context: Context, kernel: Kernel, inputs: Named, outputs: Outputs, settings: Settings | None
@@ -140,7 +146,11 @@ def launch(
     Returns:
         The outputs, which hold arbitrary values wherever the kernel wrote none.
     """
-    return launcher_for(context, kernel, inputs, outputs, settings)(inputs, outputs, grid, settings)
+    launcher = launcher_for(context, kernel, inputs, outputs, settings)
+    results = launcher(inputs, outputs, grid, settings)
+    if (launches := log.get()) is not None:
+        launches.append((launcher, inputs, (outputs, grid, settings), results))
+    return results
 
 
 def prepare(

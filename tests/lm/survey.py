@@ -14,7 +14,7 @@ from mlx_lm.tuner.trainer import default_loss
 from bench.report import filled
 from mlx_ops import lm
 from mlx_ops.lm._head import find_head
-from mlx_ops.lm._packing import can_share_prompts
+from mlx_ops.lm._packing import shared_row
 from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import CANNOT_RUN, tiny, tokens
@@ -108,7 +108,7 @@ def check_completions(model, want, prompts=PROMPTS, completions=COMPLETIONS):
     """Compares `completion_logprobs` with that, and says whether it shared the prompts."""
     got = _weighted_step(model, lambda: lm.completion_logprobs(model, prompts, completions)[0])
     assert_same_step(got, want)
-    return can_share_prompts(model, 32)
+    return shared_row(model, [np.zeros(32, int)], [[np.zeros(0, int)]]) is not None
 
 
 def outcome(name):

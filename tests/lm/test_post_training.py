@@ -67,6 +67,39 @@ def test_completions_share_their_prompt_on_our_kernels(backend, monkeypatch, fam
     assert check_completions(model, want)
 
 
+@pytest.mark.parametrize(
+    ("family", "patched"), [("gemma3_text", True), ("qwen3_5", True), ("llama", False)]
+)
+def test_padded_arrays_serve_a_compiled_step(backend, monkeypatch, family, patched):
+    groups = [COMPLETIONS[0], [*COMPLETIONS[1], []]]
+    want = plain_completions(model := tiny(family), PROMPTS, groups)
+    if patched:
+        lm.patch(model, verify=False)
+    prompts = mx.array([[-100, *PROMPTS[0], -100], [-100] * 3 + PROMPTS[1] + [-100] * 5])
+    completions = mx.array([[[-100] * (7 - len(c)) + c for c in group] for group in groups])
+    check_completions(model, want, prompts, completions)
+
+    # A CPU would start a C++ compiler for each fused chain, so the values are only hidden here.
+    monkeypatch.setattr("mlx_ops.lm._arguments.on_host", lambda *_: None)
+    assert check_completions(model, want, prompts, completions) == patched
+    got, mask = lm.completion_logprobs(model, prompts[:, :1], completions)
+    assert mask.tolist() == [[i < len(c) for i in range(7)] for g in groups for c in g]
+    assert mx.array_equal(mx.isnan(got), mask)
+
+
+@pytest.mark.lazy
+def test_a_compiled_call_reads_each_new_batch(backend):
+    lm.patch(model := tiny("llama"), verify=False)
+    compiled = mx.compile(lambda *batch: lm.completion_logprobs(model, *batch))
+    for prompt, answer in (([5, 6, 7], [8, -100]), ([-100, 9, 3], [2, 4])):
+        batch = mx.array([prompt]), mx.array([[answer, [1, 1]]])
+        (got, mask), (want, expected) = compiled(*batch), lm.completion_logprobs(model, *batch)
+        assert (got.shape, got.dtype, mask.dtype) == (want.shape, want.dtype, expected.dtype)
+        if backend == "gpu":
+            assert_close(got, want, 1e-4)
+            assert mx.array_equal(mask, expected)
+
+
 @pytest.mark.parametrize("patched", [False, True])
 def test_the_tokens_that_go_through_the_model(monkeypatch, head_rows, patched):
     model, seen, look_up = tiny("llama"), [], nn.Embedding.__call__
@@ -144,6 +177,10 @@ def test_varying_lengths_compile_nothing(backend, programs, monkeypatch):
         ([[1]], [[[1.5]]], TypeError, r"completions\[0\]\[0\] must hold token ids"),
         ([[-1]], [[[1]]], ValueError, r"prompts\[0\] holds the id -1, and .* from 0 to 95"),
         ([[1]], [[[1], [2, VOCABULARY]]], ValueError, r"completions\[0\]\[1\] holds the id 96"),
+        (mx.array([[-100]]), mx.array([[[1]]]), ValueError, r"prompts\[0\] must not be empty"),
+        (mx.array([[1]]), mx.array([[[-1]]]), ValueError, r"completions\[0\]\[0\] holds the id -1"),
+        (mx.array([[1]]), mx.array([[1]]), ValueError, r"completions must have shape \(P, G, N\)"),
+        (mx.array([[1.0]]), mx.array([[[1]]]), TypeError, "prompts must hold integers"),
     ],
 )
 def test_bad_lists(prompts, completions, error, message):

@@ -10,13 +10,25 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-MOST_PROMPTS, MOST_COMPLETIONS = (1 << 15) - 1, (1 << 16) - 1
+# Each prompt may take a second number for its padding.
+MOST_PROMPTS, MOST_COMPLETIONS = (1 << 14) - 1, (1 << 16) - 1
 
 
 def ids_of(prompts: Any, completions: Any, positions: Any) -> mx.array:
     """The ids of a row, `(1, T)`, from those three numbers for each token."""
     wide = [np.asarray(each, np.int64) for each in (prompts, completions, positions)]
     return mx.array(wide[0] << 48 | wide[1] << 32 | wide[2])[None]
+
+
+def with_padding(ids: mx.array, padding: mx.array) -> tuple[mx.array, mx.array, mx.array]:
+    """The ids, the positions and which places hold tokens, if prompts start with some padding.
+
+    The `padding[n]` places of prompt n become a prompt of their own.
+    """
+    numbers, positions = ids >> 48, ids - (ids >> 32 << 32)
+    is_token = positions >= padding[numbers]
+    shift = padding[numbers] * is_token
+    return ids + ((numbers + is_token) << 48) - shift, positions - shift, is_token
 
 
 def sees(queries: mx.array, keys: mx.array, lookback: int) -> mx.array:

@@ -18,6 +18,7 @@ from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.replay import replayed
 
 LARGEST_RANK = 256
 
@@ -100,14 +101,29 @@ def _gradients(
     return products.narrow_product(context, "weight_gradient", [term], rank, shape, None, transpose)
 
 
+def _with_rules(
+    context: Context,
+    forward: Function,
+    backward: Function,
+    definition: Function,
+    count: int,
+    unread: tuple[int, ...] = (),
+) -> Function:
+    """`backward` takes the inputs and the cotangents, and gives the first `count` gradients."""
+    gradients = replayed(backward)
+    pullback = Pullback(tuple(range(count)), lambda a, g, _: gradients(a + g), unread)
+    return differentiable(context.stream, forward, definition, [pullback], batching=one_by_one)
+
+
 def _down(context: Context, returns_x: bool, count: int) -> Function:
+    @replayed
     def forward(arrays: Arrays) -> Arrays:
         x, *factors = arrays
         return [x] * returns_x + _times(context, x, _precise(factors, flipped=True))
 
-    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        (x, *factors), dlows = arrays, cotangents[-count:]
-        addend = {"addend": cotangents[0]} if returns_x else {}
+    def backward(arrays: Arrays) -> Arrays:
+        (x, *factors), dlows = arrays[: 1 + count], arrays[-count:]
+        addend = {"addend": arrays[1 + count]} if returns_x else {}
         dx = products.project_up(context, (_precise(dlows), _precise(factors)), x, **addend)
         return [dx, *_gradients(context, x, dlows)]
 
@@ -115,8 +131,7 @@ def _down(context: Context, returns_x: bool, count: int) -> Function:
         x, *factors = arrays
         return [x] * returns_x + [x @ a for a in factors]
 
-    pullbacks = [Pullback(tuple(range(1 + count)), backward)]
-    return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
+    return _with_rules(context, forward, backward, definition, 1 + count)
 
 
 def _activated_down(
@@ -124,11 +139,15 @@ def _activated_down(
 ) -> Function:
     def forward(arrays: Arrays) -> Arrays:
         gate, up, a = arrays
-        hidden = activate(gate, up, stream=context.stream)
+        return down([activate(gate, up, stream=context.stream), a])
+
+    @replayed
+    def down(arrays: Arrays) -> Arrays:
+        hidden, a = arrays
         return [hidden, *_times(context, hidden, _precise([a], flipped=True))]
 
-    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        (gate, up, a), (dhidden, dlow) = arrays, cotangents
+    def backward(arrays: Arrays) -> Arrays:
+        gate, up, a, dhidden, dlow = arrays
         term = _precise([dlow]), _precise([a])
         found = products.activation_gradients(context, term, activation, dhidden, gate, up)
         return [found["dgate"], found["dup"], *_gradients(context, found["hidden"], [dlow])]
@@ -138,19 +157,19 @@ def _activated_down(
         hidden = activation.definition(gate, up).astype(gate.dtype)
         return [hidden, hidden @ a]
 
-    pullbacks = [Pullback((0, 1, 2), backward)]
-    return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
+    return _with_rules(context, forward, backward, definition, 3)
 
 
 def _up(context: Context, scale: float) -> Function:
+    @replayed
     def forward(arrays: Arrays) -> Arrays:
         y, low, b, *factors = arrays
         term = _precise([low], scale=scale), _precise([b], flipped=True)
         inputs = {"addend": y} | ({"factors": factors[0]} if factors else {})
         return [products.project_up(context, term, y, **inputs)]
 
-    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        (low, b, *factors), (g,) = arrays[1:], cotangents
+    def backward(arrays: Arrays) -> Arrays:
+        _, low, b, *factors, g = arrays
         if factors:
             g = products.project_up(context, (), g, addend=g, factors=factors[0])
         dlow = _times(context, g, _precise([b], scale=scale))
@@ -160,5 +179,4 @@ def _up(context: Context, scale: float) -> Function:
         y, low, b, *factors = arrays
         return [(math.prod(factors) * (y + scale * (low @ b))).astype(y.dtype)]
 
-    pullbacks = [Pullback((0, 1, 2), backward, unread=(0,))]
-    return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
+    return _with_rules(context, forward, backward, definition, 3, unread=(0,))

@@ -32,13 +32,13 @@ def linear(name: str, ours: Function, builtin: Function, trained: bool = False) 
     return Case("linear", name, shape, BF16, inputs, *sides, batch=1, memory=True, exclusive=True)
 
 
-def _linear_cross_entropy(trained: bool, training: bool) -> Case:
-    options: Any = {"reduction": "mean", "softcap": CAP, "training": training}
+def _linear_cross_entropy(trained: bool, training: bool, cap: float | None = CAP) -> Case:
+    options: Any = {"reduction": "mean", "softcap": cap, "training": training}
     head = "trained head" if trained else "frozen head"
     return linear(
-        f"cross entropy, {head}" + ", recomputed" * (not training),
+        f"cross entropy, {head}" + ", recomputed" * (not training) + ", no cap" * (cap is None),
         lambda h, w, _, targets: mlx_ops.linear_cross_entropy(h, w, targets, **options),
-        lambda h, w, _, targets: stock.cross_entropy(h @ w.T, targets, CAP),
+        lambda h, w, _, targets: stock.cross_entropy(h @ w.T, targets, cap),
         trained,
     )
 
@@ -46,6 +46,7 @@ def _linear_cross_entropy(trained: bool, training: bool) -> Case:
 def cases() -> Iterator[Case]:
     for training in (True, False):
         yield from (_linear_cross_entropy(trained, training) for trained in (False, True))
+    yield from (_linear_cross_entropy(trained, True, None) for trained in (False, True))
     for name, cap in (("log-probabilities", CAP), ("log-probabilities, no cap", None)):
         yield linear(
             name,
