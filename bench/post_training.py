@@ -44,6 +44,13 @@ def _repeated(model: nn.Module, tokens: mx.array, mask: mx.array) -> tuple[mx.ar
     return -nn.losses.cross_entropy(logits, tokens[:, -length:]) * mask, mask
 
 
+def _repeated_without_logits(model: nn.Module, tokens: mx.array, mask: mx.array) -> Any:
+    """The same from `lm.logprobs`, whose head runs on the completions alone."""
+    length = mask.shape[1]
+    counts = np.broadcast_to(np.arange(tokens.shape[1])[::-1] < length, tokens.shape)
+    return lm.logprobs(model, tokens, mask=counts)[:, -length:] * mask, mask
+
+
 def _objective(kind: str, scores: Function, model: nn.Module, *batch: Any) -> Any:
     with lm.without_adapters(model):
         reference, _ = scores(model, *batch)
@@ -57,7 +64,7 @@ def _objective(kind: str, scores: Function, model: nn.Module, *batch: Any) -> An
     return ((terms * mask).sum(1) / mask.sum(1)).mean(), logprobs
 
 
-def _preference_inputs(kind: str, prompts: int, lengths: list[int], lists: bool) -> list[Any]:
+def _preference_inputs(kind: str, prompts: int, lengths: list[int], form: str) -> list[Any]:
     cut, generator = length_cut(), np.random.default_rng(0)
     lengths = [length // cut for length in lengths]
     rows = generator.integers(0, _STUDENT.vocabulary // cut, (prompts, len(lengths), 1280 // cut))
@@ -68,11 +75,14 @@ def _preference_inputs(kind: str, prompts: int, lengths: list[int], lists: bool)
     ]
     mask = mx.arange(max(lengths)) < mx.array(lengths * prompts)[:, None]
     patched, stock = pair(_STUDENT, lora=True)
-    ours = _update(patched, partial(_objective, kind, lm.completion_logprobs), compiled=not lists)
-    theirs = _update(stock, partial(_objective, kind, _repeated), compiled=True)
+    ours = _update(patched, partial(_objective, kind, lm.completion_logprobs), form != "lists")
+    model, scores = (patched, _repeated_without_logits) if form == "patch" else (stock, _repeated)
+    theirs = _update(model, partial(_objective, kind, scores), compiled=True)
     tokens = mx.array(rows)
     padded = mx.where(mask.reshape(prompts, len(lengths), -1), tokens[:, :, start:], -100)
-    batch = (rows[:, 0, :start].tolist(), groups) if lists else (tokens[:, 0, :start], padded)
+    batch = (
+        (rows[:, 0, :start].tolist(), groups) if form == "lists" else (tokens[:, 0, :start], padded)
+    )
     return [partial(ours, *batch), partial(theirs, tokens.flatten(0, 1), mask)]
 
 
@@ -95,10 +105,11 @@ def post_training_cases() -> Iterator[Case]:
     grpo = partial(_preference_inputs, "GRPO", 2, [*range(256, 128, -16)])
     dpo = partial(_preference_inputs, "DPO", 4, [256, 256])
     for name, shape, inputs in (
-        ("GRPO, 2 prompts with 8 completions", (16, 1280), partial(grpo, lists=False)),
-        ("GRPO from lists, not compiled", (16, 1280), partial(grpo, lists=True)),
-        ("DPO, 4 pairs", (8, 1280), partial(dpo, lists=False)),
-        ("DPO from lists, not compiled", (8, 1280), partial(dpo, lists=True)),
+        ("GRPO, 2 prompts with 8 completions", (16, 1280), partial(grpo, form="arrays")),
+        ("GRPO from lists, not compiled", (16, 1280), partial(grpo, form="lists")),
+        ("GRPO, against the patch alone", (16, 1280), partial(grpo, form="patch")),
+        ("DPO, 4 pairs", (8, 1280), partial(dpo, form="arrays")),
+        ("DPO from lists, not compiled", (8, 1280), partial(dpo, form="lists")),
         ("Distillation from a 4B teacher", (1, 4096), _distillation_inputs),
     ):
         sides = (lambda ours, _: ours()), (lambda _, stock: stock())

@@ -155,15 +155,18 @@ def _patched(
 ) -> type:
     """The methods are part of the key, since gradient checkpointing replaces one."""
     used = {use for each in bases for use in uses(each)}
-    ours = {}
+    ours, makers = {}, set()
     for name, method in methods:
         new, more = _rebuilt(method, parts)
         if more and name != "__init__":
             new = _latent.with_noted_scale(new) if ("attention", LATENT) in more else new
-            ours[name] = _as_maker(new) if _MAKERS & more else new
+            ours[name] = new
             used |= more
+            if _MAKERS & more:  # Gemma 4 makes its masks in a method that `__call__` calls.
+                makers |= {name, "__call__"}
     if not used:
         return stock
+    ours |= {name: _as_maker(ours.get(name, each)) for name, each in methods if name in makers}
     marks = {"_stock": stock, "_uses": Uses(used), "__module__": stock.__module__}
     # Patched bases follow the stock class, so that its calls of super() reach them.
     return type(stock.__name__, (stock, *bases), ours | marks | {"__reduce_ex__": _reduce})
