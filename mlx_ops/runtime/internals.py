@@ -40,13 +40,18 @@ def end_buffer(context: Context, array: mx.array, repeats: int = 32) -> Arrays:
     return [launcher(inputs, outputs, ONE_THREAD)["token"]]
 
 
+def _as_filler(array: mx.array) -> tuple[mx.array, int]:
+    """The array in bytes, since it is elements that count, and the repeats that CUDA needs."""
+    filler = mx.view(array, mx.uint8)
+    return filler, next((n for n in (4, 8, 16, 32) if n * filler.size >> 30), len(_REPEATED_INPUTS))
+
+
 def after_buffers(context: Context, array: mx.array, filler: mx.array, wait: bool) -> mx.array:
     """`array`, with the end of a command buffer after it, on CUDA. `filler` is any large array.
 
     With `wait`, so many end that the host waits for all before the one that makes `array`.
     """
-    filler = mx.view(filler, mx.uint8)  # It is elements that count.
-    repeats = next((n for n in (4, 8, 16, 32) if n * filler.size >> 30), len(_REPEATED_INPUTS))
+    filler, repeats = _as_filler(filler)
     filler, count = after(filler, [array]), _BUFFERS_IN_FLIGHT - 1 if wait else 1
     return after(array, [end_buffer(context, filler, repeats)[0] for _ in range(count)])
 
@@ -57,7 +62,7 @@ class Pacer:
     MLX frees an op's inputs only when the command buffer that holds the op has finished, and it
     encodes up to 11 buffers ahead of the GPU. Those may hold more than the array that tiling is
     meant to avoid, so we end buffers early, which makes MLX wait for the earlier tiles. On CUDA,
-    tiles with half the elements that `end_buffer` needs may hold twice their allowance.
+    tiles of less than 64 MiB end fewer buffers, and so may hold more than their allowance.
     """
 
     def __init__(self, context: Context, allowance: float, *start: mx.array) -> None:
@@ -83,10 +88,11 @@ class Pacer:
         self._buffers_due += _BUFFERS_IN_FLIGHT * min(scratch / self._allowance, 1)
         if self._buffers_due < 1:
             return
-        finished = after(tile if self._context.backend == "cuda" else self._filler, results)
+        filler, repeats = _as_filler(tile if self._context.backend == "cuda" else self._filler)
+        finished = after(filler, results)
         while self._buffers_due >= 1:
             self._buffers_due -= 1
-            self._previous += end_buffer(self._context, finished)
+            self._previous += end_buffer(self._context, finished, min(repeats, 16))
 
 
 def _identity(backward: Callable[[Arrays], Arrays], *extra: mx.array) -> Function:

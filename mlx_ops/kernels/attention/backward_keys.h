@@ -42,8 +42,8 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
     if (C::MAKES_DK) multiply(ds, v, transposed(cotangent), place);
     else ds.clear();
     pipeline.prefetch();
-    finish_products(p);
-    if (C::MAKES_DK) finish_products(ds);
+    if (C::MAKES_DK) finish_earlier_products(p);
+    else finish_products(p);
     score_gradients<false>(p, ds, args, mask, pipeline.block, statistics);
     if (C::MAKES_DV) multiply_add(dv, p, cotangent, place);
     if (C::MAKES_DK) multiply_add(dk, ds, q, place);

@@ -47,8 +47,7 @@ inline void add_mask_gradient(thread Accumulator<C::BLOCK>& total, thread const 
     multiply(p, q, transposed(k), place);
     multiply(ds, cotangent, transposed(v), place);
     pipeline.prefetch();
-    finish_products(p);
-    finish_products(ds);
+    finish_earlier_products(p);
     score_gradients<true>(p, ds, args, mask, pipeline.block, statistics);
     EACH_ELEMENT(C::BLOCK, i, r, c) total.at[i][r][c] += ds.at[i][r][c];
   }

@@ -39,8 +39,7 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
     multiply(p, q, transposed(k), place);
     multiply(ds, cotangent, transposed(v), place);
     pipeline.prefetch();
-    finish_products(p);
-    finish_products(ds);
+    finish_earlier_products(p);
     score_gradients<false>(p, ds, args, mask, pipeline.block, statistics);
     multiply_add(dq, ds, k, place);
     finish_products(dq);

@@ -18,6 +18,7 @@ inline uint ballot(bool vote) { return uint(uint64_t(simd_ballot(vote))); }
 template <typename C, typename Args>
 struct VisitedBlocks {
   typedef ScoreBlock Block;
+  typedef typename C::Id Id;
   thread const Args& args;
   Problem<C> problem;
   Place place;
@@ -39,11 +40,26 @@ struct VisitedBlocks {
     return {index, false};
   }
 
+  // That of one of the pieces of SIZE into which `count` rows or columns are cut. Each stored id
+  // stands for GROUP of those. Ids that rise need no stored summaries, since their ends tell all.
+  template <int SIZE, int GROUP, typename Ids, typename Summaries>
+  inline Summary<Id> summary_of(Ids ids, Summaries summaries, int piece, int count) const thread {
+    Summary<Id> summary = {};
+    if (C::SHARED_PROMPTS) {
+      const int64_t origin = int64_t(problem.batch) * quotient(count, GROUP);
+      summary.lowest = id_at<Id>(ids, origin + quotient(piece * SIZE, GROUP));
+      summary.highest = id_at<Id>(ids, origin + quotient(least(piece * SIZE + SIZE, count) - 1, GROUP));
+    } else {
+      summary.read(summaries, int64_t(problem.batch) * pieces(count, SIZE) + piece);
+    }
+    return summary;
+  }
+
   inline void test(int first) thread {
-    const int64_t tiles = pieces(problem.rows(), C::ROWS), blocks = pieces(problem.columns(), C::BLOCK);
-    Summary<typename C::Id> rows, columns;
-    rows.read(args.row_summaries, problem.batch * tiles + problem.tile);
-    columns.read(args.column_summaries, problem.batch * blocks + least(first + place.lane, span.end - 1));
+    enum { ROW_GROUP = C::BY_KEYS ? 1 : C::GROUP, COLUMN_GROUP = C::BY_KEYS ? C::GROUP : 1 };
+    const int block = least(first + place.lane, span.end - 1);
+    const auto rows = summary_of<C::ROWS, ROW_GROUP>(args.row_ids, args.row_summaries, problem.tile, problem.rows());
+    const auto columns = summary_of<C::BLOCK, COLUMN_GROUP>(args.column_ids, args.column_summaries, block, problem.columns());
     tested = first;
     const auto rule = id_rule<C>(args);
     wanted = ballot(C::BY_KEYS ? rule.may_see(columns, rows) : rule.may_see(rows, columns));

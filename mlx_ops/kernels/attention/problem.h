@@ -15,6 +15,8 @@
 
 namespace ops {
 
+enum { HEADS_TOGETHER = 32 };  // KV heads whose threadgroups take turns
+
 inline int clamped(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 
 template <typename C>
@@ -34,14 +36,18 @@ struct Problem {
 
   // Finds the part of threadgroup `index`, and says whether there is one. The tiles with most
   // work under a causal mask come first, so that the last threadgroups to run are short ones.
+  // So a few sequences take turns. With more, the blocks that they share would fall out of the cache.
   inline bool locate(uint index, uint splits) thread {
-    const uint tiles = pieces(rows(), C::ROWS);
+    const uint tiles = pieces(rows(), C::ROWS), together = pieces(HEADS_TOGETHER, kv_heads);
     kv_head = index % uint(kv_heads), index /= uint(kv_heads);
     head = kv_head * C::GROUP;
     split = index % splits, index /= splits;
-    tile = C::BY_KEYS ? index % tiles : tiles - 1 - index % tiles;
-    batch = index / tiles;
-    return batch < batches;
+    const int first = index / (tiles * together) * together;
+    if (first >= batches) return false;
+    const uint count = least(int(together), batches - first), own = index - first * tiles, turn = own / count;
+    batch = first + own - turn * count;
+    tile = C::BY_KEYS ? turn : tiles - 1 - turn;
+    return turn < tiles;
   }
 
   inline int query_rows() const thread { return queries * C::GROUP; }

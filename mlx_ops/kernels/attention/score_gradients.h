@@ -33,22 +33,31 @@ struct ColumnStatistics {
   }
 };
 
-// On entry `p` holds query . key, and `gradient` cotangent . value. On return they hold the
-// probabilities and the gradients of the scaled products or, with OF_MASK, of an additive mask.
+// Waits for cotangent . value, if the kernel makes it, and subtracts delta.
+template <typename C, typename Statistics>
+inline void subtract_delta(thread Accumulator<C::BLOCK>& gradient, thread const Statistics& statistics) {
+  if (!C::BY_KEYS || C::MAKES_DK) finish_products(gradient);
+  EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] -= statistics.get(DELTA, i, r, c);
+}
+
+// On entry `p` holds query . key, and `gradient` is to hold cotangent . value. That product may still
+// run while the probabilities are made, unless a cap's derivative must multiply it first. On return they
+// hold the probabilities and the gradients of the scaled products or, with OF_MASK, of an additive mask.
 template <bool OF_MASK, typename C, typename Args, typename Statistics>
 inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<C::BLOCK>& gradient,
                             thread const Args& args, thread const Mask<C>& mask, ScoreBlock block,
                             thread const Statistics& statistics) {
-  EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] -= statistics.get(DELTA, i, r, c);
-  if (OF_MASK) scale_and_cap<C>(p, args);
-  else scale_and_cap<C>(p, gradient, args);
+  const bool takes_cap = C::CAPPED && !OF_MASK;
+  if (takes_cap) subtract_delta<C>(gradient, statistics), scale_and_cap<C>(p, gradient, args);
+  else scale_and_cap<C>(p, args);
   mask.apply(p, args, block);
-  if (C::MASKED || (C::SEGMENTS && block.mixed)) {  // A hidden NaN must not reach the gradient.
-    EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] = p.at[i][r][c] == -INFINITY ? 0.0f : gradient.at[i][r][c];
-  }
   EACH_ELEMENT(C::BLOCK, i, r, c) {
     p.at[i][r][c] = exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
-    gradient.at[i][r][c] *= p.at[i][r][c];
+  }
+  if (!takes_cap) subtract_delta<C>(gradient, statistics);
+  EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] *= p.at[i][r][c];
+  if (C::MASKED || (C::SEGMENTS && block.mixed)) {  // A hidden NaN must not reach the gradient.
+    EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] = p.at[i][r][c] == 0.0f ? 0.0f : gradient.at[i][r][c];
   }
 }
 

@@ -7,8 +7,6 @@
 
 namespace ops {
 
-enum { LANES_PER_ROW = 8 };
-
 template <typename Pointer>
 inline Pointer row_of(Pointer array, constant const int64_t* strides, int batch, int head, int query) {
   return array + (batch * strides[0] + head * strides[1] + query * strides[2]);
@@ -16,7 +14,8 @@ inline Pointer row_of(Pointer array, constant const int64_t* strides, int batch,
 
 template <typename C, typename Args>
 inline void attention_statistics(thread const Args& args, Place place) {
-  enum { N = 16 / sizeof(typename C::T), STEP = N * LANES_PER_ROW, PACKS = (C::VALUE_SIZE + STEP - 1) / STEP };
+  enum { LANES_PER_ROW = C::LANES_PER_ROW, N = 16 / sizeof(typename C::T) };
+  enum { STEP = N * LANES_PER_ROW, PACKS = (C::VALUE_SIZE + STEP - 1) / STEP };
   const int heads = args.output_shape.sizes[1], queries = args.output_shape.sizes[2];
   const int rows = args.output_shape.template leading<int>(1), lane = place.lane % LANES_PER_ROW;
   const int index = place.group() * (place.width / LANES_PER_ROW) + place.index() / LANES_PER_ROW;

@@ -29,7 +29,6 @@ from mlx_ops.runtime.launch import (
 from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES
 
-_STATISTICS_LANES = 8  # `LANES_PER_ROW` in statistics.h
 _GRADIENTS: dict[Pass, str] = {"queries": "q", "keys_and_values": "kv", "keys": "k", "values": "v"}
 
 
@@ -184,12 +183,13 @@ class Flash:
         inputs = {"output": output, "cotangent": cotangents[0], "state": state}
         if self._options.logsumexp:
             inputs["logsumexp_cotangent"] = mx.contiguous(cotangents[1].swapaxes(1, 2))
+        lanes = configs.statistics_lanes(s.sizes[1] * s.dtype.size)
         statistics = launch(
             self._context,
-            kernels.statistics(s.dtype, s.sizes[1]),
+            kernels.statistics(s.dtype, s.sizes[1], lanes),
             inputs,
             {"statistics": ((*state.shape[:3], 4), mx.float32)},
-            threads(state.size // 2 * _STATISTICS_LANES),
+            threads(state.size // 2 * lanes),
         )
         return a | {"cotangent": cotangents[0]} | statistics
 

@@ -152,11 +152,13 @@ def merge_splits(header: str, additive: bool) -> Kernel:
 
 
 @cache
-def statistics(dtype: mx.Dtype, value_size: int) -> Kernel:
+def statistics(dtype: mx.Dtype, value_size: int, lanes: int) -> Kernel:
     return Kernel(
         "attention_statistics",
         ("attention/statistics.h",),
-        struct("Config", {"T": TYPE_NAMES[dtype]}, {"VALUE_SIZE": value_size}),
+        struct(
+            "Config", {"T": TYPE_NAMES[dtype]}, {"VALUE_SIZE": value_size, "LANES_PER_ROW": lanes}
+        ),
         "ops::attention_statistics<ops::Config>(args, place);\n",
         shapes=("output",),
         strides=("output", "cotangent"),

@@ -78,12 +78,12 @@ HOPPER: dict[Pass, dict[int, Tiling]] = {
     "quantized": {128: Tiling(16, 64), 256: Tiling(8, 64)},
     "quantized_decode": {128: Tiling(4, 64, 1, 3), 256: Tiling(4, 64, 1, 2)},
     "queries": {
-        64: Tiling(8, 64, resident=2),
+        64: Tiling(4, 64, resident=4),
         128: Tiling(4, 64, resident=2),
         192: Tiling(8, 64),
         256: Tiling(8, 48),
     },
-    "keys_and_values": {192: Tiling(4, 64, resident=2)},
+    "keys_and_values": {32: Tiling(4, 64, resident=3), 192: Tiling(4, 64, resident=2)},
     "keys": {192: Tiling(8, 64), 256: Tiling(8, 48)},
     "values": {256: Tiling(8, 64)},
     "mask": {256: Tiling(4, 64)},
@@ -148,6 +148,11 @@ def backward_passes(units: MatrixUnits, sizes: tuple[int, int], itemsize: int) -
     """The kernels for the gradients of q, k and v, or none if heads must be taken in slices."""
     ways: list[tuple[Pass, ...]] = [("queries", "keys_and_values"), ("queries", "keys", "values")]
     return next((way for way in ways if takes_whole_heads(units, way, sizes, itemsize)), ())
+
+
+def statistics_lanes(row_bytes: int) -> int:
+    """The lanes that share a row of the output, in the first step of the backward pass."""
+    return 2 if row_bytes <= 64 else 4 if row_bytes <= 128 else 8
 
 
 def width_bucket(widths: tuple[int, int]) -> str:

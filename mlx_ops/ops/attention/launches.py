@@ -72,6 +72,8 @@ class Launches(NamedTuple):
     def _with_summaries(self, side: str, ids: mx.array, group: int, rows: int) -> Named:
         """`ids`, and a summary of every `rows` rows. Each id stands for `group` adjacent rows."""
         ids, count = mx.contiguous(ids), pieces(ids.shape[1] * group, rows)
+        if self.signature.shared_prompts:  # Its kernels read the ends of each run of rows instead.
+            return {f"{side}_ids": ids}
         results = launch(
             self.context,
             kernels.summarize_segments(ids.dtype),

@@ -9,7 +9,7 @@ from mlx_ops.runtime.tuned import Tunable, require, require_counts
 
 TILE_ELEMENTS = 1 << 26
 TILE_ROWS = 8192
-ONLINE_ROWS = 4096  # Shorter, wider tiles make fewer partial gradients to add up.
+ONLINE_ROWS = 2048  # Shorter, wider tiles make fewer partial gradients to add up.
 
 
 class TileLimits(NamedTuple):

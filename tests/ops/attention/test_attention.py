@@ -103,6 +103,11 @@ def test_any_segments(backend, runs, cached, causal):
     check(arrays, segments=segments.astype(mx.int32), mask="causal" if causal else None)
 
 
+def test_sequences_take_turns_in_twos_and_one_is_left_over(backend):
+    arrays = qkv(70, 70, 16, 16, 32, mx.bfloat16, batch=3)
+    check(arrays, mask="causal", segments=mx.stack([documents(n, 70 - n) for n in (5, 40, 66)]))
+
+
 def test_segments_that_come_back_after_many_blocks(backend):
     segments = documents(70, 2200, 30, ids=[3, 35, 3])
     check(qkv(40, 2300, 3, 1, dtype=mx.float16, batch=1), segments=segments.astype(mx.int32))
