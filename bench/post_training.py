@@ -1,6 +1,6 @@
 """Updates of GRPO, DPO and distillation, against the same in stock MLX. Needs mlx-lm."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from mlx_lm.tuner.losses import kl_div_loss
 from bench.models import Function, pair
 from bench.shapes import SHAPES, Shape
 from mlx_ops import lm
-from mlx_ops.lm._probe import arrays_in
 from mlx_ops.testing.families.benchmark import BF16, Case, length_cut
 
 _STUDENT = SHAPES["Qwen 3 1.7B"]
@@ -31,10 +30,13 @@ def _update(model: nn.Module, loss: Function, compiled: bool) -> Function:
         return mx.array(result)
 
     optimizer.init(model.trainable_parameters())
-    run = mx.compile(step, state, state) if compiled else step
-    return lambda *batch: mx.depends(
-        run(*batch), arrays_in([model.trainable_parameters(), optimizer.state])
-    )
+    run: Callable[..., mx.array] = mx.compile(step, state, state) if compiled else step
+
+    def update(*batch: Any) -> mx.array:
+        mx.eval(result := run(*batch), state)
+        return result
+
+    return update
 
 
 def _repeated(model: nn.Module, tokens: mx.array, mask: mx.array) -> tuple[mx.array, mx.array]:

@@ -36,12 +36,13 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
     clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     const auto q = stages.key_sized.at(pipeline.stage);
     const auto cotangent = stages.value_sized.at(pipeline.stage);
-    const ColumnStatistics statistics = {stages.statistics(pipeline.stage) + STATISTICS * lane_column(place)};
     Accumulator<C::BLOCK> p, ds;
     multiply(p, k, transposed(q), place);
     if (C::MAKES_DK) multiply(ds, v, transposed(cotangent), place);
     else ds.clear();
     pipeline.prefetch();
+    ColumnStatistics statistics;
+    statistics.begin<C>(stages.statistics(pipeline.stage), place);
     if (C::MAKES_DK) finish_earlier_products(p);
     else finish_products(p);
     score_gradients<false>(p, ds, args, mask, pipeline.block, statistics);

@@ -2,23 +2,26 @@
 #pragma once
 
 #include "../matrix/store.h"
+#include "fused_scale.h"
 #include "softmax.h"
 #include "unseen.h"
 
 namespace ops {
 
-enum Statistic { MAX, NORMALIZER, DELTA };
+enum Statistic { MAX, NORMALIZER, DELTA, SHIFT };
 
 // The statistics of the lane's rows, where those are query rows.
 struct RowStatistics {
-  float values[LANE_ROWS][3];
+  float values[LANE_ROWS][STATISTICS];
+  bool has_large;
 
   template <typename C, typename Args>
   inline void begin(thread const Args& args, thread const Mask<C>& mask) thread {
     const auto from = query_output<STATISTICS>(mask.problem, args.statistics);
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      UNROLL for (int i = 0; i < 3; ++i) values[r][i] = from.row(mask.row(r))[i];
+      UNROLL for (int i = 0; i < STATISTICS; ++i) values[r][i] = from.row(mask.row(r))[i];
     }
+    has_large = simd_any(is_large(values[0][MAX]) || is_large(values[LANE_ROWS - 1][MAX]));
   }
 
   inline float get(Statistic which, int, int r, int) const thread { return values[r][which]; }
@@ -27,11 +30,34 @@ struct RowStatistics {
 // The statistics of the lane's columns, where the rows are keys.
 struct ColumnStatistics {
   threadgroup uint* first;
+  bool has_large;
+
+  template <typename C>
+  inline void begin(threadgroup uint* block, Place place) thread {
+    first = block + STATISTICS * lane_column(place), has_large = false;
+    UNROLL for (int i = 0; i < C::BLOCK; i += 32) {
+      has_large |= is_large(as_type<float>(block[STATISTICS * least(i + place.lane, C::BLOCK - 1) + MAX]));
+    }
+    has_large = fuses_scale<C>() && simd_any(has_large);
+  }
 
   inline float get(Statistic which, int i, int, int c) const thread {
     return as_type<float>(first[(8 * i + c) * STATISTICS + which]);
   }
 };
+
+// Turns the products of queries and keys into the logarithms of their probabilities.
+template <int N, typename Statistics>
+inline void fused_logarithms(thread Accumulator<N>& z, float scale, thread const Statistics& statistics) {
+  if (!statistics.has_large) {
+    EACH_ELEMENT(N, i, r, c) z.at[i][r][c] = fma(z.at[i][r][c], scale, -statistics.get(SHIFT, i, r, c));
+    return;
+  }
+  EACH_ELEMENT(N, i, r, c) {
+    const float max = statistics.get(MAX, i, r, c), shift = statistics.get(SHIFT, i, r, c), product = z.at[i][r][c];
+    z.at[i][r][c] = is_large(max) ? rounded_product(product, scale) - max - shift : fma(product, scale, -shift);
+  }
+}
 
 // Waits for cotangent . value, if the kernel makes it, and subtracts delta.
 template <typename C, typename Statistics>
@@ -49,10 +75,12 @@ inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<
                             thread const Statistics& statistics) {
   const bool takes_cap = C::CAPPED && !OF_MASK;
   if (takes_cap) subtract_delta<C>(gradient, statistics), scale_and_cap<C>(p, gradient, args);
+  else if (fuses_scale<C>()) fused_logarithms<C::BLOCK>(p, in_base<C>(args.scale), statistics);
   else scale_and_cap<C>(p, args);
   mask.apply(p, args, block);
   EACH_ELEMENT(C::BLOCK, i, r, c) {
-    p.at[i][r][c] = exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
+    if (fuses_scale<C>()) p.at[i][r][c] = exponential<C>(p.at[i][r][c]);
+    else p.at[i][r][c] = exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
   }
   if (!takes_cap) subtract_delta<C>(gradient, statistics);
   EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] *= p.at[i][r][c];

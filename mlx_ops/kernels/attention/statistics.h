@@ -1,9 +1,10 @@
 // The first step of the backward pass. For each query of each head it writes the max, 1 / sum,
 // and delta: the dot product of output and cotangent, less the cotangent of the logsumexp.
 // The gradient of a score is then its probability times (cotangent . value - delta).
+// A fourth value is what the fma of fused_scale.h subtracts: the logsumexp in base 2, without any large max.
 #pragma once
 
-#include "../common/online_softmax.h"
+#include "fused_scale.h"
 
 namespace ops {
 
@@ -38,8 +39,9 @@ inline void attention_statistics(thread const Args& args, Place place) {
   UNROLL for (ushort distance = 1; distance < LANES_PER_ROW; distance *= 2) delta += simd_shuffle_xor(delta, distance);
 
   const int64_t at = row;
-  const float statistics[4] = {args.state[2 * at], normalizer(args.state[2 * at + 1], true),
-                               delta - to_float(args.logsumexp_cotangent[at]), 0.0f};
+  const float max = args.state[2 * at], inverse = normalizer(args.state[2 * at + 1], true);
+  const float statistics[4] = {max, inverse, delta - to_float(args.logsumexp_cotangent[at]),
+                               (is_large(max) ? 0.0f : max) - fast_log2(inverse)};
   if (lane == 0 && index < rows) store(args.statistics + 4 * at, statistics);
 }
 

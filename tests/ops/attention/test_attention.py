@@ -229,6 +229,13 @@ def test_float16_products_may_overflow_before_they_are_scaled(backend):
     assert found["output"].item() == pytest.approx(0.998, abs=1e-3)
 
 
+def test_huge_scores_beside_ordinary_ones(backend):
+    q, k, v = qkv(64, 64, dtype=mx.float16)
+    large = mx.where(mx.arange(64)[:, None] % 3, 1, 2.0**12).astype(q.dtype)
+    check([q * large, k, v], scale=0.3, mask="causal")
+    check([q * large, k * 2**12, v], cotangent=normal(q.shape, q.dtype, 2.0**-8), scale=0.3)
+
+
 def test_float16_scores_may_overflow(backend):
     arrays = [column(values, mx.float16, 64) for values in ([100], [100, 50], [1, 0])]
     found = check(arrays, scale=1 / 8, mask=mx.array([True, True]))

@@ -131,7 +131,7 @@ def cases() -> Iterator[Case]:
             yield _case(group, name, shape.fitted(), backward)
     for group, backward in (("widths", False), ("widths + backward", True)):
         for name, shape in WIDTHS.items():
-            yield _case(group, name, shape.fitted(), backward)._replace(batch=16 >> backward)
+            yield _case(group, name, shape.fitted(), backward)._replace(batch=16)
 
     for name in ("Softcap 50", "Wide heads"):
         yield _case("decode", name, SHAPES[name].fitted(), False, queries=1)
