@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
+import mlx.core as mx
 from mlx_lm.tuner.losses import js_div_loss, kl_div_loss
 
 import mlx_ops
-from mlx_ops.testing.families.benchmark import Case
+from mlx_ops.testing.families.benchmark import Case, Function
 from mlx_ops.testing.families.linear_losses.benchmarks import linear
 from mlx_ops.testing.families.losses.benchmarks import of_logits
+from mlx_ops.testing.stock import with_backward
 
 _TOLERANCE = 0.5  # mlx-lm's round the log-probabilities to bfloat16, and then subtract them.
+
+
+def _in_float32(function: Function, *arrays: mx.array) -> Any:
+    return function(*(array.astype(mx.float32) for array in arrays))
 
 
 def divergence_cases() -> Iterator[Case]:
@@ -18,9 +25,8 @@ def divergence_cases() -> Iterator[Case]:
         ("KL", "forward_kl", kl_div_loss),
         ("Jensen-Shannon", "js", js_div_loss),
     ):
-        yield of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2)._replace(
-            tolerance=_TOLERANCE
-        )
+        case = of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2)
+        yield case._replace(truth=partial(_in_float32, with_backward(builtin)))
         yield linear(
             name,
             lambda h, w, t, _, k=kind: mlx_ops.linear_divergence(h, w, t, w, kind=k, training=True),

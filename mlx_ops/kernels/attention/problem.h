@@ -36,18 +36,23 @@ struct Problem {
 
   // Finds the part of threadgroup `index`, and says whether there is one. The tiles with most
   // work under a causal mask come first, so that the last threadgroups to run are short ones.
-  // So a few sequences take turns. With more, the blocks that they share would fall out of the cache.
+  // Tiles of keys are long, so for them a few sequences take turns. With more, the blocks that they
+  // share would fall out of the cache.
   inline bool locate(uint index, uint splits) thread {
-    const uint tiles = pieces(rows(), C::ROWS), together = pieces(HEADS_TOGETHER, kv_heads);
+    const uint tiles = pieces(rows(), C::ROWS);
     kv_head = index % uint(kv_heads), index /= uint(kv_heads);
     head = kv_head * C::GROUP;
     split = index % splits, index /= splits;
+    if (!C::BY_KEYS) {
+      batch = index / tiles, tile = tiles - 1 - index % tiles;
+      return batch < batches;
+    }
+    const uint together = pieces(HEADS_TOGETHER, kv_heads);
     const int first = index / (tiles * together) * together;
     if (first >= batches) return false;
-    const uint count = least(int(together), batches - first), own = index - first * tiles, turn = own / count;
-    batch = first + own - turn * count;
-    tile = C::BY_KEYS ? turn : tiles - 1 - turn;
-    return turn < tiles;
+    const uint count = least(int(together), batches - first), own = index - first * tiles;
+    tile = own / count, batch = first + own % count;
+    return tile < int(tiles);
   }
 
   inline int query_rows() const thread { return queries * C::GROUP; }

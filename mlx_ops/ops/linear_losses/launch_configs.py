@@ -33,3 +33,12 @@ TUNABLE = Tunable("linear tiles", ("losses/cross_entropy_step.h",), _parse)
 def limits_for(context: Context, dtype: mx.Dtype) -> TileLimits:
     default = TileLimits(TILE_ELEMENTS, TILE_ROWS, ONLINE_ROWS)
     return TUNABLE.choices(context, dtype).get("any", default)
+
+
+def online_limits(context: Context, limits: TileLimits) -> TileLimits:
+    """Those of `Tiled.forward_online`, which holds the fewest arrays for each tile.
+
+    On CUDA the gaps between tiles would make it slower than stock, so there it takes half as many.
+    """
+    elements = limits.elements * (2 if context.backend == "cuda" else 1)
+    return limits._replace(elements=elements, rows=min(limits.rows, limits.online_rows))

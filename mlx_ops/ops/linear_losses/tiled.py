@@ -1,7 +1,7 @@
 """The passes of a linear loss, which makes its logits a tile at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_ops.ops.linear_losses.gradients import Gradients
 from mlx_ops.ops.linear_losses.heads import Projection
-from mlx_ops.ops.linear_losses.launch_configs import TileLimits
+from mlx_ops.ops.linear_losses.launch_configs import TileLimits, online_limits
 from mlx_ops.ops.losses.likelihood import GAIN, Likelihood, Sums, corrected_sum
 from mlx_ops.ops.losses.objective import Objective, Tile, definition, whole_sums
 from mlx_ops.ops.tiling import blocks
@@ -242,8 +242,9 @@ class Tiled:
         That is the mean of the head's rows under the softmax, less the target's row. The mean is
         attention over the head, and is summed online in the same way.
         """
-        all_rows, all_classes = self._blocks(self.limits.online_rows)
-        (model,), pacer = self.sides, self._pacer(_TILES_IN_FLIGHT)
+        online = replace(self, limits=online_limits(self.context, self.limits))
+        all_rows, all_classes = online._blocks(online.limits.rows)
+        (model,), pacer = self.sides, online._pacer(_TILES_IN_FLIGHT)
         objective, features = self.objective, model.features
         assert isinstance(objective, Likelihood)
         all_sums, means = [], []

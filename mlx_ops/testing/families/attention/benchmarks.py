@@ -131,7 +131,9 @@ def cases() -> Iterator[Case]:
             yield _case(group, name, shape.fitted(), backward)
     for group, backward in (("widths", False), ("widths + backward", True)):
         for name, shape in WIDTHS.items():
-            yield _case(group, name, shape.fitted(), backward)._replace(batch=16)
+            # The GPU waits while MLX encodes its first kernels, so short calls need long rounds.
+            batch = 48 if shape.window else 16 if shape.size <= 256 else 8
+            yield _case(group, name, shape.fitted(), backward)._replace(batch=batch)
 
     for name in ("Softcap 50", "Wide heads"):
         yield _case("decode", name, SHAPES[name].fitted(), False, queries=1)
