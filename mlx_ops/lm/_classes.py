@@ -85,11 +85,14 @@ def changes_for(modules: list[nn.Module], parts: Parts) -> dict[int, type]:
     stocks = {cls: stock_of(cls) for cls in set(map(type, modules))}
     replacements = {cls: _replacement(stock) for cls, stock in stocks.items()}
     class_for = functools.cache(_class_for)
+    names = {id(child): name for module in modules for name, child in module.items()}
 
     def part_of(module: Any) -> str | None:
         """The part for which a module takes a class of the table."""
         each = replacements.get(type(module))
-        return each.part if each and each.part in parts and each.suits(module) else None
+        if each is None or (each.names and names.get(id(module)) not in each.names):
+            return None
+        return each.part if each.part in parts and each.suits(module) else None
 
     found = {}
     for module in modules:

@@ -89,7 +89,9 @@ def divergence(
     objective = checked(_OP, kind, beta, Scoring(), Scoring())
     if (nothing := mx.zeros(tokens[:, 1:].shape)).size == 0:
         return nothing
-    own, other = (counted(_OP, model, tokens, mask, segments, {}) for model in (student, teacher))
+    # The teacher goes first, so that its arrays are freed before the student keeps any.
+    other = counted(_OP, teacher, tokens, mask, segments, {})
+    own = counted(_OP, student, tokens, mask, segments, {}, [other.predictions.rows])
     s, t, context = own.predictions, other.predictions, context_of(None)
     objective = objective._replace(scorings=(s.scoring(temperature), t.scoring(temperature)))
     classes = min(s.classes, t.classes)

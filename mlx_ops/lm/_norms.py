@@ -1,10 +1,12 @@
-"""The norms before and after the gated delta rule, each in one pass."""
+"""The norms of heads, in attention and around the gated delta rule, each in one pass."""
 
 from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
+from mlx_ops.lm._attention import is_inference
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
 from mlx_ops.ops.recurrent import norm
@@ -13,6 +15,8 @@ from mlx_ops.runtime.launch import Named
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own are the cheapest.
 LEAST_ELEMENTS = 1 << 18
+
+IN_ATTENTION = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")
 
 QWEN, OLMO = (
     "mlx_lm.models.qwen3_next.Qwen3NextRMSNormGated",
@@ -58,3 +62,18 @@ class QwenNorm(_Qwen):
 class OlmoNorm(_Olmo):
     def __call__(self, x: mx.array, gate: mx.array) -> Any:
         return _gated(_Olmo, self, x, gate)
+
+
+def spans_one_head(layer: nn.RMSNorm) -> bool:
+    return 64 <= layer.weight.size <= 256
+
+
+class RMSNorm(nn.RMSNorm):
+    """MLX's backward pass makes the weight's gradient even if it is frozen, and ours does not."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        weight = self["weight"]
+        gains = _is_large(x) and "weight" in self._no_grad and not is_inference()
+        if gains and (y := _ours({"x": x, "weight": weight}, self.eps)) is not None:
+            return y
+        return mx.fast.rms_norm(x, weight, self.eps)

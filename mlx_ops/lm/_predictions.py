@@ -1,5 +1,6 @@
 """A model's predictions of the next tokens, before its head has made them into logits."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -15,7 +16,7 @@ from mlx_ops.lm._probe import arrays_in
 from mlx_ops.ops.losses.rows import signed_indices
 from mlx_ops.ops.scores import Scoring
 from mlx_ops.runtime.internals import may_be_differentiated, may_be_transformed
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, after
 
 
 class Predictions(NamedTuple):
@@ -72,9 +73,17 @@ def predict(
 
 
 def with_targets(
-    op: str, model: nn.Module, tokens: mx.array, segments: Any, inputs: dict[str, Any]
+    op: str,
+    model: nn.Module,
+    tokens: mx.array,
+    segments: Any,
+    inputs: dict[str, Any],
+    earlier: Sequence[mx.array] = (),
 ) -> tuple[Predictions, mx.array]:
-    """Those of all but the last token, and the targets within each document."""
+    """Those of all but the last token, and the targets within each document.
+
+    The model runs only once the `earlier` arrays are made.
+    """
     # We cannot tell which axes of other inputs go with the tokens, so they keep the last one.
     given = slice(None if inputs else -1)
     targets = signed_indices(tokens[:, 1:], IGNORED).astype(mx.int64)
@@ -84,6 +93,7 @@ def with_targets(
         tokens, segments = mx.where(ids < 0, 0, tokens), ids[:, given]
     # Some models scale their embeddings in place, which must not change the caller's array.
     inputs = {name: mx.array(x) if isinstance(x, mx.array) else x for name, x in inputs.items()}
+    tokens = after(tokens, [*map(mx.stop_gradient, earlier)]) if earlier else tokens
     found = predict(model, tokens[:, given], segments, **inputs)
     return found._replace(rows=found.rows[:, :-1]) if inputs else found, targets
 
@@ -126,10 +136,16 @@ def _check_tokens(
 
 
 def counted(
-    op: str, model: nn.Module, tokens: mx.array, mask: Any, segments: Any, inputs: dict[str, Any]
+    op: str,
+    model: nn.Module,
+    tokens: mx.array,
+    mask: Any,
+    segments: Any,
+    inputs: dict[str, Any],
+    earlier: Sequence[mx.array] = (),
 ) -> Counted:
     """`with_targets`, under what `counted_targets` has made of a mask."""
-    found, targets = with_targets(op, model, tokens, segments, inputs)
+    found, targets = with_targets(op, model, tokens, segments, inputs, earlier)
     if mask is not None:
         targets = mx.where(mx.array(mask), targets, IGNORED)
     if not inputs:  # With other inputs, an id may stand for a part of an image.

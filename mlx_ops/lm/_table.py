@@ -45,6 +45,7 @@ class Replacement(NamedTuple):
         suits: For a class, whether an instance may become one of ours.
         tried_alone: For a class, whether a trial watches its results. If not, the module around it
             is watched, and gets the very arrays that it would outside a trial.
+        names: For a class, the names of which an instance must have one in its module, if any.
     """
 
     part: str
@@ -54,6 +55,7 @@ class Replacement(NamedTuple):
     parameters: str = ""
     suits: Callable[[Any], bool] = lambda module: True
     tried_alone: bool = True
+    names: tuple[str, ...] = ()
 
     @property
     def module(self) -> str:
@@ -147,6 +149,14 @@ CLASSES = (
         _activations.is_dense,
     ),
     Replacement("activations", "final softcap", f"{_LM}.gemma2.Model", _gemma2.Model),
+    Replacement(
+        "activations",
+        NORMS,
+        "mlx.nn.RMSNorm",
+        _norms.RMSNorm,
+        suits=_norms.spans_one_head,
+        names=_norms.IN_ATTENTION,
+    ),
     Replacement("adapters", LORA, f"{_TUNER}.lora.LoRALinear", _lora.LoRALinear, "", _lora.suits),
     Replacement("adapters", DORA, f"{_TUNER}.dora.DoRALinear", _lora.DoRALinear, "", _lora.suits),
     Replacement("quantized", QUANTIZED, "mlx.nn.QuantizedLinear", _quantized.QuantizedLinear),

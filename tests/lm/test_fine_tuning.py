@@ -63,6 +63,22 @@ def names(programs):
 
 
 @pytest.mark.kernels
+def test_the_frozen_norms_of_heads_are_ours_in_training(backend, programs, monkeypatch):
+    monkeypatch.setattr("mlx_ops.lm._norms.LEAST_ELEMENTS", 1)
+    model = tiny("qwen3", head_dim=64, hidden_size=64)
+    model.layers[0].self_attn.freeze()
+    model.layers[1].self_attn.k_norm.freeze()
+    want = stock_step(model)
+    assert "head norms (x4)" in lm.patch(model).changed
+    programs.clear()
+    model(tokens(2, 12))
+    # Without mx.compile, as in the emulator, every call may be under a transform.
+    assert ("head_norm" in names(programs)) == (backend == "emulator")
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+    assert names(programs).count("head_norm_backward") == 3
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize(("dora", "bits"), [(False, 0), (True, 0), (True, 4)])
 def test_projections_share_their_passes(backend, programs, dora, bits):
     want = stock_step(model := adapted("llama", dora, bits))

@@ -15,7 +15,7 @@
 
 namespace ops {
 
-enum { HEADS_TOGETHER = 32 };  // KV heads whose threadgroups take turns
+enum { HEADS_TOGETHER = 16 };  // KV heads whose threadgroups take turns
 
 inline int clamped(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 

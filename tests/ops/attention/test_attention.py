@@ -104,7 +104,7 @@ def test_any_segments(backend, runs, cached, causal):
 
 
 def test_sequences_take_turns_in_twos_and_one_is_left_over(backend):
-    arrays = qkv(70, 70, 16, 16, 32, mx.bfloat16, batch=3)
+    arrays = qkv(70, 70, 8, 8, 32, mx.bfloat16, batch=3)
     check(arrays, mask="causal", segments=mx.stack([documents(n, 70 - n) for n in (5, 40, 66)]))
 
 
