@@ -102,7 +102,11 @@ def attend(
         return mlx_ops.quantized_attention(queries, keys, values, **options)
     if _would_be_padded(queries):
         return mlx_ops.attention(queries, keys, values, return_logsumexp=True, **options)[0]
-    result: mx.array = mlx_ops.attention(queries, keys, values, **options)
+    token = builtin.heads_are_adjacent.set(not is_inference())  # A cache has the other layout.
+    try:
+        result: mx.array = mlx_ops.attention(queries, keys, values, **options)
+    finally:
+        builtin.heads_are_adjacent.reset(token)
     return result
 
 

@@ -3,6 +3,8 @@
 The functions that take a call give its results, or an empty list if our kernels should run it.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
@@ -27,6 +29,18 @@ LEAST_PADDED_LENGTH = 1024  # On shorter calls, padding wastes more than cuDNN g
 LONGEST_OWN_WINDOW = 512  # Up to this window, our kernels train faster than cuDNN.
 FEW_QUERIES = 16
 WIDEST_DECODED_HEAD = 128  # On wider heads, our decode step is faster than MLX's on CUDA.
+
+# Set for a model's arrays, which are mostly views of `(B, length, heads, features)`.
+heads_are_adjacent = ContextVar("heads_are_adjacent", default=False)
+
+
+def _laid_out(
+    array: mx.array, contiguous: Callable[[mx.array], mx.array] = mx.contiguous
+) -> mx.array:
+    """The array in a layout that cuDNN is right on, and that is likely to need no copy."""
+    if heads_are_adjacent.get() and array.shape[2] > FEW_QUERIES:
+        return contiguous(array.swapaxes(1, 2)).swapaxes(1, 2)
+    return contiguous(array)
 
 
 def tuned_choice(context: Context, kind: Kind, q: mx.array, v: mx.array) -> str | None:
@@ -135,8 +149,8 @@ def forward(backend: str, options: Options, arrays: Arrays, force_fused: bool = 
         return []
     if backend == "cuda":
         # cuDNN refuses some views and is wrong on others. But decoding must read a cache in place.
-        q = mx.contiguous(q)
-        k, v = (k, v) if q.shape[2] <= FEW_QUERIES else (mx.contiguous(k), mx.contiguous(v))
+        q = _laid_out(q)
+        k, v = (k, v) if q.shape[2] <= FEW_QUERIES else (_laid_out(k), _laid_out(v))
 
     # Only Metal's kernel for decoding skips hidden keys, and gives zeros if all are hidden.
     shown = None
@@ -161,8 +175,8 @@ def _with_backward(options: Options, arrays: Arrays) -> Arrays:
     if len(arrays) > 3 or (keys - queries) % CUDNN_MULTIPLE or options.before < LONGEST_OWN_WINDOW:
         return []
     if (padding := -queries % CUDNN_MULTIPLE) == 0:
-        outputs = forward("cuda", options, [mx.contiguous(array) for array in arrays])
-        return [with_contiguous_cotangent(output) for output in outputs]
+        outputs = forward("cuda", options, arrays)
+        return [_laid_out(output, with_contiguous_cotangent) for output in outputs]
     if options.after != 0 or queries < LEAST_PADDED_LENGTH:
         return []
     widths = [(0, 0), (0, 0), (0, padding), (0, 0)]

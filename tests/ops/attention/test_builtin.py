@@ -1,5 +1,7 @@
 """Calls that `attention` hands to MLX's own fused kernel."""
 
+from contextvars import copy_context
+
 import mlx.core as mx
 import pytest
 
@@ -106,8 +108,11 @@ def test_any_layout_can_be_handed_over(handed_over, layout):
         q, k, v = arrays[0][:, :, :queries], *arrays[1:]
         want = Attention(*map(exact, (q, k, v)), scale=0.1, mask="causal").output
         assert_sum_close(mlx_ops.attention(q, k, v, scale=0.1, mask="causal"), want, mx.float16)
-    check(arrays, cotangent, mask="causal")
-    assert handed_over[-1] == 128
+    for adjacent in (True, False):
+        handed_over.clear()
+        (context := copy_context()).run(builtin.heads_are_adjacent.set, adjacent)
+        context.run(check, arrays, cotangent, mask="causal")
+        assert handed_over[-1] == 128
 
 
 def test_the_window_is_that_of_mlx(backend):
