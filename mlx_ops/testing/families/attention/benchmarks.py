@@ -132,7 +132,7 @@ def cases() -> Iterator[Case]:
     for group, backward in (("widths", False), ("widths + backward", True)):
         for name, shape in WIDTHS.items():
             # The GPU waits while MLX encodes its first kernels, so short calls need long rounds.
-            batch = 48 if shape.window else 16 if shape.size <= 256 else 8
+            batch = 32 if shape.window else 16 >> backward
             yield _case(group, name, shape.fitted(), backward)._replace(batch=batch)
 
     for name in ("Softcap 50", "Wide heads"):
