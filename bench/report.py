@@ -50,7 +50,7 @@ def _headline(results: list[Result]) -> str:
         case = named(name, group)
         return f"{speedup(case):.2f}x, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
 
-    packed = next(r for r in results if r["name"].endswith("against the patch alone"))
+    packed = next(r for r in results if r["name"].endswith("documents, against the patch alone"))
     trained, on_a_mac = "attention + backward", "Metal's route"
     models = ("Gemma 3 1B", "Qwen 3 1.7B", "Gemma 2 2B")
     trained_models = (
@@ -70,6 +70,9 @@ def _headline(results: list[Result]) -> str:
             for model in ("Llama 3.2 3B, 4 bits", "gpt-oss")
         ),
         ("Packing, over the patched model without it", lean(packed["name"])),
+        ("Qwen 3 1.7B: a compiled GRPO update", lean("GRPO, 2 prompts with 8 completions")),
+        ("Qwen 3 1.7B: a compiled DPO step", lean("DPO, 4 pairs")),
+        ("Qwen 3 1.7B: distillation from 4B", lean("Distillation from a 4B teacher")),
         ("Gemma 3 1B: prefill of 8,192 tokens", times("Gemma 3 1B, prefill")),
         *((f"{model}: decoding", times(f"{model}, decoding")) for model in models),
         ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
@@ -77,7 +80,6 @@ def _headline(results: list[Result]) -> str:
         ("Training Mamba-2's scan", lean("1 group of B and C")),
         ("Softmax, geometric mean of 18 shapes and types", mean("forward")),
         ("Projection and capped loss, frozen head", lean("cross entropy, frozen head")),
-        ("Distillation: projections and KL divergence", lean("KL", "linear")),
     ]
     return markdown(["Case", "Speed over stock MLX"], rows, left=2)
 
@@ -90,6 +92,11 @@ def _blocks() -> dict[str, str]:
         members = [r for r in results if r["group"] == name]
         return tables.table([{k: v for k, v in r.items() if k not in without} for r in members])
 
+    def over_flex(name: str) -> str:
+        raced = (r for r in results if r["group"] == name and "rivals" in r)
+        mean = statistics.geometric_mean(r["rivals"]["FlexAttention"] / r["ours_us"] for r in raced)
+        return f"The geometric mean of our speed over FlexAttention's is {mean:.2f}x."
+
     def title(r: Result) -> str:
         return (
             f"{r['group']}, {r['name']}"
@@ -98,11 +105,6 @@ def _blocks() -> dict[str, str]:
         )
 
     memory, times = ("ours_mib", "kernel_mib", "stock_mib"), ("ours_us", "kernel_us", "stock_us")
-    over_flex = statistics.geometric_mean(
-        r["rivals"]["FlexAttention"] / r["ours_us"]
-        for r in results
-        if r["group"] == "attention + backward"
-    )
     behind = [
         r
         for r in results
@@ -135,7 +137,10 @@ def _blocks() -> dict[str, str]:
         "gated delta backward": group("gated delta + backward", "shape", "dtype"),
         "mamba": group("Mamba-2", "shape", "dtype"),
         **{name: group(name, "dtype") for name in ("convolution", "hybrid")},
-        "over flex": f"The geometric mean of our speed over FlexAttention's is {over_flex:.2f}x.",
+        "over flex": over_flex("attention + backward"),
+        "widths over flex": over_flex("widths + backward"),
+        "adapters": group("adapters", "dtype"),
+        "post training": group("post-training", "dtype"),
         "maps": group("maps", "shape"),
         "accuracy": f"{_setting(errors)}\n\n{accuracy.table(errors['results'])}",
     }

@@ -38,7 +38,7 @@ def limits_for(context: Context, dtype: mx.Dtype) -> TileLimits:
 def online_limits(context: Context, limits: TileLimits) -> TileLimits:
     """Those of `Tiled.forward_online`, which holds the fewest arrays for each tile.
 
-    On CUDA the gaps between tiles would make it slower than stock, so there it takes half as many.
+    On CUDA the gaps between tiles take a few percent of its time, so there it has half as many.
     """
     elements = limits.elements * (2 if context.backend == "cuda" else 1)
     return limits._replace(elements=elements, rows=min(limits.rows, limits.online_rows))
