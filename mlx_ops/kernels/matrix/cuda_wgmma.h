@@ -15,14 +15,14 @@ enum { INDEPENDENT_SIMDGROUPS = false };
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_128                                                                            \
+  NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define REGISTERS_8(i) "+f"(d[i][0][0]), "+f"(d[i][0][1]), "+f"(d[i][1][0]), "+f"(d[i][1][1])
 #define REGISTERS_16(i) REGISTERS_8(i), REGISTERS_8(i + 1)
 #define REGISTERS_32(i) REGISTERS_16(i), REGISTERS_16(i + 2)
 #define REGISTERS_48(i) REGISTERS_32(i), REGISTERS_16(i + 4)
 #define REGISTERS_64(i) REGISTERS_32(i), REGISTERS_32(i + 4)
-#define REGISTERS_96(i) REGISTERS_64(i), REGISTERS_32(i + 8)
 #define REGISTERS_128(i) REGISTERS_64(i), REGISTERS_64(i + 8)
 
 template <typename T, int N>
@@ -53,7 +53,6 @@ DEFINE_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
 DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
 DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
-DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
 DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 
 // The low word of a descriptor of the part of a tile that starts `offset` bytes in: its address, and
@@ -117,7 +116,7 @@ inline Operand<HalfOperand<T, K>> left_operand(const Accumulator<K>& a, Place) {
 // Runs step k on the columns from FIRST on, with the widest instructions that fit.
 template <typename T, bool ADD, int FIRST, int N, typename Left, typename Right>
 inline void run_step(Accumulator<N>& c, const Left& a, Right b, int k) {
-  constexpr int WIDTH = N - FIRST >= 128 ? 128 : N - FIRST == 96 ? 96 : N - FIRST >= 64 ? 64 : N - FIRST;
+  constexpr int WIDTH = N - FIRST >= 128 ? 128 : N - FIRST >= 64 ? 64 : N - FIRST;
   Wgmma<T, WIDTH>::template run<ADD, Left::FLIPPED, Right::FLIPPED>(c.at + FIRST / 8, a.step(0, k), b.step(FIRST, k));
   if constexpr (FIRST + WIDTH < N) run_step<T, ADD, FIRST + WIDTH>(c, a, b, k);
 }
