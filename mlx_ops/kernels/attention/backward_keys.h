@@ -5,6 +5,7 @@
 // only MAKES_DK set, and another only MAKES_DV.
 #pragma once
 
+#include "interior.h"
 #include "score_gradients.h"
 
 namespace ops {
@@ -20,8 +21,8 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
 
   Keys k = {memory};
   Values v = {memory + Keys::WORDS};
-  k.start_load(key_input<C::KEY_SIZE>(problem, args.k, args.k_strides), problem.first_row(), 0, place);
-  if (C::MAKES_DK) v.start_load(key_input<C::VALUE_SIZE>(problem, args.v, args.v_strides), problem.first_row(), 0, place);
+  start_block(k, key_input<C::KEY_SIZE>(problem, args.k, args.k_strides), problem.tile, place);
+  if (C::MAKES_DK) start_block(v, key_input<C::VALUE_SIZE>(problem, args.v, args.v_strides), problem.tile, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
   auto pipeline = attention_pipeline(query_loader(stages, args, problem, place), problem.visible_blocks(), args, problem, place);
   pipeline.begin();
@@ -32,7 +33,7 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
   dk.clear();
   dv.clear();
 
-  for (; pipeline.wait(); pipeline.advance()) {
+  EACH_BLOCK(C, pipeline) {
     clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     const auto q = stages.key_sized.at(pipeline.stage);
     const auto cotangent = stages.value_sized.at(pipeline.stage);
@@ -41,8 +42,8 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
     if (C::MAKES_DK) multiply(ds, v, transposed(cotangent), place);
     else ds.clear();
     pipeline.prefetch();
-    ColumnStatistics statistics;
-    statistics.begin<C>(stages.statistics(pipeline.stage), place);
+    ColumnStatistics<C> statistics;
+    statistics.begin(stages.statistics(pipeline.stage), place);
     if (C::MAKES_DK) finish_earlier_products(p);
     else finish_products(p);
     score_gradients<false>(p, ds, args, mask, pipeline.block, statistics);

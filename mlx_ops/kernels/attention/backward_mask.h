@@ -29,8 +29,8 @@ inline void add_mask_gradient(thread Accumulator<C::BLOCK>& total, thread const 
 
   Queries q = {memory};
   Cotangents cotangent = {memory + Queries::WORDS};
-  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
-  cotangent.start_load(query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.first_row(), 0, place);
+  start_block(q, query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.tile, place);
+  start_block(cotangent, query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.tile, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
   const Span own = {clamped(visible.begin, blocks.begin, blocks.end), least(visible.end, blocks.end)};
   auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), own, args, problem, place);

@@ -4,6 +4,7 @@
 // additions, whose order changes from run to run.
 #pragma once
 
+#include "interior.h"
 #include "score_gradients.h"
 
 namespace ops {
@@ -19,8 +20,8 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
 
   Queries q = {memory};
   Cotangents cotangent = {memory + Queries::WORDS};
-  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
-  cotangent.start_load(query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.first_row(), 0, place);
+  start_block(q, query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.tile, place);
+  start_block(cotangent, query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.tile, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
   auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), problem.visible_blocks(), args, problem, place);
   pipeline.begin();
@@ -31,7 +32,7 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
   Accumulator<C::KEY_COLUMNS> dq;
   dq.clear();
 
-  for (; pipeline.wait(); pipeline.advance()) {
+  EACH_BLOCK(C, pipeline) {
     clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     const auto k = stages.key_sized.at(pipeline.stage);
     const auto v = stages.value_sized.at(pipeline.stage);

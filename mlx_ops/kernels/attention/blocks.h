@@ -8,7 +8,8 @@ namespace ops {
 
 struct ScoreBlock {
   int index;
-  bool mixed;  // whether the ids of its columns must be compared with those of the rows
+  bool mixed;     // whether the ids of its columns must be compared with those of the rows
+  bool interior;  // whether all rows are known to see all its columns
 };
 
 // Gives all lanes a word in which bit n is the vote of lane n.
@@ -27,14 +28,16 @@ struct VisitedBlocks {
   // With segments, the lanes test 32 blocks at once, from `tested` on.
   int tested;
   uint wanted, unmixed;
+  int run_end;  // The blocks between the last one found and this are all wanted and unmixed.
 
   inline Block from(int index) thread {
-    if (!C::SEGMENTS) return {index, false};
+    if (!C::SEGMENTS || index < run_end) return {index, false};
     for (; index < span.end; index = tested + 32) {
       if (index >= tested + 32) test(index);
       const uint ahead = wanted >> (index - tested);
       if (ahead == 0) continue;
       index += ctz(int(ahead));
+      run_end = index + 1 + ctz(int(~((wanted & unmixed) >> (index - tested) >> 1)));
       return {index, (unmixed >> (index - tested) & 1) == 0};
     }
     return {index, false};
@@ -46,11 +49,11 @@ struct VisitedBlocks {
   inline Summary<Id> summary_of(Ids ids, Summaries summaries, int piece, int count) const thread {
     Summary<Id> summary = {};
     if (C::SHARED_PROMPTS) {
-      const int64_t origin = int64_t(problem.batch) * quotient(count, GROUP);
+      const int64_t origin = int64_t(not_hoisted(problem.batch)) * quotient(count, GROUP);
       summary.lowest = id_at<Id>(ids, origin + quotient(piece * SIZE, GROUP));
       summary.highest = id_at<Id>(ids, origin + quotient(least(piece * SIZE + SIZE, count) - 1, GROUP));
     } else {
-      summary.read(summaries, int64_t(problem.batch) * pieces(count, SIZE) + piece);
+      summary.read(summaries, int64_t(not_hoisted(problem.batch)) * pieces(count, SIZE) + piece);
     }
     return summary;
   }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "../matrix/store.h"
+#include "interior.h"
 #include "softmax.h"
 #include "unseen.h"
 
@@ -63,12 +64,13 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
   typedef typename Tiles<C>::ResidentKeySized Queries;
   Problem<C> problem;
   problem.begin(args);
-  if (!problem.locate(place.group(), int(args.splits))) return;
+  const int splits = C::SPLIT ? int(args.splits) : 1;
+  if (!problem.locate(place.group(), splits)) return;
 
   Queries q = {memory};
-  q.start_load(query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.first_row(), 0, place);
+  start_block(q, query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.tile, place);
   const Stages<C> stages = stages_in<C, Queries::WORDS>(memory);
-  const Span own = blocks_of_split(problem, int(args.splits));
+  const Span own = blocks_of_split(problem, splits);
   auto pipeline = attention_pipeline(key_loader(stages, args, problem, args.k_scales, place), own, args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
@@ -78,7 +80,7 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
   output.clear();
 
   const bool idle = is_idle(problem, place);
-  for (; pipeline.wait(); pipeline.advance()) {
+  EACH_BLOCK(C, pipeline) {
     clear_unseen(stages, pipeline.stage, pipeline.block, mask, args);
     if (idle) {
       pipeline.prefetch();

@@ -61,35 +61,47 @@ inline void store_result(thread const Accumulator<N>& result, DeviceMatrix<devic
 // This form is for keys without scales. quantized.h has the other.
 template <typename C, typename Args>
 inline auto key_loader(Stages<C> stages, thread const Args& args, Problem<C> p, Absent, Place place) {
-  return both(column_loader(stages.key_sized, key_input<C::KEY_SIZE>(p, args.k, args.k_strides), place),
-              column_loader(stages.value_sized, key_input<C::VALUE_SIZE>(p, args.v, args.v_strides), place));
+  return both_columns(column_loader(stages.key_sized, key_input<C::KEY_SIZE>(p, args.k, args.k_strides), place),
+                      column_loader(stages.value_sized, key_input<C::VALUE_SIZE>(p, args.v, args.v_strides), place));
 }
 
-template <typename C, typename Matrix>
+// In threadgroup memory each statistic has a line of its own, so that one load takes it for two query
+// rows. The lines are rotated, so that those of one row fall into different banks.
+template <typename C>
+inline uint place_of_statistic(uint which, uint row) { return which * C::BLOCK + (row + 8 * which) % C::BLOCK; }
+
+// A thread copies one statistic of a row at a time.
+template <typename C, typename Pointer>
 struct StatisticsLoader {
-  enum { THROUGH_REGISTERS = false };
-  static_assert(int(C::BLOCK) <= int(C::THREADS), "a thread copies the statistics of one row");
+  enum { THROUGH_REGISTERS = false, STEP = C::THREADS / STATISTICS, EVEN = C::BLOCK % C::GROUP == 0 && STEP % C::GROUP == 0 };
   Stages<C> stages;
-  Matrix statistics;
+  DeviceMatrix<Pointer, C::GROUP, STATISTICS> statistics;
 
   inline void fetch(int, Place) thread {}
 
   inline void write(int block, int stage, Place place) const thread {
-    if (place.index() >= C::BLOCK) return;
-    Pack<float, STATISTICS> scratch[1];
-    const auto row = statistics.row(block * C::BLOCK + place.index());
-    start_copies(scratch, stages.statistics(stage) + STATISTICS * place.index(), 0, row, 0, 1);
+    const uint which = uint(place.index()) % STATISTICS, row = uint(place.index()) / STATISTICS;
+    const Pointer first = statistics.row(row) + which;
+    UNROLL for (int pass = 0; pass < C::BLOCK; pass += STEP) {
+      if (pass + STEP > C::BLOCK && pass + row >= C::BLOCK) continue;
+      const int own = block * C::BLOCK + pass + row;
+      const Pointer from = EVEN ? advanced(first, block * (C::BLOCK / C::GROUP) + pass / C::GROUP, uint(statistics.outer_stride))
+                                : statistics.row(own) + which;
+      start_float_copy(stages.statistics(stage) + place_of_statistic<C>(which, pass + row), from, own < statistics.rows);
+    }
   }
 };
 
-template <typename C, typename Matrix>
-inline StatisticsLoader<C, Matrix> statistics_loader(Stages<C> stages, Matrix statistics) { return {stages, statistics}; }
+template <typename C, typename Pointer>
+inline StatisticsLoader<C, Pointer> statistics_loader(Stages<C> stages, DeviceMatrix<Pointer, C::GROUP, STATISTICS> statistics) {
+  return {stages, statistics};
+}
 
 template <typename C, typename Args>
 inline auto query_loader(Stages<C> stages, thread const Args& args, Problem<C> p, Place place) {
   const auto queries = column_loader(stages.key_sized, query_input<C::KEY_SIZE>(p, args.q, args.q_strides), place);
   const auto cotangents = column_loader(stages.value_sized, query_input<C::VALUE_SIZE>(p, args.cotangent, args.cotangent_strides), place);
-  return both(both(queries, cotangents), statistics_loader(stages, query_output<STATISTICS>(p, args.statistics)));
+  return both(both_columns(queries, cotangents), statistics_loader(stages, query_output<STATISTICS>(p, args.statistics)));
 }
 
 }  // namespace ops

@@ -25,7 +25,7 @@ struct Mask {
   // The id of one of `count` rows or columns. Each stored id stands for `group` adjacent ones.
   template <typename Pointer>
   inline Id id_of(Pointer ids, int index, int count, int group) const thread {
-    return id_at<Id>(ids, int64_t(problem.batch) * quotient(count, group) + quotient(least(index, count - 1), group));
+    return id_at<Id>(ids, int64_t(not_hoisted(problem.batch)) * quotient(count, group) + quotient(least(index, count - 1), group));
   }
 
   template <typename Args>
@@ -56,11 +56,18 @@ struct Mask {
       }
     }
     // Most blocks lie wholly inside what the lane's rows see.
+    if (block.interior) return;
     if (start >= visible[LANE_ROWS - 1].begin && start + C::BLOCK <= least(visible[0].end, visible[LANE_ROWS - 1].end)) return;
-    EACH_ELEMENT(C::BLOCK, i, r, c) {
-      const int column = 8 * i + c;
-      z.at[i][r][c] = with_mask(z.at[i][r][c], column >= visible[r].begin - first && column < visible[r].end - first);
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      const uint shown = elements_before(visible[r].end - first) & ~elements_before(visible[r].begin - first);
+      UNROLL for (int i = 0; i < C::BLOCK / 4; ++i) z.at[i / 2][r][i % 2] = with_mask(z.at[i / 2][r][i % 2], (shown >> i & 1) != 0);
     }
+  }
+
+  // Has a bit for each of the lane's elements of a row that lies less than `distance` past its first.
+  static inline uint elements_before(int distance) {
+    const int columns = clamped(distance, 0, C::BLOCK);
+    return (1u << (columns / 8 * 2 + least(columns % 8, 2))) - 1;
   }
 
   template <typename Args>

@@ -9,7 +9,7 @@
 // Each kernel takes a struct C of compile-time choices, which ops/attention/kernels.py writes.
 #pragma once
 
-#include "../matrix/loaders.h"
+#include "../matrix/column_loader.h"
 #include "../matrix/matrix.h"
 #include "../matrix/pipeline.h"
 
@@ -73,6 +73,13 @@ struct Problem {
   inline Span visible_blocks() const thread {
     const int last_row = least(first_row() + int(C::ROWS), rows()) - 1;
     const Span span = {quotient(visible(first_row()).begin, int(C::BLOCK)), pieces(visible(last_row).end, C::BLOCK)};
+    return span;
+  }
+
+  // The blocks in which all rows of the tile see all columns.
+  inline Span interior_blocks() const thread {
+    const int last_row = least(first_row() + int(C::ROWS), rows()) - 1;
+    const Span span = {pieces(visible(last_row).begin, C::BLOCK), quotient(visible(first_row()).end, int(C::BLOCK))};
     return span;
   }
 };

@@ -28,21 +28,21 @@ struct RowStatistics {
 };
 
 // The statistics of the lane's columns, where the rows are keys.
+template <typename C>
 struct ColumnStatistics {
   threadgroup uint* first;
   bool has_large;
 
-  template <typename C>
   inline void begin(threadgroup uint* block, Place place) thread {
-    first = block + STATISTICS * lane_column(place), has_large = false;
+    first = block + lane_column(place), has_large = false;
     UNROLL for (int i = 0; i < C::BLOCK; i += 32) {
-      has_large |= is_large(as_type<float>(block[STATISTICS * least(i + place.lane, C::BLOCK - 1) + MAX]));
+      has_large |= is_large(as_type<float>(block[least(i + place.lane, C::BLOCK - 1)]));
     }
     has_large = fuses_scale<C>() && simd_any(has_large);
   }
 
   inline float get(Statistic which, int i, int, int c) const thread {
-    return as_type<float>(first[(8 * i + c) * STATISTICS + which]);
+    return as_type<float>(first[place_of_statistic<C>(which, 8 * i) + c]);
   }
 };
 

@@ -8,6 +8,12 @@
 #undef THREADGROUP_MEMORY
 #define THREADGROUP_MEMORY(name, words) extern __shared__ __align__(1024) uint name[];
 
+// The threadgroups of these kernels have one axis.
+#undef thread_index_in_simdgroup
+#undef simdgroup_index_in_threadgroup
+#define thread_index_in_simdgroup (threadIdx.x % 32)
+#define simdgroup_index_in_threadgroup (threadIdx.x / 32)
+
 namespace ops {
 
 enum { LANE_ROWS = 2, ROW_PARTNER = 2 };
@@ -29,6 +35,13 @@ inline void load_wide(Pack<T, N>& pack, const T* from) {
   pack = as_type<Pack<T, N>>(*(const Words<sizeof(T) * N / 4>*)from);
 }
 
+// from + count * stride, with a multiplication of 32 bits. The stride in bytes must fit 32 bits.
+template <typename T>
+inline const T* advanced(const T* from, uint count, uint stride) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(from) : "r"(count), "r"(stride * uint(sizeof(T))));
+  return from;
+}
+
 // (bits & kept) | set, in one instruction. With two constants the compiler would emit two.
 inline uint and_or(uint bits, uint kept, uint set) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(kept), "r"(set));
@@ -46,6 +59,11 @@ inline int not_hoisted(int x) {
   return x;
 }
 
+inline Place not_hoisted(Place place) {
+  place.lane = not_hoisted(place.lane), place.simdgroup = not_hoisted(place.simdgroup);
+  return place;
+}
+
 // The same, so that an address is kept rather than computed again.
 template <typename T>
 inline const T* not_hoisted(const T* address) {
@@ -53,8 +71,17 @@ inline const T* not_hoisted(const T* address) {
   return address;
 }
 
+// Lets the compiler drop any later test of this.
+inline void assume(bool fact) { __builtin_assume(fact); }
+
 // Tells the compiler that all lanes have the same value, which then needs no register of their own.
 inline int same_in_all_lanes(int x) { return __shfl_sync(~0u, x, 0); }
+
+// Starts to copy one float, or else a zero. wait_for_tiles() waits for it.
+inline void start_float_copy(uint* to, const float* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(uint(__cvta_generic_to_shared(to))), "l"(from),
+               "r"(exists ? 4 : 0) : "memory");
+}
 
 // A tile is a series of panels, each 128 bytes wide. In a panel's row, the 16-byte chunks are
 // permuted by the row's number, so that the same chunk of 8 rows falls into 8 different banks.
@@ -76,8 +103,11 @@ struct SharedTile {
     return (T*)((char*)memory + offset(row, column / CHUNK)) + column % CHUNK;
   }
 
+  static inline uint byte_at(uint row, uint column) { return offset(row, column / CHUNK); }
+  inline SharedTile from_byte(uint byte) const { return {(uint*)((char*)memory + byte)}; }
+
   // The rest of the tile, from a row that is a multiple of 8 and a column that starts a panel.
-  inline SharedTile from(int row, int column) const { return {memory + offset(row, column / CHUNK) / 4}; }
+  inline SharedTile from(int row, int column) const { return {memory + byte_at(row, column) / 4}; }
 
   inline void load_pair(int row, int column, float (&values)[2]) const {
     const Pack<T, 2> pair = as_type<Pack<T, 2>>(*(const Words<sizeof(T) / 2>*)pointer(row, column));

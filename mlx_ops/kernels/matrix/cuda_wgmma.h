@@ -6,9 +6,21 @@
 
 #include "cuda.h"
 
+#undef THREADGROUP_MEMORY
+#define THREADGROUP_MEMORY(name, words) uint* const name = ops::memory_at_constant_address();
+
 namespace ops {
 
 enum { INDEPENDENT_SIMDGROUPS = false };
+
+// Threadgroup memory follows the 1024 bytes that CUDA reserves. The compiler would add the threadgroup's
+// rank in its cluster to each address, and read that slow register again for each product. Our launches
+// have no clusters, so the address is a constant.
+inline uint* memory_at_constant_address() {
+  extern __shared__ __align__(1024) uint memory[];
+  if (__cvta_generic_to_shared(memory) != 1024) __trap();
+  return (uint*)__cvta_shared_to_generic(1024);
+}
 
 // An instruction of N columns names each of its N / 2 accumulator registers.
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -59,7 +71,7 @@ DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 // the distance between panels, in units of 16 bytes.
 template <typename Tile>
 inline uint location(Tile tile, uint offset) {
-  return (tile.address(0, 0) & 0x3ffff) / 16 + (Tile::PANEL_BYTES / 16 << 16) + offset / 16;
+  return tile.address(0, 0) / 16 + (Tile::PANEL_BYTES / 16 << 16) + offset / 16;
 }
 
 // The high word says that groups of 8 rows lie 1024 bytes apart, and that rows are swizzled over 128 bytes.
@@ -102,9 +114,11 @@ struct Operand<HalfOperand<T, K>> {
   inline const uint (&step(int, int k) const)[4] { return rounded.word[k]; }
 };
 
-// The warpgroup's 64 rows of a left operand.
+// The warpgroup's 64 rows of a left operand. A lone warpgroup knows those without a shuffle.
 template <typename T, typename Tile>
-inline Operand<Tile> left_operand(const Tile& a, Place place) { return {a, same_in_all_lanes(place.simdgroup / 4) * 64u}; }
+inline Operand<Tile> left_operand(const Tile& a, Place place) {
+  return {a, Tile::ROWS <= 64 && Tile::THREADS == 128 ? 0 : same_in_all_lanes(place.simdgroup / 4) * 64u};
+}
 
 template <typename T, int K>
 inline Operand<HalfOperand<T, K>> left_operand(const Accumulator<K>& a, Place) {

@@ -95,53 +95,6 @@ inline auto row_loader(Tiles tiles, Matrix matrix, Walk walk, Place place) {
   return loader;
 }
 
-// The same, for a walk down all the rows of a matrix whose WIDTH is known. Each thread finds its first
-// chunk once, and all its others lie at fixed distances from that.
-template <typename Tiles, typename Pointer, int GROUP, int WIDTH>
-struct ColumnLoader {
-  typedef typename Tiles::Tile Tile;
-  enum { THROUGH_REGISTERS = false, STAGGERED = false, ROW_CHUNKS = Tile::COLUMNS / Tile::CHUNK };
-  enum { LANES = ROW_CHUNKS == 2 || ROW_CHUNKS == 4 ? ROW_CHUNKS : 8, STEP = Tile::THREADS / LANES };
-  enum { EVEN = WIDTH % Tile::CHUNK == 0 && Tile::ROWS % GROUP == 0 && (STEP % GROUP == 0 || STEP >= Tile::ROWS) };
-  Tiles tiles;
-  DeviceMatrix<Pointer, GROUP, WIDTH> matrix;
-  Pointer first;
-  uint index;
-
-  inline void find_first_chunk(Place place) thread {
-    index = place.index();
-    first = matrix.row(index / LANES) + (index % LANES * Tile::CHUNK < WIDTH ? index % LANES * Tile::CHUNK : 0);
-    if (Tile::COLUMNS <= 64) first = not_hoisted(first), index = not_hoisted(int(index));  // Wider kernels have no registers to spare.
-  }
-
-  inline void fetch(int, Place) thread {}
-
-  inline void write(int block, int stage, Place place) const thread {
-    const Tile tile = tiles.at(stage);
-    if (!EVEN) return tile.start_load(matrix, block * Tile::ROWS, 0, place);
-    if (!allows_wide_loads<16>(matrix)) return tile.load_elements(matrix, block * Tile::ROWS, 0, place);
-    const int row = index / LANES, column = index % LANES * Tile::CHUNK;
-    const int rows_left = matrix.rows - block * Tile::ROWS - row;
-    Pointer line = first + int64_t(block * (Tile::ROWS / GROUP)) * matrix.outer_stride;
-    UNROLL for (int pass = 0; pass < Tile::ROWS; pass += STEP, line += STEP / GROUP * matrix.outer_stride) {
-      if (pass + STEP > Tile::ROWS && pass + row >= Tile::ROWS) continue;
-      UNROLL for (int start = 0; start < Tile::COLUMNS; start += LANES * Tile::CHUNK) {
-        const int end = start + LANES * Tile::CHUNK;
-        if (end > Tile::COLUMNS && start + column >= Tile::COLUMNS) continue;
-        const Tile rest = tile.from(pass, start);
-        rest.start_chunk(row, column, line + start, pass < rows_left && (end <= WIDTH || start + column < WIDTH));
-      }
-    }
-  }
-};
-
-template <typename Tiles, typename Pointer, int GROUP, int WIDTH>
-inline auto column_loader(Tiles tiles, DeviceMatrix<Pointer, GROUP, WIDTH> matrix, Place place) {
-  ColumnLoader<Tiles, Pointer, GROUP, WIDTH> loader = {tiles, matrix};
-  loader.find_first_chunk(place);
-  return loader;
-}
-
 // Two loaders that work in step, as one.
 template <typename First, typename Second>
 struct LoaderPair {

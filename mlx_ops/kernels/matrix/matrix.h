@@ -25,6 +25,7 @@
 //   device_matrix.h  describes matrices in device memory, plain or gathered
 //   device_tile.h    makes operands of them, where shared tiles would not fit
 //   loaders.h        copies their blocks into shared tiles
+//   column_loader.h  does that with fewer instructions, for a walk down the rows
 //   dequantize.h     does that for quantized matrices
 //   split.h          does that for floats that must keep their precision on units for half types
 //   pipeline.h       overlaps those loads with the products, in a loop that the kernel writes
@@ -68,7 +69,7 @@ struct Fragments {
 template <typename Tile>
 struct Transposed {
   typedef typename Tile::Element Element;
-  enum { ROWS = Tile::COLUMNS, COLUMNS = Tile::ROWS };
+  enum { ROWS = Tile::COLUMNS, COLUMNS = Tile::ROWS, THREADS = Tile::THREADS };
   Tile tile;
 };
 

@@ -30,17 +30,25 @@ inline bool allows_wide_loads(Matrix matrix) { return matrix.column_stride == 1;
 template <typename T, int N, typename Pointer>
 inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from); }
 
-// These three steer the CUDA compiler, and are plain here.
+// These five steer the CUDA compiler, and are plain here.
 inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
 inline int same_in_all_lanes(int x) { return x; }
+inline void assume(bool) {}
 
 template <typename T>
 inline T not_hoisted(T x) { return x; }
 
+template <typename Pointer>
+inline Pointer advanced(Pointer from, uint count, uint stride) { return from + uint64_t(count) * stride; }
+
+// Copies one float, or else a zero.
+template <typename Pointer>
+inline void start_float_copy(threadgroup uint* to, Pointer from, bool exists) { *to = exists ? as_type<uint>(*from) : 0; }
+
 // It lives in registers, which leaves Metal's 32 KB to the shared tiles.
 template <typename T, int TILE_ROWS, int TILE_COLUMNS, int TILE_THREADS>
 struct ResidentTile {
-  enum { COLUMNS = TILE_COLUMNS, WORDS = 0 };
+  enum { ROWS = TILE_ROWS, COLUMNS = TILE_COLUMNS, WORDS = 0 };
   threadgroup uint* memory;
   T at[COLUMNS / 8][2];
 
@@ -69,8 +77,11 @@ struct SharedTile {
     return reinterpret_cast<threadgroup T*>(memory) + (row * PITCH + column);
   }
 
+  static inline uint byte_at(int row, int column) { return (row * PITCH + column) * sizeof(T); }
+  inline SharedTile from_byte(uint byte) const thread { return {memory + byte / 4}; }
+
   // The rest of the tile, from a row and a column that are multiples of 8.
-  inline SharedTile from(int row, int column) const thread { return {memory + (row * PITCH + column) * sizeof(T) / 4}; }
+  inline SharedTile from(int row, int column) const thread { return from_byte(byte_at(row, column)); }
 
   // These take two adjacent elements, from an even column.
   inline void load_pair(int row, int column, thread float (&values)[2]) const thread {

@@ -74,6 +74,7 @@ def _whole_heads(
     """The entry point, the files and the own choices of a kernel that holds whole heads."""
     words = configs.memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
     choices = {"KEY_COLUMNS": s.widths[0], "VALUE_COLUMNS": s.widths[1], "MEMORY_WORDS": words}
+    choices["INTERIOR_LOOP"] = s.mask is None and configs.has_interior_loop(s.units, kernel)
     return Path(configs.FILES[kernel][0]).stem, configs.FILES[kernel], choices
 
 

@@ -73,7 +73,12 @@ class Tiling(NamedTuple):
 
 # For half types on compute capability 9, by the widest head that each takes.
 HOPPER: dict[Pass, dict[int, Tiling]] = {
-    "forward": {64: Tiling(4, 64, resident=4), 128: Tiling(8, 64, resident=2), 256: Tiling(8, 64)},
+    "forward": {
+        32: Tiling(4, 64, resident=5),
+        64: Tiling(4, 64, resident=4),
+        128: Tiling(8, 64, resident=2),
+        256: Tiling(8, 64),
+    },
     "decode": {128: Tiling(4, 64, resident=2), 256: Tiling(4, 32, resident=2)},
     "quantized": {128: Tiling(16, 64), 256: Tiling(8, 64)},
     "quantized_decode": {128: Tiling(4, 64, 1, 3), 256: Tiling(4, 64, 1, 2)},
@@ -83,7 +88,7 @@ HOPPER: dict[Pass, dict[int, Tiling]] = {
         192: Tiling(8, 64),
         256: Tiling(8, 48),
     },
-    "keys_and_values": {64: Tiling(4, 64, resident=3), 192: Tiling(4, 64, resident=2)},
+    "keys_and_values": {32: Tiling(4, 64, resident=3), 192: Tiling(4, 64, resident=2)},
     "keys": {192: Tiling(8, 64), 256: Tiling(8, 48)},
     "values": {256: Tiling(8, 64)},
     "mask": {256: Tiling(4, 64)},
@@ -150,6 +155,14 @@ def backward_passes(units: MatrixUnits, sizes: tuple[int, int], itemsize: int) -
     return next((way for way in ways if takes_whole_heads(units, way, sizes, itemsize)), ())
 
 
+def has_interior_loop(units: MatrixUnits, kernel: Pass) -> bool:
+    """Whether blocks with no hidden score get a loop of their own, as `interior.h` describes.
+
+    That doubles a kernel's code, so only the units on which we have measured a gain do it.
+    """
+    return units == WGMMA and kernel in ("forward", "queries", *BY_KEYS)
+
+
 def statistics_lanes(row_bytes: int) -> int:
     """The lanes that share a row of the output, in the first step of the backward pass."""
     return 2 if row_bytes <= 64 else 4 if row_bytes <= 128 else 8
@@ -170,7 +183,6 @@ def _parse(kernel: Pass, backend: str, dtype: mx.Dtype, bucket: str, choice: Any
     require(tiling.simdgroups % (4 if units == WGMMA else 1) == 0, "wgmma needs 4 simdgroups")
     step = 8 if units == SIMDGROUP_MATRIX else 16
     require(tiling.block % step == 0 and tiling.block <= 64, f"blocks go by {step}s, up to 64")
-    require(kernel not in BY_KEYS or tiling.block <= tiling.simdgroups * SIMD, "too few threads")
     require(tiling.stages <= 2, "there are at most 2 stages")
     require(tiling.resident * tiling.simdgroups <= 64, "a multiprocessor holds 64 simdgroups")
     words = memory_words(units, kernel, tiling, (key, value), dtype.size)

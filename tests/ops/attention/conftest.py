@@ -1,7 +1,7 @@
 import mlx.core as mx
 import pytest
 
-from mlx_ops.ops.attention import builtin, slicing
+from mlx_ops.ops.attention import builtin, kernels, slicing
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.runtime import cache
 from tests.metal import Mac
@@ -44,3 +44,12 @@ def sliced(monkeypatch):
 def in_parts(monkeypatch):
     monkeypatch.setattr(configs, "MOST_PRODUCTS", {"metal": 1, "cuda": 1})
     monkeypatch.setattr(configs, "PART_STEP", 48)
+
+
+@pytest.fixture
+def interior_loop(monkeypatch):
+    """Gives the blocks with no hidden score their own loop on every GPU, as they have on Hopper."""
+    monkeypatch.setattr(configs, "has_interior_loop", lambda *_: True)
+    kernels.tiled.cache_clear()
+    yield
+    kernels.tiled.cache_clear()

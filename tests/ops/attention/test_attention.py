@@ -108,6 +108,21 @@ def test_sequences_take_turns_in_twos_and_one_is_left_over(backend):
     check(arrays, mask="causal", segments=mx.stack([documents(n, 70 - n) for n in (5, 40, 66)]))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (300, 333, {"mask": "causal"}),
+        (270, 256, {"window_size": 170}),
+        (420, 420, {"mask": "causal", "segments": documents(30, 230, 20, 140, ids=[1, 0, -1, 1])}),
+        (100, 2600, {"segments": documents(2200, 140, 260, ids=[3, 35, 3])}),
+    ],
+    ids=["causal", "window", "documents", "more than 32 blocks"],
+)
+def test_runs_of_blocks_with_no_hidden_score(backend, interior_loop, queries, keys, options):
+    check(qkv(queries, keys, 2, 1, 32, mx.float16, 1), **options)
+
+
 def test_segments_that_come_back_after_many_blocks(backend):
     segments = documents(70, 2200, 30, ids=[3, 35, 3])
     check(qkv(40, 2300, 3, 1, dtype=mx.float16, batch=1), segments=segments.astype(mx.int32))
@@ -171,14 +186,15 @@ def test_few_queries_and_many_keys(backend, kind, window):
     check(arrays, mask=mask, sinks=normal((4,)), window_size=window, return_logsumexp=True)
 
 
-# Each makes a view of shape (2, heads, 40, 16) that is not a fresh row-major array.
+# Each makes a view of shape (2, heads, 70, 16) that is not a fresh row-major array.
 LAYOUTS = {
-    "as a model has them": lambda make, heads: make((2, 40, heads, 16)).swapaxes(1, 2),
-    "part of a cache": lambda make, heads: make((2, heads, 64, 16))[:, :, :40],
-    "transposed": lambda make, heads: make((2, heads, 16, 40)).swapaxes(2, 3),
-    "reversed": lambda make, heads: make((2, heads, 40, 16))[::-1, ::-1, ::-1, ::-1],
-    "odd offset": lambda make, heads: make((2, heads, 40, 19))[..., 1:17],
-    "broadcast": lambda make, heads: mx.broadcast_to(make((40, 1)), (2, heads, 40, 16)),
+    "as a model has them": lambda make, heads: make((2, 70, heads, 16)).swapaxes(1, 2),
+    "part of a cache": lambda make, heads: make((2, heads, 96, 16))[:, :, :70],
+    "transposed": lambda make, heads: make((2, heads, 16, 70)).swapaxes(2, 3),
+    "reversed": lambda make, heads: make((2, heads, 70, 16))[::-1, ::-1, ::-1, ::-1],
+    "rows reversed": lambda make, heads: make((2, heads, 70, 16))[:, :, ::-1],
+    "odd offset": lambda make, heads: make((2, heads, 70, 19))[..., 1:17],
+    "broadcast": lambda make, heads: mx.broadcast_to(make((70, 1)), (2, heads, 70, 16)),
 }
 
 
