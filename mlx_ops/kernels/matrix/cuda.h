@@ -8,12 +8,6 @@
 #undef THREADGROUP_MEMORY
 #define THREADGROUP_MEMORY(name, words) extern __shared__ __align__(1024) uint name[];
 
-// The threadgroups of these kernels have one axis.
-#undef thread_index_in_simdgroup
-#undef simdgroup_index_in_threadgroup
-#define thread_index_in_simdgroup (threadIdx.x % 32)
-#define simdgroup_index_in_threadgroup (threadIdx.x / 32)
-
 namespace ops {
 
 enum { LANE_ROWS = 2, ROW_PARTNER = 2 };

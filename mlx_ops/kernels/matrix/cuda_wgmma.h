@@ -6,21 +6,9 @@
 
 #include "cuda.h"
 
-#undef THREADGROUP_MEMORY
-#define THREADGROUP_MEMORY(name, words) uint* const name = ops::memory_at_constant_address();
-
 namespace ops {
 
 enum { INDEPENDENT_SIMDGROUPS = false };
-
-// Threadgroup memory follows the 1024 bytes that CUDA reserves. The compiler would add the threadgroup's
-// rank in its cluster to each address, and read that slow register again for each product. Our launches
-// have no clusters, so the address is a constant.
-inline uint* memory_at_constant_address() {
-  extern __shared__ __align__(1024) uint memory[];
-  if (__cvta_generic_to_shared(memory) != 1024) __trap();
-  return (uint*)__cvta_shared_to_generic(1024);
-}
 
 // An instruction of N columns names each of its N / 2 accumulator registers.
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -68,7 +56,7 @@ DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 
 // The low word of a descriptor of the part of a tile that starts `offset` bytes in: its address, and
-// the distance between panels, in units of 16 bytes.
+// the distance between panels, in units of 16 bytes. Without clusters, an address has no high bits to clear.
 template <typename Tile>
 inline uint location(Tile tile, uint offset) {
   return tile.address(0, 0) / 16 + (Tile::PANEL_BYTES / 16 << 16) + offset / 16;

@@ -11,7 +11,7 @@ from mlx_ops.ops.attention import slicing
 from mlx_ops.ops.attention.launch_configs import Tiling
 from mlx_ops.ops.attention.slicing import Slicing
 from mlx_ops.runtime.launch import SIMD
-from mlx_ops.runtime.matrix import MatrixUnits, padded_width
+from mlx_ops.runtime.matrix import WGMMA, MatrixUnits, padded_width
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 AnyPass = configs.Pass | slicing.Pass
@@ -75,7 +75,10 @@ def _whole_heads(
     words = configs.memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
     choices = {"KEY_COLUMNS": s.widths[0], "VALUE_COLUMNS": s.widths[1], "MEMORY_WORDS": words}
     choices["INTERIOR_LOOP"] = s.mask is None and configs.has_interior_loop(s.units, kernel)
-    return Path(configs.FILES[kernel][0]).stem, configs.FILES[kernel], choices
+    files = configs.FILES[kernel]
+    if choices["INTERIOR_LOOP"] and s.units == WGMMA:
+        files += ("attention/cuda_addresses.h",)
+    return Path(files[0]).stem, files, choices
 
 
 def _sliced(
