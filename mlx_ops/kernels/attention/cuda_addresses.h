@@ -1,4 +1,4 @@
-// Makes addresses cheaper to find on compute capability 9, for the kernels with the inner loop of interior.h.
+// Makes addresses cheaper to find on compute capability 9, for the kernels that take whole heads and many queries.
 // Kernels that dequantize, or take heads in slices, are up to a tenth slower with it.
 #pragma once
 

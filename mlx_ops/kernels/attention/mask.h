@@ -40,7 +40,11 @@ struct Mask {
   template <typename Args>
   inline void apply(thread Accumulator<C::BLOCK>& z, thread const Args& args, ScoreBlock block) const thread {
     const int start = block.index * C::BLOCK, first = start + lane_column(place);
-    apply_array(z, args, args.mask, first);
+    if (C::MASKED) {  // The elements' addresses are found again for each block, since they would not fit in the registers.
+      Mask here = *this;
+      here.place = not_hoisted(place);
+      here.apply_array(z, args, args.mask, start + lane_column(here.place));
+    }
     if (C::SEGMENTS && block.mixed) {
       const auto rule = id_rule<C>(args);
       // Each lane reads one id in 32, since an address for each of its own columns would take many registers.

@@ -74,9 +74,9 @@ def _whole_heads(
     """The entry point, the files and the own choices of a kernel that holds whole heads."""
     words = configs.memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
     choices = {"KEY_COLUMNS": s.widths[0], "VALUE_COLUMNS": s.widths[1], "MEMORY_WORDS": words}
-    choices["INTERIOR_LOOP"] = s.mask is None and configs.has_interior_loop(s.units, kernel)
-    files = configs.FILES[kernel]
-    if choices["INTERIOR_LOOP"] and s.units == WGMMA:
+    files, has_loop = configs.FILES[kernel], configs.has_interior_loop(s.units, kernel)
+    choices["INTERIOR_LOOP"] = has_loop and s.mask is None
+    if has_loop and s.units == WGMMA:
         files += ("attention/cuda_addresses.h",)
     return Path(files[0]).stem, files, choices
 
