@@ -40,10 +40,12 @@ struct Mask {
   template <typename Args>
   inline void apply(thread Accumulator<C::BLOCK>& z, thread const Args& args, ScoreBlock block) const thread {
     const int start = block.index * C::BLOCK, first = start + lane_column(place);
-    if (C::MASKED) {  // The elements' addresses are found again for each block, since they would not fit in the registers.
+    if (C::MASKED && C::FEW_REGISTERS) {  // The elements' addresses are found again for each block.
       Mask here = *this;
       here.place = not_hoisted(place);
       here.apply_array(z, args, args.mask, start + lane_column(here.place));
+    } else {
+      apply_array(z, args, args.mask, first);
     }
     if (C::SEGMENTS && block.mixed) {
       const auto rule = id_rule<C>(args);

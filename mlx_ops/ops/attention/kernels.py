@@ -126,6 +126,8 @@ def tiled(signature: Signature, kernel: AnyPass, tiling: Tiling | Slicing, split
         "SHARED_PROMPTS": s.shared_prompts,
         "MASKED": s.mask is not None,
         "ADDITIVE": s.additive,
+        # The kernels that gain from an inner loop are those whose tilings leave no registers free.
+        "FEW_REGISTERS": configs.has_interior_loop(s.units, kernel),
         "BITS": bits,
         "GROUP_SIZE": group_size,
     }

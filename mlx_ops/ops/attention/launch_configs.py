@@ -155,7 +155,7 @@ def backward_passes(units: MatrixUnits, sizes: tuple[int, int], itemsize: int) -
     return next((way for way in ways if takes_whole_heads(units, way, sizes, itemsize)), ())
 
 
-def has_interior_loop(units: MatrixUnits, kernel: Pass) -> bool:
+def has_interior_loop(units: MatrixUnits, kernel: str) -> bool:
     """Whether blocks with no hidden score get a loop of their own, as `interior.h` describes.
 
     That doubles a kernel's code, so only the units on which we have measured a gain do it.
