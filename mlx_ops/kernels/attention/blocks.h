@@ -59,10 +59,9 @@ struct VisitedBlocks {
   }
 
   inline void test(int first) thread {
-    enum { ROW_GROUP = C::BY_KEYS ? 1 : C::GROUP, COLUMN_GROUP = C::BY_KEYS ? C::GROUP : 1 };
     const int block = least(first + place.lane, span.end - 1);
-    const auto rows = summary_of<C::ROWS, ROW_GROUP>(args.row_ids, args.row_summaries, problem.tile, problem.rows());
-    const auto columns = summary_of<C::BLOCK, COLUMN_GROUP>(args.column_ids, args.column_summaries, block, problem.columns());
+    const auto rows = summary_of<C::ROWS, Problem<C>::ROW_GROUP>(args.row_ids, args.row_summaries, problem.tile, problem.rows());
+    const auto columns = summary_of<C::BLOCK, Problem<C>::COLUMN_GROUP>(args.column_ids, args.column_summaries, block, problem.columns());
     tested = first;
     const auto rule = id_rule<C>(args);
     wanted = ballot(C::BY_KEYS ? rule.may_see(columns, rows) : rule.may_see(rows, columns));

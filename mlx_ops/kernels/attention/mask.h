@@ -13,7 +13,6 @@ inline float with_mask(float z, T bias) { return float(bias) == -INFINITY ? -INF
 template <typename C>
 struct Mask {
   typedef typename C::Id Id;
-  enum { ROW_GROUP = C::BY_KEYS ? 1 : C::GROUP, COLUMN_GROUP = C::BY_KEYS ? C::GROUP : 1 };
 
   Problem<C> problem;
   Place place;
@@ -32,7 +31,7 @@ struct Mask {
   inline void begin(thread const Args& args) thread {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       visible[r] = problem.visible(row(r));
-      id[r] = id_of(args.row_ids, row(r), problem.rows(), ROW_GROUP);
+      id[r] = id_of(args.row_ids, row(r), problem.rows(), Problem<C>::ROW_GROUP);
       if (id[r] < 0 || row(r) >= problem.rows()) visible[r].end = visible[r].begin;
     }
   }
@@ -51,7 +50,7 @@ struct Mask {
       const auto rule = id_rule<C>(args);
       // Each lane reads one id in 32, since an address for each of its own columns would take many registers.
       Id ids[(C::BLOCK + 31) / 32];
-      UNROLL for (int i = 0; i < C::BLOCK; i += 32) ids[i / 32] = id_of(args.column_ids, start + i + place.lane, problem.columns(), COLUMN_GROUP);
+      UNROLL for (int i = 0; i < C::BLOCK; i += 32) ids[i / 32] = id_of(args.column_ids, start + i + place.lane, problem.columns(), Problem<C>::COLUMN_GROUP);
       UNROLL for (int i = 0; i < C::BLOCK / 8; ++i) {
         UNROLL for (int c = 0; c < 2; ++c) {
           const Id other = from_lane(ids[i / 4], i % 4 * 8 + lane_column(place) + c);

@@ -21,6 +21,9 @@ inline int clamped(int x, int low, int high) { return x < low ? low : x > high ?
 
 template <typename C>
 struct Problem {
+  // How many adjacent rows, and how many adjacent columns, stand at one position.
+  enum { ROW_GROUP = C::BY_KEYS ? 1 : C::GROUP, COLUMN_GROUP = C::BY_KEYS ? C::GROUP : 1 };
+
   int batches, heads, kv_heads, queries, keys;
   int before, after;  // how many keys a query sees on each side of its own position
   int batch, kv_head;
@@ -63,7 +66,7 @@ struct Problem {
   // The columns that a row sees under the causal rule and the window.
   inline Span visible(int row) const thread {
     const int middle = C::BY_KEYS ? row - (keys - queries) : quotient(row, int(C::GROUP)) + (keys - queries);
-    const int size = C::BY_KEYS ? queries : keys, each = C::BY_KEYS ? C::GROUP : 1;
+    const int size = C::BY_KEYS ? queries : keys, each = COLUMN_GROUP;
     const Span span = {clamped(middle - (C::BY_KEYS ? after : before), 0, size) * each,
                        clamped(middle + (C::BY_KEYS ? before : after) + 1, 0, size) * each};
     return span;

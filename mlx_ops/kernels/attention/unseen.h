@@ -22,7 +22,7 @@ inline bool is_unseen(thread const Mask<C>& mask, thread const Args& args, int c
   const Problem<C> problem = mask.problem;
   if (is_hidden_by_mask(problem, args, args.seen, column)) return true;
   if (!C::SEGMENTS) return false;
-  const typename C::Id id = mask.id_of(args.column_ids, column, problem.columns(), Mask<C>::COLUMN_GROUP);
+  const typename C::Id id = mask.id_of(args.column_ids, column, problem.columns(), Problem<C>::COLUMN_GROUP);
   if (id < 0) return true;
   // A key sees itself, unless it comes before all the queries.
   if (C::BY_KEYS || column >= problem.keys - problem.queries) return false;

@@ -273,8 +273,7 @@ inline void gradients(thread const Args& args, Place place, threadgroup uint* me
   dq.clear(), dk.clear();
   NO_UNROLL for (int head = key_head * args.group; head < (key_head + 1) * args.group; ++head) {
     // The accumulators leave no registers for addresses, so those are computed again for each head.
-    Place here = place;
-    here.lane = not_hoisted(place.lane), here.simdgroup = not_hoisted(place.simdgroup);
+    const Place here = not_hoisted(place);
     const Products products = {args, here, tiles, chunk, head, slice * SLICE};
     products.start_load();
     if (place.simdgroup == 2) decays.fill(args, chunk, head, here);
