@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 import mlx_ops
 from bench.tables import Result
-from mlx_ops.testing import measure, oracle, stock
-from mlx_ops.testing.tables import markdown
+from mlx_ops.families import oracle, stock
+from mlx_ops.measure import timing
+from mlx_ops.measure.tables import markdown
 
 _TYPES = (mx.float32, mx.float16, mx.bfloat16)
 
@@ -37,7 +38,7 @@ def table(results: Result) -> str:
             else f"{error:.0e}".replace("e+0", "e")
         )
 
-    header = ["Map", *(text for dtype in _TYPES for text in (measure.type_name(dtype), "stock"))]
+    header = ["Map", *(text for dtype in _TYPES for text in (timing.type_name(dtype), "stock"))]
     return markdown(header, [[f"`{name}`", *map(cell, errors)] for name, errors in results.items()])
 
 
@@ -51,7 +52,7 @@ def main() -> None:
     print(f"backend: {mlx_ops.backend()}\n{table(results)}")
     if options.json:
         options.json.write_text(
-            json.dumps({"environment": measure.environment(), "results": results}) + "\n"
+            json.dumps({"environment": timing.environment(), "results": results}) + "\n"
         )
 
 

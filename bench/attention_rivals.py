@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from bench.rivals import STREAM, replayed
-from mlx_ops.testing.families.attention.benchmarks import Shape
+from mlx_ops.families.attention.benchmarks import Shape
 
 Function = Callable[..., Any]
 

@@ -8,10 +8,10 @@ import mlx.core as mx
 from mlx_lm.tuner.losses import js_div_loss, kl_div_loss
 
 import mlx_ops
-from mlx_ops.testing.families.benchmark import Case, Function
-from mlx_ops.testing.families.linear_losses.benchmarks import linear
-from mlx_ops.testing.families.losses.benchmarks import of_logits
-from mlx_ops.testing.stock import with_backward
+from mlx_ops.families.benchmark import Case, Function
+from mlx_ops.families.linear_losses.benchmarks import linear
+from mlx_ops.families.losses.benchmarks import of_logits
+from mlx_ops.families.stock import with_backward
 
 _TOLERANCE = 0.5  # mlx-lm's round the log-probabilities to bfloat16, and then subtract them.
 

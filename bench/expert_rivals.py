@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from bench.rivals import seconds
-from mlx_ops.testing.families.experts.benchmarks import Setting
+from mlx_ops.families.experts.benchmarks import Setting
 
 NAME = "grouped_mm"
 

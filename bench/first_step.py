@@ -11,7 +11,7 @@ from functools import partial
 
 import mlx.core as mx
 
-from mlx_ops.testing.tables import markdown
+from mlx_ops.measure.tables import markdown
 
 MODEL = "Qwen 3 1.7B"
 

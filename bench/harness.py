@@ -9,9 +9,9 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from bench.tables import Result
-from mlx_ops.testing import measure
-from mlx_ops.testing.families.benchmark import Case
-from mlx_ops.testing.oracle import exact
+from mlx_ops.families.benchmark import Case
+from mlx_ops.families.oracle import exact
+from mlx_ops.measure import timing
 
 Timer = Callable[[], Result]
 
@@ -21,7 +21,7 @@ def batch_of(case: Case) -> int:
     if mx.default_device().type == mx.cpu:
         return 1
     each = math.prod(case.shape) * case.dtype.size * case.passes / 2
-    return max(min(case.batch, int(measure.gpu_memory() / 5 / each)), 1) if each else case.batch
+    return max(min(case.batch, int(timing.gpu_memory() / 5 / each)), 1) if each else case.batch
 
 
 def rounds_of(case: Case, rounds: int) -> int:
@@ -58,7 +58,7 @@ def check(case: Case) -> None:
 
 def _peak_mib(function: Callable[..., Any], inputs: Sequence[Any]) -> float:
     """The most of three calls. Once the allocator's cache is warm, the host runs further ahead."""
-    return round(max(measure.peak_bytes(function, inputs) for _ in range(3)) / 2**20, 1)
+    return round(max(timing.peak_bytes(function, inputs) for _ in range(3)) / 2**20, 1)
 
 
 def measured(case: Case, rounds: int) -> Result:
@@ -66,7 +66,7 @@ def measured(case: Case, rounds: int) -> Result:
     functions = {"ours": case.ours, "stock": case.stock, "kernel": case.kernel}
     calls = {who: (function, inputs) for who, function in functions.items() if function}
     result: Result = {"group": case.group, "name": case.name, "shape": case.shape}
-    result["dtype"] = measure.type_name(case.dtype)
+    result["dtype"] = timing.type_name(case.dtype)
     if case.flops:
         result["flops"] = case.flops
     if case.tokens:
@@ -78,7 +78,7 @@ def measured(case: Case, rounds: int) -> Result:
         calls["copy"] = (mx.negative, [mx.random.normal((elements,)).astype(case.dtype)])
     mx.eval([arrays for _, arrays in calls.values()])
     result["batch"] = batch = batch_of(case)
-    times = measure.seconds(list(calls.values()), batch, rounds_of(case, rounds))
+    times = timing.seconds(list(calls.values()), batch, rounds_of(case, rounds))
     return result | {
         f"{who}_us": round(time * 1e6 / case.calls, 2)
         for who, time in zip(calls, times, strict=True)

@@ -11,9 +11,9 @@ from mlx_lm.models.ssm import ssm_attn
 from bench.models import Function, model_case, pair, prefill
 from bench.shapes import QWEN_HYBRID, Shape, build
 from mlx_ops import lm
+from mlx_ops.families.benchmark import BF16, Case, length_cut, normals, trained
 from mlx_ops.lm._phases import decode, lora_step, train
 from mlx_ops.lm._recurrent import for_scan
-from mlx_ops.testing.families.benchmark import BF16, Case, length_cut, normals, trained
 
 _NAME = "Qwen 3.5 4B"
 

@@ -13,7 +13,7 @@ from mlx_lm.tuner.losses import kl_div_loss
 from bench.models import Function, pair
 from bench.shapes import SHAPES, Shape
 from mlx_ops import lm
-from mlx_ops.testing.families.benchmark import BF16, Case, length_cut
+from mlx_ops.families.benchmark import BF16, Case, length_cut
 
 _STUDENT = SHAPES["Qwen 3 1.7B"]
 _TEACHER = Shape("qwen3", 36, 2560, 9728, (32, 8, 128), 151936, (1, 4096))

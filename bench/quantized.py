@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
 import mlx_ops
-from mlx_ops.testing.families.benchmark import Case, length_cut, normals
+from mlx_ops.families.benchmark import Case, length_cut, normals
 
 _SCALE = 128**-0.5
 _QUANTIZATION: Any = {"group_size": 64, "bits": 4}

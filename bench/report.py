@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from bench import accuracy, tables
 from bench.tables import Result, share, speedup
-from mlx_ops.testing.tables import markdown
+from mlx_ops.measure.tables import markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -13,12 +13,12 @@ from typing import Any
 import mlx.core as mx
 
 from bench import harness, tables
-from mlx_ops.testing import measure, parallel
-from mlx_ops.testing.families import FAMILIES
-from mlx_ops.testing.families.attention.benchmarks import SHAPES, WIDTHS
-from mlx_ops.testing.families.benchmark import Case
-from mlx_ops.testing.families.experts.benchmarks import SETTINGS
-from mlx_ops.testing.families.recurrent import benchmarks as recurrent
+from mlx_ops.families import FAMILIES
+from mlx_ops.families.attention.benchmarks import SHAPES, WIDTHS
+from mlx_ops.families.benchmark import Case
+from mlx_ops.families.experts.benchmarks import SETTINGS
+from mlx_ops.families.recurrent import benchmarks as recurrent
+from mlx_ops.measure import parallel, timing
 
 
 def _stage(case: Case) -> str:
@@ -57,7 +57,7 @@ def _prepare(
         except ArithmeticError as error:  # The other cases still run.
             yield partial(dict, wrong=str(error))
             continue
-        measure.release()
+        timing.release()
         rounds = min(options.rounds, 3) if stage else options.rounds
         timer: harness.Timer = partial(harness.measured, case, rounds)
         if options.rivals and (theirs := _rivals(case, rounds)):
@@ -70,7 +70,7 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
     from bench import attention_rivals, expert_rivals, rivals
 
     if case.group == "forward":
-        return rivals.prepare(case.shape, measure.type_name(case.dtype), case.batch, rounds)
+        return rivals.prepare(case.shape, timing.type_name(case.dtype), case.batch, rounds)
     if case.group == "experts":
         setting = SETTINGS[case.name].fitted()
         plain = not (setting.rank or setting.quantization)
@@ -120,7 +120,7 @@ def main() -> None:
     if not (cases := _cases(options)):
         parser.error(f"no case matches {options.k}")
 
-    environment = measure.environment()
+    environment = timing.environment()
     if options.rivals:
         packages = {"torch": "torch", "liger_kernel": "liger_kernel", "fla": "fla-core"}
         environment |= {name: version(each) for name, each in packages.items() if find_spec(name)}
@@ -133,7 +133,7 @@ def main() -> None:
         "environment": environment,
     }
     earlier = _earlier_results(options.json, environment)
-    order = [(c.group, c.name, c.shape, measure.type_name(c.dtype)) for c in _cases(options, True)]
+    order = [(c.group, c.name, c.shape, timing.type_name(c.dtype)) for c in _cases(options, True)]
     for stage in dict.fromkeys(map(_stage, cases)):
         count, jobs = sum(_stage(case) == stage for case in cases), 1 if stage else options.jobs
         results += parallel.run(partial(_prepare, options, stage), count, jobs)

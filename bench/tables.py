@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mlx_ops.testing.tables import markdown
+from mlx_ops.measure.tables import markdown
 
 Result = dict[str, Any]
 

@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_ops
-from mlx_ops.testing import oracle
-from mlx_ops.testing.oracle import exact, numpy_options
+from mlx_ops.families import oracle
+from mlx_ops.families.oracle import exact, numpy_options
 from tests.helpers import assert_close, normal, pull
 
 OPS = ("softmax", "log_softmax", "logsumexp")

@@ -8,8 +8,8 @@ import sys
 import mlx.core as mx
 
 import mlx_ops
-from mlx_ops.testing.families import FAMILIES
-from mlx_ops.testing.oracle import MAPS
+from mlx_ops.families import FAMILIES
+from mlx_ops.families.oracle import MAPS
 
 
 def main(tool):

@@ -13,8 +13,8 @@ import pytest
 
 import mlx_ops
 from bench import harness, report, run
+from mlx_ops.families.benchmark import Case
 from mlx_ops.testing import check_map
-from mlx_ops.testing.families.benchmark import Case
 from mlx_ops.testing.self_check import main
 
 ROOT = Path(__file__).parents[1]

@@ -11,10 +11,10 @@ from mlx_ops.lm._attention import is_inference
 from mlx_ops.lm._pacing import paced
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
-from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.matmul.activation import Activation
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own is the cheapest.
-LEAST_ELEMENTS = 1 << 18
+MIN_ELEMENTS = 1 << 18
 
 _SWIGLU, _GEGLU = Activation("silu"), Activation("gelu_approx")
 
@@ -30,7 +30,7 @@ def _activate(
 
 def _gains(gate: mx.array) -> bool:
     """mlx-lm's is one kernel too, so ours gains only where a gradient may follow."""
-    return (gate.size >= LEAST_ELEMENTS or in_trial.get()) and not is_inference()
+    return (gate.size >= MIN_ELEMENTS or in_trial.get()) and not is_inference()
 
 
 def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:

@@ -21,7 +21,7 @@ in_inference = ContextVar("in_inference", default=False)
 
 # The same, for one that has so few tokens that no layer's work goes to our kernels but attention's.
 decoding = ContextVar("decoding", default=False)
-MOST_DECODED_TOKENS = 16
+MAX_DECODED_TOKENS = 16
 
 
 def is_inference() -> bool:
@@ -33,7 +33,7 @@ def _from_mlx(
 ) -> mx.array | None:
     """MLX's result, for calls on which `attention` would only cost the host more time."""
     stock = mx.fast.scaled_dot_product_attention
-    few = q.shape[2] <= builtin.MOST_VECTOR_QUERIES
+    few = q.shape[2] <= builtin.MAX_VECTOR_QUERIES
     has_kernels = slicing.has_kernels(q.shape[3], v.shape[3])
     if not is_inference():
         if few or has_kernels:  # MLX's gradient fails on Metal with few queries.
@@ -62,7 +62,7 @@ def _would_be_padded(queries: mx.array) -> bool:
     Asking for the logsumexp keeps the call on our kernels, which are a little slower.
     """
     length = queries.shape[2]
-    ragged = length >= builtin.LEAST_PADDED_LENGTH and length % builtin.CUDNN_MULTIPLE != 0
+    ragged = length >= builtin.MIN_PADDED_LENGTH and length % builtin.CUDNN_MULTIPLE != 0
     return ragged and mlx_ops.backend() == "cuda" and may_be_transformed()
 
 

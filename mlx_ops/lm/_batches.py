@@ -21,7 +21,7 @@ _OP = "lm.packed_batches"
 def _rounded_count(targets: np.ndarray) -> int:
     """The number of targets, rounded up by at most 25% or to 32, since each takes a new trace."""
     count = max(int(targets.sum()), 1)
-    return min(rounded_up(count, per_doubling=4, least_step=32), targets.size)
+    return min(rounded_up(count, per_doubling=4, min_step=32), targets.size)
 
 
 def _positions_of(targets: np.ndarray, length: int) -> mx.array:

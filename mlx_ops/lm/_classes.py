@@ -92,7 +92,7 @@ def changes_for(modules: list[nn.Module], parts: Parts) -> dict[int, type]:
         each = replacements.get(type(module))
         if each is None or (each.names and names.get(id(module)) not in each.names):
             return None
-        return each.part if each.part in parts and each.suits(module) else None
+        return each.part if each.part in parts and each.supports(module) else None
 
     found = {}
     for module in modules:

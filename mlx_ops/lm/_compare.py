@@ -18,17 +18,17 @@ from mlx_ops.lm._comparison import (
     DECODED_TOKENS,
     DECODING,
     LOSS,
-    MOST_LOOPED_TOKENS,
+    MAX_LOOPED_TOKENS,
     PHASES,
     TRAINING,
     Comparison,
 )
 from mlx_ops.lm._probe import arrays_in
 from mlx_ops.lm._rebind import Parts
+from mlx_ops.measure import timing
+from mlx_ops.measure.tables import markdown
 from mlx_ops.runtime import tuning_file
 from mlx_ops.runtime.backends import backend
-from mlx_ops.testing import measure
-from mlx_ops.testing.tables import markdown
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -119,7 +119,7 @@ def _text(record: dict[str, Any]) -> str:
         ),
         *(
             f"{phase}: the stock side has our recurrent layers too, as mlx-lm's loop over "
-            f"tokens would take minutes. With --tokens {MOST_LOOPED_TOKENS} it has its own."
+            f"tokens would take minutes. With --tokens {MAX_LOOPED_TOKENS} it has its own."
             for phase, r in phases.items()
             if r["stock_has_our_recurrence"]
         ),
@@ -145,7 +145,7 @@ def _start_compiling(model: nn.Module, options: argparse.Namespace, skip: list[s
     So if the GPU has ample room for a second copy, another process compiles the patched one.
     """
     size = sum(array.nbytes for array in arrays_in(model.parameters()))
-    if backend() != "cuda" or size > measure.gpu_memory() / 12:
+    if backend() != "cuda" or size > timing.gpu_memory() / 12:
         return None
     process = multiprocessing.get_context("spawn").Process(
         target=_compile_patched_step, args=(options, skip), daemon=True
@@ -195,7 +195,7 @@ def main(flags: list[str], skip: list[str]) -> int:
     record = {
         "environment": {
             "model": options.model,
-            **measure.environment(),
+            **timing.environment(),
             "mlx_lm": version("mlx-lm"),
         },
         "patch": str(comparison.report),

@@ -19,17 +19,17 @@ from mlx_ops.lm._rebind import EVERY_PART, Parts
 from mlx_ops.lm._table import GATED_DELTA, PARTS
 from mlx_ops.lm._trial import largest_distance
 from mlx_ops.lm._verify import coarsest_type
+from mlx_ops.measure import timing
 from mlx_ops.runtime.backends import backend
-from mlx_ops.testing import measure
 
 TRAINING, PREFILL, DECODING = PHASES = ("LoRA step", "Prefill", "Decoding")
 LOSS = "lm.loss"  # It is no part of the patch, but a variant can go without it.
 DECODED_TOKENS = 16
-MOST_LOOPED_TOKENS = 32  # With more, mlx-lm's loop over tokens takes minutes to compile or to run.
+MAX_LOOPED_TOKENS = 32  # With more, mlx-lm's loop over tokens takes minutes to compile or to run.
 MARGIN = 1.02  # Times closer than this are level.
 
-# Each phase is timed for at least `LEAST_ROUNDS`, and then until its seconds or rounds run out.
-LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 60, 5.0
+# Each phase is timed for at least `MIN_ROUNDS`, and then until its seconds or rounds run out.
+MIN_ROUNDS, MAX_ROUNDS, SECONDS = 3, 60, 5.0
 
 # How far whole results may differ, by the coarsest type among the weights. Rounding errors add up
 # over the layers, and a token that is routed to another expert moves a gradient by more.
@@ -62,8 +62,8 @@ def _times(calls: list[Callable[[], Any]], bar: "tqdm[Any]") -> list[float]:
     """The median seconds of each call. They take turns, so that drift falls on all alike."""
     times: list[list[float]] = [[] for _ in calls]
     start = time.perf_counter()
-    for done in range(MOST_ROUNDS):
-        if done >= LEAST_ROUNDS and time.perf_counter() > start + SECONDS:
+    for done in range(MAX_ROUNDS):
+        if done >= MIN_ROUNDS and time.perf_counter() > start + SECONDS:
             break
         for k in range(len(calls)):
             turn, before = (k + done) % len(calls), time.perf_counter()
@@ -76,7 +76,7 @@ def _times(calls: list[Callable[[], Any]], bar: "tqdm[Any]") -> list[float]:
 def _looped_phases(patched: nn.Module, tokens: int) -> tuple[str, ...]:
     """The phases that stock would take too long over. On Metal it has a kernel for prefill."""
     loops = any(("recurrent", GATED_DELTA) in uses(type(module)) for module in patched.modules())
-    if not loops or tokens <= MOST_LOOPED_TOKENS:
+    if not loops or tokens <= MAX_LOOPED_TOKENS:
         return ()
     return (TRAINING,) if backend() == "metal" else (TRAINING, PREFILL)
 
@@ -155,13 +155,13 @@ class Comparison:
             bar.set_description(f"{phase}: compiling")
             outputs.append(arrays_in([call()]))
             mx.eval(outputs[-1])
-            peaks.append(max(measure.peak_bytes(call, []) for _ in range(2)))
+            peaks.append(max(timing.peak_bytes(call, []) for _ in range(2)))
             bar.update()
         bar.set_description(f"{phase}: timing")
         differences = [largest_distance(each, outputs[0]) for each in outputs]
         results = map(Result, _times(calls, bar), peaks, differences)
         bar.update()
-        measure.release()
+        timing.release()
         return dict(zip(variants, results, strict=True))
 
     def gain(self, phase: str, part: str) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_ops.lm._probe import as_class, class_of
 from mlx_ops.lm._trial import trial
-from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.matmul.activation import Activation
 
 # These reach past any limit or cap, and are close enough near 0 to tell the forms of GELU apart.
 _SIZES = np.geomspace(0.05, 3000, 40)

@@ -22,8 +22,8 @@ from mlx_ops.ops.lora.low_rank import LARGEST_RANK
 from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of
 
 # With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
-LEAST_SLOTS = 256
-_LEAST_SORTED_SLOTS = 64  # as in mlx-lm
+MIN_SLOTS = 256
+_MIN_SORTED_SLOTS = 64  # as in mlx-lm
 LIMITS = "our kernels do not have their activation, or do not take their layers"
 
 _gather_qmm: Any = mx.gather_qmm
@@ -57,7 +57,7 @@ def _layers(module: Any) -> list[Any]:
     return [module.get(name) for name in names]
 
 
-def suits(module: Any) -> bool:
+def supports(module: Any) -> bool:
     """Whether the kernels take the layers and the activation that a module has now."""
     layers = _layers(module)
     return all(map(_projection, layers)) and bool(identify(module.activation, len(layers) == 3))
@@ -123,7 +123,7 @@ def _ours(module: Any, x: mx.array, indices: mx.array) -> Any:
     """The module's result, or None if this call is for mlx-lm."""
     layers, context = _layers(module), context_of(None)
     projections = [each for each in map(_projection, layers) if each]
-    if len(projections) < len(layers) or not experts.suits(context, x, indices, projections):
+    if len(projections) < len(layers) or not experts.supports(context, x, indices, projections):
         return None
     if (activation := identify(module.activation, len(layers) == 3)) is None:
         return None
@@ -174,9 +174,9 @@ def _without_gradient(module: Any, x: mx.array, indices: mx.array) -> Any:
 
 class SwitchGLU(StockGLU):
     def __call__(self, x: mx.array, indices: mx.array) -> Any:
-        if decoding.get() and 0 < indices.size < _LEAST_SORTED_SLOTS:
+        if decoding.get() and 0 < indices.size < _MIN_SORTED_SLOTS:
             return _without_gradient(self, x, indices)
-        few = indices.size < LEAST_SLOTS and not in_trial.get()
+        few = indices.size < MIN_SLOTS and not in_trial.get()
         if not few and (result := _ours(self, x, indices)) is not None:
             return result
         # A trial must see our formula, even where no kernel runs.
@@ -185,6 +185,6 @@ class SwitchGLU(StockGLU):
 
 class SwitchMLP(StockMLP):
     def __call__(self, x: mx.array, indices: mx.array) -> Any:
-        few = indices.size < LEAST_SLOTS and not in_trial.get()
+        few = indices.size < MIN_SLOTS and not in_trial.get()
         result = None if few else _ours(self, x, indices)
         return StockMLP.__call__(self, x, indices) if result is None else result

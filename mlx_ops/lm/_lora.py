@@ -16,7 +16,7 @@ from mlx_ops.ops.quantized import matmul
 from mlx_ops.runtime.backends import KERNEL_FLOATS, Context, context_of
 
 # Fewer rows, as in decoding, would leave most of the GPU idle in our kernels.
-LEAST_ROWS = 128
+MIN_ROWS = 128
 LIMITS = f"our kernels take adapters of rank {low_rank.LARGEST_RANK} or less"
 
 # Layers of one module with these names are expected to get the same input. If they do not, some
@@ -35,7 +35,7 @@ StockDoRALinear: Any = find("mlx_lm.tuner.dora.DoRALinear")
 _LoRAEmbedding: Any = find("mlx_lm.tuner.lora.LoRAEmbedding")
 
 
-def suits(layer: Any) -> bool:
+def supports(layer: Any) -> bool:
     """Whether the kernels take a layer's adapter."""
     a, b = layer.get("lora_a"), layer.get("lora_b")
     if not isinstance(a, mx.array) or not isinstance(b, mx.array):
@@ -49,12 +49,12 @@ def drops(layer: Any) -> bool:
 
 
 def _has_few_rows(x: mx.array) -> bool:
-    return x.size < LEAST_ROWS * x.shape[-1] and not in_trial.get()
+    return x.size < MIN_ROWS * x.shape[-1] and not in_trial.get()
 
 
 def _takes(context: Context, layer: Any, x: mx.array) -> bool:
     fixed = isinstance(layer.scale, int | float)
-    return fixed and low_rank.suits(context, x, layer.lora_a, layer.lora_b)
+    return fixed and low_rank.supports(context, x, layer.lora_a, layer.lora_b)
 
 
 def _siblings(context: Context, scope: _scope.Scope, layer: Any, x: mx.array) -> list[mx.array]:
@@ -107,7 +107,7 @@ class DoRALinear(StockDoRALinear):
         if _has_few_rows(x) or not _takes(context := context_of(None), self, x):
             return StockDoRALinear.__call__(self, x)
         weight = _quantized.weight_of(self.linear)
-        if not weight.suits(x.dtype):
+        if not weight.supports(x.dtype):
             return StockDoRALinear.__call__(self, x)
 
         x, low = _project_down(context, self, x)

@@ -15,11 +15,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 import mlx_ops
-from mlx_ops.lm._attention import MOST_DECODED_TOKENS, decoding
+from mlx_ops.lm._attention import MAX_DECODED_TOKENS, decoding
 from mlx_ops.lm._groups import Groups, Segments
 from mlx_ops.lm._masks import current_segments
 from mlx_ops.lm._trial import in_trial
-from mlx_ops.ops.recurrent.convolution import MOST_TAPS
+from mlx_ops.ops.recurrent.convolution import MAX_TAPS
 
 _StockConv1d: Any = nn.Conv1d
 _silu: Any = nn.silu
@@ -118,11 +118,11 @@ def is_short_convolution(layer: Any) -> bool:
     """Whether a layer is depthwise, and takes adjacent tokens with no padding of its own."""
     channels, taps, inputs = layer["weight"].shape
     plain = (layer.stride, layer.padding, layer.dilation) == (1, 0, 1)
-    return plain and (layer.groups, inputs) == (channels, 1) and taps <= MOST_TAPS
+    return plain and (layer.groups, inputs) == (channels, 1) and taps <= MAX_TAPS
 
 
 def _gains(tokens: int) -> bool:
-    has_work = tokens > (0 if in_trial.get() else MOST_DECODED_TOKENS)
+    has_work = tokens > (0 if in_trial.get() else MAX_DECODED_TOKENS)
     return has_work and mlx_ops.backend() != "reference"
 
 

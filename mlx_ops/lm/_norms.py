@@ -14,7 +14,7 @@ from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Named
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own are the cheapest.
-LEAST_ELEMENTS = 1 << 18
+MIN_ELEMENTS = 1 << 18
 
 IN_ATTENTION = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")
 
@@ -27,12 +27,12 @@ _Olmo: Any = find(OLMO)
 
 
 def _is_large(x: mx.array) -> bool:
-    return x.size >= LEAST_ELEMENTS or in_trial.get()
+    return x.size >= MIN_ELEMENTS or in_trial.get()
 
 
 def _ours(arrays: Named, eps: float, scale: float = 1.0) -> mx.array | None:
     context = context_of(None)
-    return norm.head_norm(context, arrays, eps, scale) if norm.suits(context, arrays) else None
+    return norm.head_norm(context, arrays, eps, scale) if norm.supports(context, arrays) else None
 
 
 def for_queries_and_keys(

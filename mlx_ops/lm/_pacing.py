@@ -5,7 +5,7 @@ import mlx.core as mx
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context, context_of
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, end_buffer
+from mlx_ops.runtime.internals import MIN_PACED_ELEMENTS, end_buffer
 from mlx_ops.runtime.launch import Arrays, Function, after
 
 
@@ -23,6 +23,6 @@ def paced(x: mx.array) -> mx.array:
     On CUDA, the buffers that the host encodes ahead would otherwise keep the used arrays of about
     ten layers alive, which take as much memory as the backward pass needs. See `Pacer`.
     """
-    if x.size < LEAST_PACED_ELEMENTS or (context := context_of(None)).backend != "cuda":
+    if x.size < MIN_PACED_ELEMENTS or (context := context_of(None)).backend != "cuda":
         return x
     return cached(_ending, context)([x])[0]

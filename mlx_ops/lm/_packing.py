@@ -20,7 +20,7 @@ from mlx_ops.lm._probe import logits_of, remembered
 from mlx_ops.lm._rebind import lacks_our_attention
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import Watcher, distance, largest_distance, some_tokens, trial
-from mlx_ops.ops.attention.shared_prompts import MOST_COMPLETIONS, MOST_PROMPTS
+from mlx_ops.ops.attention.shared_prompts import MAX_COMPLETIONS, MAX_PROMPTS
 
 _FIRST, _SECOND = 5, 7  # the tokens of the trial's two documents
 _LONG_ROW = 1 << 14  # A model that packs rows this long needs no other trial for shorter ones.
@@ -212,7 +212,7 @@ def _shares_prompts(model: nn.Module) -> bool:
 
 def shared_row(model: Any, prompts: list[Tokens], completions: list[list[Tokens]]) -> Groups | None:
     """The row in which completions share their prompts, if the model takes it."""
-    too_many = len(prompts) >= MOST_PROMPTS or max(map(len, completions)) > MOST_COMPLETIONS
+    too_many = len(prompts) >= MAX_PROMPTS or max(map(len, completions)) > MAX_COMPLETIONS
     if too_many or not isinstance(model, nn.Module):
         return None
     row = Groups(prompts, completions)

@@ -10,8 +10,8 @@ from mlx_ops.lm._attention import decoding
 from mlx_ops.lm._probe import intercepted
 from mlx_ops.lm._stock import find
 from mlx_ops.lm._trial import in_trial
-from mlx_ops.ops.grouped.weight import Quantization, Weight
 from mlx_ops.ops.linear_losses.heads import READERS
+from mlx_ops.ops.matmul.weight import Quantization, Weight
 from mlx_ops.ops.quantized import launch_configs, matmul
 from mlx_ops.runtime.backends import backend, context_of
 
@@ -45,7 +45,7 @@ def is_ours() -> bool:
 def product(layer: Any, x: mx.array) -> mx.array | None:
     """`x` times the layer's weight, or None if MLX's own product is the one to take."""
     rows = max(launch_configs.BUCKETS.values()) if in_trial.get() else x.size // x.shape[-1]
-    if rows < launch_configs.LEAST_ROWS:
+    if rows < launch_configs.MIN_ROWS:
         return None
     context, weight = context_of(None), weight_of(layer)
     if x.shape[-1] == weight.shape[1] and matmul.dequantizes_first(context, weight, x.dtype, rows):

@@ -14,7 +14,7 @@ import mlx.nn as nn
 
 from mlx_ops.lm import _latent, _masks, _mixers
 from mlx_ops.lm._attention import (
-    MOST_DECODED_TOKENS,
+    MAX_DECODED_TOKENS,
     decoding,
     for_builtin,
     in_inference,
@@ -122,7 +122,7 @@ def _as_maker(method: Any) -> Any:
         token = _masks.layers_take_ours.set(functools.partial(_all_attention_is_ours, self))
         inference = in_inference.set(infers := is_inference())
         ids = args[0] if args else None
-        is_short = type(ids) is mx.array and ids.size <= MOST_DECODED_TOKENS
+        is_short = type(ids) is mx.array and ids.size <= MAX_DECODED_TOKENS
         few = decoding.set(infers and is_short and _masks.packing.get() is None)
         try:
             return method(self, *args, **kwargs)

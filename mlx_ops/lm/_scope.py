@@ -15,7 +15,7 @@ import mlx.nn as nn
 from mlx.utils import tree_map
 
 from mlx_ops.lm._attention import decoding
-from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.matmul.activation import Activation
 
 
 class Activated(NamedTuple):

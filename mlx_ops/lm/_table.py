@@ -42,7 +42,7 @@ class Replacement(NamedTuple):
         path: The dotted path of the stock one.
         ours: A subclass, or a function that takes the stock one and then its arguments.
         parameters: For a function, those that the stock one must have.
-        suits: For a class, whether an instance may become one of ours.
+        supports: For a class, whether an instance may become one of ours.
         tried_alone: For a class, whether a trial watches its results. If not, the module around it
             is watched, and gets the very arrays that it would outside a trial.
         names: For a class, the names of which an instance must have one in its module, if any.
@@ -53,7 +53,7 @@ class Replacement(NamedTuple):
     path: str
     ours: Any
     parameters: str = ""
-    suits: Callable[[Any], bool] = lambda module: True
+    supports: Callable[[Any], bool] = lambda module: True
     tried_alone: bool = True
     names: tuple[str, ...] = ()
 
@@ -154,15 +154,23 @@ CLASSES = (
         NORMS,
         "mlx.nn.RMSNorm",
         _norms.RMSNorm,
-        suits=_norms.spans_one_head,
+        supports=_norms.spans_one_head,
         names=_norms.IN_ATTENTION,
     ),
-    Replacement("adapters", LORA, f"{_TUNER}.lora.LoRALinear", _lora.LoRALinear, "", _lora.suits),
-    Replacement("adapters", DORA, f"{_TUNER}.dora.DoRALinear", _lora.DoRALinear, "", _lora.suits),
+    Replacement(
+        "adapters", LORA, f"{_TUNER}.lora.LoRALinear", _lora.LoRALinear, "", _lora.supports
+    ),
+    Replacement(
+        "adapters", DORA, f"{_TUNER}.dora.DoRALinear", _lora.DoRALinear, "", _lora.supports
+    ),
     Replacement("quantized", QUANTIZED, "mlx.nn.QuantizedLinear", _quantized.QuantizedLinear),
     Replacement("quantized", QUANTIZED, "mlx.nn.QuantizedEmbedding", _quantized.QuantizedEmbedding),
-    Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchGLU", _experts.SwitchGLU, "", _experts.suits),
-    Replacement("experts", EXPERTS, f"{_SWITCH}.SwitchMLP", _experts.SwitchMLP, "", _experts.suits),
+    Replacement(
+        "experts", EXPERTS, f"{_SWITCH}.SwitchGLU", _experts.SwitchGLU, "", _experts.supports
+    ),
+    Replacement(
+        "experts", EXPERTS, f"{_SWITCH}.SwitchMLP", _experts.SwitchMLP, "", _experts.supports
+    ),
     Replacement("recurrent", NORMS, _norms.QWEN, _norms.QwenNorm),
     Replacement("recurrent", NORMS, _norms.OLMO, _norms.OlmoNorm),
     Replacement(

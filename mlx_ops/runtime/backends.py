@@ -61,9 +61,14 @@ def compute_capability() -> tuple[int, int]:
     return int(device["compute_capability_major"]), int(device["compute_capability_minor"])
 
 
-def is_hopper(backend: str) -> bool:
-    """Whether the GPU has the L2 prefetch and the 227 KiB of threadgroup memory of an H100."""
+def has_large_threadgroup_memory(backend: str) -> bool:
+    """Whether a threadgroup may take 227 KiB, as on an H100 or a B200."""
     return backend == "cuda" and compute_capability()[0] in (9, 10)
+
+
+def has_bulk_prefetch(backend: str) -> bool:
+    """Whether kernels prefetch into the L2 cache. Consumer cards could, but none was measured."""
+    return has_large_threadgroup_memory(backend)
 
 
 def _device_backend(device: mx.Device) -> str:

@@ -47,7 +47,7 @@ Build = Callable[..., Plan]
 # in a quarter of the time that it takes to build one. A shape that is seen only a few times, as
 # that of a growing KV cache is, is never traced.
 _seen: dict[Any, int | Trace] = {}
-_MOST_SHAPES = 4096
+_MAX_SHAPES = 4096
 
 
 def clear() -> None:
@@ -89,7 +89,7 @@ def run(build: Build, options: tuple[Any, ...], stream: StreamOrDevice, *arrays:
         return result
     plan = _plan_for(build, options, arrays)
     if plan.only_kernels and type(seen) is int:
-        if len(_seen) > _MOST_SHAPES:
+        if len(_seen) > _MAX_SHAPES:
             _seen.clear()
         traces = seen + 1 >= CALLS_BEFORE_TRACING and not may_be_transformed()
         _seen[key] = _traced(build, options) if traces else seen + 1

@@ -18,7 +18,7 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Function, Launcher, after, launcher_for
 from mlx_ops.runtime.program import Kernel
 
-LEAST_PACED_ELEMENTS = 1 << 24  # Smaller arrays are not worth ending a command buffer for.
+MIN_PACED_ELEMENTS = 1 << 24  # Smaller arrays are not worth ending a command buffer for.
 _BUFFERS_IN_FLIGHT = 11
 _METAL_BUFFER_ELEMENTS = 51 << 20  # more than any Mac lets the arrays of a command buffer have
 _REPEATED_INPUTS = tuple(f"in{k}" for k in range(64))

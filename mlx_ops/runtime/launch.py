@@ -196,7 +196,7 @@ def _build(
     return kernel_cache.cached_kernel(create, name, files, [*inputs.values()], [*outputs.values()])
 
 
-def pieces(size: int, piece: int) -> int:
+def ceil_div(size: int, piece: int) -> int:
     """How many pieces it takes to cover `size`."""
     return -(-size // piece)
 
@@ -205,14 +205,14 @@ def linear_grid(groups: int, width: int, height: int = 1) -> Grid:
     """At least `groups` threadgroups of `width` x `height` threads, for `Place.group()`."""
     if groups <= GRID_WIDTH:
         return (groups * width, height, 1), (width, height, 1)
-    down = pieces(groups, GRID_WIDTH)
-    return (pieces(groups, down) * width, down * height, 1), (width, height, 1)
+    down = ceil_div(groups, GRID_WIDTH)
+    return (ceil_div(groups, down) * width, down * height, 1), (width, height, 1)
 
 
 def split_grid(rows: int, splits: int, threads: int) -> Grid:
     """`splits` threadgroups for each of at least `rows`, for `Place.split_group()`."""
-    deep = pieces(rows, GRID_HEIGHT)
-    return (splits * threads, pieces(rows, deep), deep), (threads, 1, 1)
+    deep = ceil_div(rows, GRID_HEIGHT)
+    return (splits * threads, ceil_div(rows, deep), deep), (threads, 1, 1)
 
 
 def after(value: mx.array, others: Sequence[mx.array]) -> mx.array:

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.launch import Arrays, Function, Named
 
-_MOST_SHAPES = 256
+_MAX_SHAPES = 256
 
 
 class _Recording(NamedTuple):
@@ -59,7 +59,7 @@ def replayed(function: Function) -> Function:
         key = tuple([(array.shape, array.dtype) for array in arrays])
         if (recording := recordings.get(key)) is not None:
             return recording.replay(arrays)
-        if len(recordings) >= _MOST_SHAPES:
+        if len(recordings) >= _MAX_SHAPES:
             recordings.clear()
         results, recordings[key] = _record(function, arrays)
         return results

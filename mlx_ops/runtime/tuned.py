@@ -169,7 +169,7 @@ def require_counts(*values: Any, least: int = 1) -> None:
     )
 
 
-def most_threads(backend: str) -> int:
+def max_threads(backend: str) -> int:
     """The threads that a threadgroup may have. Not every Apple GPU allows more than 256."""
     return 1024 if backend == "cuda" else 256
 

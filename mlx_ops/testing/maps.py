@@ -7,10 +7,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_ops.families.oracle import Floats, exact
 from mlx_ops.ops.elementwise.map import Map
 from mlx_ops.runtime import backends
 from mlx_ops.testing.emulator import emulate_metal
-from mlx_ops.testing.oracle import Floats, exact
 
 _POINTS = 4096
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-5

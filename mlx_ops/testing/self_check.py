@@ -8,10 +8,10 @@ from typing import NamedTuple
 import mlx.core as mx
 
 import mlx_ops
-from mlx_ops.testing import measure, parallel
-from mlx_ops.testing.families import FAMILIES
-from mlx_ops.testing.families.check import Check
-from mlx_ops.testing.oracle import Floats, exact, relative_error
+from mlx_ops.families import FAMILIES
+from mlx_ops.families.check import Check
+from mlx_ops.families.oracle import Floats, exact, relative_error
+from mlx_ops.measure import parallel, timing
 
 _ROW = "{:<28}{:<18}{:<10}{:>9}{:>9}{:>11}{:>11}  {}"
 
@@ -29,9 +29,9 @@ def _error(results: Sequence[mx.array], wanted: Sequence[Floats]) -> float:
 def _timed(number: int, check: Check, errors: list[float]) -> _Verdict:
     calls = [(function, check.inputs) for function in (check.ours, check.stock)]
     on_gpu = mx.default_device().type == mx.gpu
-    times = measure.seconds(calls, *((10, 3) if on_gpu else (1, 1)))
+    times = timing.seconds(calls, *((10, 3) if on_gpu else (1, 1)))
     last, right = check.inputs[-1], errors[0] <= check.limit
-    cells = [check.name, "x".join(map(str, last.shape)), measure.type_name(last.dtype)]
+    cells = [check.name, "x".join(map(str, last.shape)), timing.type_name(last.dtype)]
     cells += [f"{error:.1e}" for error in errors] + [f"{time * 1e6:.0f}" for time in times]
     return _Verdict(number, _ROW.format(*cells, "ok" if right else "MISMATCH"), right)
 
@@ -47,7 +47,7 @@ def _prepare(text: str, rank: int, jobs: int) -> Iterator[parallel.Timer[_Verdic
         if number % jobs == rank:
             wanted = check.true(*map(exact, check.inputs))
             errors = [_error(f(*check.inputs), wanted) for f in (check.ours, check.stock)]
-            measure.release()
+            timing.release()
             yield partial(_timed, number, check, errors)
 
 
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"--jobs must be at least 1, got {options.jobs}")
     if not (count := sum(1 for _ in _selected(options.k))):
         parser.error(f"no check has {options.k!r} in its name")
-    print(", ".join(f"{key}: {value}" for key, value in measure.environment().items()))
+    print(", ".join(f"{key}: {value}" for key, value in timing.environment().items()))
     if mlx_ops.backend() == "reference":
         print(
             "No kernel runs on this backend: it is plain MLX, built for accuracy and not for speed."

@@ -11,12 +11,12 @@ from functools import partial
 import mlx.core as mx
 
 import mlx_ops
+from mlx_ops.families import FAMILIES, oracle
+from mlx_ops.families.trial import Trial
+from mlx_ops.measure import parallel, timing
+from mlx_ops.measure.tables import markdown
 from mlx_ops.runtime import tuned, tuning_file
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.testing import measure, oracle, parallel
-from mlx_ops.testing.families import FAMILIES
-from mlx_ops.testing.families.trial import Trial
-from mlx_ops.testing.tables import markdown
 from mlx_ops.tuner.search import Deadlines, Finding, search
 
 Timed = frozenset[tuple[str, str]]  # pairs of a kernel's key and a bucket
@@ -135,9 +135,7 @@ def main(arguments: Sequence[str]) -> int:
         print(f"\nInterrupted. What was timed is saved in {path}. {_RESUME}", file=sys.stderr)
         return 130
     timed = list(filter(None, findings))
-    print(
-        "\n" + ", ".join(f"{key}: {value}" for key, value in measure.environment().items()) + "\n"
-    )
+    print("\n" + ", ".join(f"{key}: {value}" for key, value in timing.environment().items()) + "\n")
     print(table(timed))
     for finding in timed:
         for failure in finding.failures:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_ops.families.trial import Run, Trial
+from mlx_ops.measure import parallel, timing
 from mlx_ops.runtime import tuned
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Arrays
-from mlx_ops.testing import measure, parallel
-from mlx_ops.testing.families.trial import Run, Trial
 
 _MARGIN = 1.01  # A launch config must beat the default by this, so that noise changes little.
 _WRONG = 0.1  # an error that no rounding explains
@@ -80,9 +80,9 @@ def _times(runs: list[Run], inputs: Arrays) -> list[float]:
     """All are timed briefly, and then the default and the fastest few with care."""
     # Small arrays are bound by the host, whose noise takes more calls to average out.
     batch = 8 if max(array.size for array in inputs) >= tuned.LARGE else 40
-    times = measure.seconds([(_chained(run), inputs) for run in runs], batch, 1)
+    times = timing.seconds([(_chained(run), inputs) for run in runs], batch, 1)
     finalists = sorted({0, *sorted(range(len(runs)), key=times.__getitem__)[:_FINALISTS]})
-    careful = measure.seconds([(_chained(runs[i]), inputs) for i in finalists], batch, _ROUNDS)
+    careful = timing.seconds([(_chained(runs[i]), inputs) for i in finalists], batch, _ROUNDS)
     found = dict(zip(finalists, careful, strict=True))
     return [found.get(i, math.inf) for i in range(len(runs))]
 
@@ -127,7 +127,7 @@ def _prepared(trial: Trial, deadlines: Deadlines) -> parallel.Timer[Finding | No
             passed.append((choice, run))
         elif choice != tuned.BUILTIN:
             failures.append(f"{choice}: its error is {error:.1e}, and the default's {limit:.1e}")
-    measure.release()
+    timing.release()
     return partial(_finding, trial, passed, failures, deadlines.timing)
 
 

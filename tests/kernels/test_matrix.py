@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families.oracle import exact
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import launch, linear_grid
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, normal
 
 pytestmark = pytest.mark.kernels
@@ -27,7 +27,7 @@ const auto right = row_major(args.b, args.b_shape.sizes[0], args.b_shape.sizes[1
 auto pipeline = make_pipeline<{stages}>(
     both(copy_loader(a_tiles, {a_matrix}, {a_walk}(K)),
          {b_loader}(b_tiles, {b_matrix}, {b_walk}(K))),
-    EveryBlock{{{{0, pieces({depth}, K)}}}}, place);
+    EveryBlock{{{{0, ceil_div({depth}, K)}}}}, place);
 Accumulator<N> total;
 total.clear();
 for (pipeline.begin(); pipeline.wait(); pipeline.advance()) {{
@@ -56,7 +56,7 @@ def types(request, backend):
 
 
 def check_matmul(types, flip_a=False, flip_b=False, stages=2, gather=False, bits=0):
-    """An operand that is flipped is stored transposed."""
+    """An operand that is transposed is stored transposed."""
     units, a_type, b_type = types
     rows, depth, columns = (8 * units.rows - 3, *((96, 64) if bits else (DEPTH, COLUMNS)))
     width = 96 if bits else N

@@ -59,7 +59,7 @@ def test_it_prints_each_phase_and_part(compare):
 
 
 def test_stock_is_spared_a_long_loop_over_tokens(compare, monkeypatch):
-    monkeypatch.setattr(_comparison, "MOST_LOOPED_TOKENS", 8)
+    monkeypatch.setattr(_comparison, "MAX_LOOPED_TOKENS", 8)
     loaded = tiny("qwen3_5"), SimpleNamespace(vocab_size=13)
     monkeypatch.setattr(mlx_lm, "load", lambda *_, **__: loaded)
     status, printed = compare("--json", costs={("Decoding", "recurrent"): 1.5})

@@ -18,15 +18,15 @@ from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
+from mlx_ops.families.oracle import exact
 from mlx_ops.lm import _experts, _quantized
 from mlx_ops.lm._classes import uses
 from mlx_ops.lm._expert_activations import identify
 from mlx_ops.lm._probe import rebuilt
 from mlx_ops.lm._trial import trial
-from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.quantized import launch_configs as quantized
 from mlx_ops.runtime.tuned import KERNEL, trying
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, training_step
@@ -34,11 +34,11 @@ from tests.lm.survey import assert_same_step, training_step
 
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._pacing.LEAST_PACED_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
-    monkeypatch.setattr("mlx_ops.lm._experts.LEAST_SLOTS", 8)
-    monkeypatch.setattr(quantized, "LEAST_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm._activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._pacing.MIN_PACED_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm._experts.MIN_SLOTS", 8)
+    monkeypatch.setattr(quantized, "MIN_ROWS", 8)
     monkeypatch.setitem(quantized.BUCKETS, "from 256 rows", 8)
 
 
@@ -64,7 +64,7 @@ def names(programs):
 
 @pytest.mark.kernels
 def test_the_frozen_norms_of_heads_are_ours_in_training(backend, programs, monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._norms.LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._norms.MIN_ELEMENTS", 1)
     model = tiny("qwen3", head_dim=64, hidden_size=64)
     model.layers[0].self_attn.freeze()
     model.layers[1].self_attn.k_norm.freeze()

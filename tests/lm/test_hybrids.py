@@ -16,12 +16,12 @@ from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 
 import mlx_ops
 from mlx_ops import lm
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.recurrent.layers import Sizes
 from mlx_ops.lm import _recurrent
 from mlx_ops.lm._classes import uses
 from mlx_ops.lm._stock import find
 from mlx_ops.runtime.internals import without_compile
-from mlx_ops.testing.families.recurrent.layers import Sizes
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_sums_close
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, in_pieces, packs, training_step
@@ -38,8 +38,8 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._mixers.MOST_DECODED_TOKENS", 1)
-    monkeypatch.setattr("mlx_ops.lm._norms.LEAST_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._mixers.MAX_DECODED_TOKENS", 1)
+    monkeypatch.setattr("mlx_ops.lm._norms.MIN_ELEMENTS", 1)
 
 
 def names(programs):

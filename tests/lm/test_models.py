@@ -29,9 +29,9 @@ FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "coh
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._activations.LEAST_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._pacing.LEAST_PACED_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm._activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._pacing.MIN_PACED_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 8)
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 24 * 64)
 
 

@@ -16,10 +16,10 @@ from scipy import special
 
 import mlx_ops
 from mlx_ops import lm
+from mlx_ops.families import oracle
+from mlx_ops.families.oracle import exact
 from mlx_ops.lm import _packing
 from mlx_ops.lm._probe import arrays_in
-from mlx_ops.testing import oracle
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, assert_sums_close, coins, normal
 from tests.lm.architectures import VOCABULARY, tiny, tokens
 from tests.lm.survey import (
@@ -150,7 +150,7 @@ def test_completions_that_are_all_short(backend):
 
 @pytest.mark.kernels
 def test_varying_lengths_compile_nothing(backend, programs, monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 8)
     lm.patch(model := adapted(tiny("llama")), verify=False)
 
     def step(*lengths):

@@ -52,7 +52,7 @@ def test_the_loss_curves_agree_and_stock_mlx_lm_loads_the_adapters(request, tmp_
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # Compiling the step would take far longer than running it.
         request.addfinalizer(mx.enable_compile)
-    monkeypatch.setattr("mlx_ops.lm._lora.LEAST_ROWS", 1)  # These batches are short.
+    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 1)  # These batches are short.
     _, want, _ = fine_tuned(name, tmp_path / "stock", patched=False)
     model, got, tokens = fine_tuned(name, tmp_path / "ours", patched=True)
     print(f"from {got[0]:.4f} to {got[-1]:.4f}, within {np.abs(np.subtract(got, want)).max():.1e}")

@@ -10,8 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_ops import lm
-from mlx_ops.testing import oracle
-from mlx_ops.testing.oracle import exact
+from mlx_ops.families import oracle
+from mlx_ops.families.oracle import exact
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import config, tokens
 from tests.lm.survey import LENGTHS, assert_same_step, packs, training_step

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.testing import oracle
+from mlx_ops.families import oracle
 from tests.helpers import assert_close, assert_sums_close
 
 X = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families import oracle
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.tiers import split_shape, strided_shapes, tier_shapes
 from mlx_ops.ops.rows import grid
 from mlx_ops.ops.rows.launch_configs import ANY, HOPPER, HOPPER_HALF, METAL, Tier, table_for
 from mlx_ops.runtime import backends, launch
-from mlx_ops.testing import oracle
-from mlx_ops.testing.oracle import exact
-from mlx_ops.testing.tiers import split_shape, strided_shapes, tier_shapes
 from tests.helpers import assert_close, normal
 from tests.ops.losses.test_cross_entropy import check as check_loss
 from tests.rows import OPS, check_row_op

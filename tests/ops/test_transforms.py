@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families import FAMILIES, oracle
+from mlx_ops.families.check import EXAMPLE_SHAPE
+from mlx_ops.families.oracle import exact
 from mlx_ops.ops.attention import reference as _attention
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.runtime import cache
-from mlx_ops.testing import oracle
-from mlx_ops.testing.families import FAMILIES
-from mlx_ops.testing.families.check import EXAMPLE_SHAPE
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, differences, normal
 
 CASES = {name: example for family in FAMILIES for name, example in family.examples.items()}
@@ -20,7 +19,7 @@ CASES = {name: example for family in FAMILIES for name, example in family.exampl
 @pytest.fixture(params=CASES)
 def case(request, monkeypatch):
     monkeypatch.setattr(_attention, "TILE_ELEMENTS", 1)
-    monkeypatch.setattr(_attention, "LEAST_QUERIES", 4)
+    monkeypatch.setattr(_attention, "MIN_QUERIES", 4)
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 32)
     return CASES[request.param]
 

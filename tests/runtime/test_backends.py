@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families import oracle
 from mlx_ops.runtime import cache, device, launch
-from mlx_ops.testing import oracle
 from tests.conftest import GPU
 from tests.helpers import assert_close, assert_sums_close, normal
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.testing import oracle
-from mlx_ops.testing.measure import release
-from mlx_ops.testing.oracle import exact
+from mlx_ops.families import oracle
+from mlx_ops.families.oracle import exact
+from mlx_ops.measure.timing import release
 from tests.helpers import assert_close, normal, pull
 
 pytestmark = pytest.mark.gpu

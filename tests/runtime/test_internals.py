@@ -9,6 +9,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_ops
+from mlx_ops.measure.timing import peak_bytes, release
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals import (
     Pacer,
@@ -22,7 +23,6 @@ from mlx_ops.runtime.internals import (
     watch_gradients,
     with_contiguous_cotangent,
 )
-from mlx_ops.testing.measure import peak_bytes, release
 
 CHANGED = "MLX has changed: revise mlx_ops/runtime/internals.py, then the bound in pyproject.toml"
 

@@ -10,6 +10,7 @@ import mlx_ops
 from mlx_ops.runtime import source
 
 PACKAGE = Path(mlx_ops.__file__).parent
+FOLDERS = ("lm", "testing", "tuner", "families", "measure", "patching", "ops", "runtime")
 HEADERS = sorted(
     path.relative_to(source.KERNELS).as_posix()
     for path in source.KERNELS.glob("*/*.h")
@@ -26,7 +27,7 @@ def test_each_file_is_expanded_once():
 @pytest.mark.parametrize("header", HEADERS)
 def test_each_file_includes_what_it_uses(emulator, header):
     multiplies = '"../matrix/' in (source.KERNELS / header).read_text()
-    multiplies |= header.startswith(("attention", "matrix", "grouped", "recurrent"))
+    multiplies |= header.startswith(("attention", "matrix", "matmul", "recurrent"))
     # The launcher chooses among several forms of these two.
     chosen = ["matrix/metal.h"] * multiplies + ["recurrent/direct.h"] * ("recurrent" in header)
     text = source.expanded(("metal.h", *chosen, header))
@@ -37,17 +38,19 @@ def test_each_file_includes_what_it_uses(emulator, header):
     assert kernel(inputs=[mx.ones(1)], grid=(1, 1, 1), **call)[0].item() == 1
 
 
-@pytest.mark.parametrize(
-    ("folder", "above"),
-    [("runtime", "ops|lm|testing"), ("ops", "lm|testing"), ("lm", "testing")],
-)
-def test_nothing_imports_what_is_above_it(folder, above):
-    # The command `compare` measures, as the tuner does. `import mlx_ops.lm` does not load it.
-    for path in {*(PACKAGE / folder).rglob("*.py")} - {*PACKAGE.glob("lm/_compar*.py")}:
-        assert not re.search(rf"(from|import) mlx_ops(\.| import )({above})\b", path.read_text())
+@pytest.mark.parametrize("folder", FOLDERS[1:])
+def test_nothing_imports_what_is_above_it(folder):
+    above = "|".join(FOLDERS[: FOLDERS.index(folder)])
+    for path in (PACKAGE / folder).rglob("*.py"):
+        assert not re.search(rf"mlx_ops(\.| import )({above})\b", _imports(path)), path
+        assert not re.search("mlx_lm|mlx_vlm", _imports(path)), path
+
+
+def _imports(path):
+    return "\n".join(re.findall(r"^ *(?:from|import) .*|import_module.*", path.read_text(), re.M))
 
 
 def test_the_runtime_names_no_op():
     ops = "softmax|attention|lora|entropy|divergence|logsumexp|expert"
-    for path in (PACKAGE / "runtime").glob("*.py"):
+    for path in (PACKAGE / "runtime").rglob("*.py"):
         assert not re.search(ops, path.read_text(), re.IGNORECASE), path.name

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families import FAMILIES, oracle
+from mlx_ops.families.oracle import exact
 from mlx_ops.ops.attention import launch_configs as attention
 from mlx_ops.ops.elementwise.launch_configs import TUNABLE as MAPS
 from mlx_ops.ops.elementwise.map import route
@@ -22,9 +24,6 @@ from mlx_ops.ops.lora import launch_configs as lora
 from mlx_ops.ops.rows.launch_configs import ANY, TUNABLES, Tier
 from mlx_ops.runtime import backends, cache, source, tuning_file
 from mlx_ops.runtime.backends import Context, context_of
-from mlx_ops.testing import oracle
-from mlx_ops.testing.families import FAMILIES
-from mlx_ops.testing.oracle import exact
 from mlx_ops.tuner import command
 from tests.helpers import assert_close, normal, pull
 from tests.ops.attention import checking

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families.oracle import exact
 from mlx_ops.runtime.internals import compile_is_enabled
 from mlx_ops.testing import CompileError, KernelFault, emulate_metal
 from mlx_ops.testing.emulator import Emulator, compiler
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("emulator")

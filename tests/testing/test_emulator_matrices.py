@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_ops.families.oracle import exact
 from mlx_ops.testing.emulator import Emulator, KernelFault
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, normal
 
 PRODUCT = """

@@ -8,15 +8,15 @@ import mlx.core as mx
 import pytest
 
 import mlx_ops
+from mlx_ops.families import FAMILIES, trial
+from mlx_ops.families.attention import trials as attention
+from mlx_ops.families.elementwise.trials import map_trial
 from mlx_ops.ops.elementwise.map import route
 from mlx_ops.ops.experts import launch_configs as experts
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.ops.rows import launch_configs as rows
 from mlx_ops.runtime import tuned, tuning_file
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.testing.families import FAMILIES, trial
-from mlx_ops.testing.families.attention import trials as attention
-from mlx_ops.testing.families.elementwise.trials import map_trial
 from mlx_ops.tuner import command, search
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("tuning_folder")]

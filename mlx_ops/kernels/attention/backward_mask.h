@@ -32,7 +32,7 @@ inline void add_mask_gradient(thread Accumulator<C::BLOCK>& total, thread const 
   start_block(q, query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.tile, place);
   start_block(cotangent, query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.tile, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
-  const Span own = {clamped(visible.begin, blocks.begin, blocks.end), least(visible.end, blocks.end)};
+  const Span own = {clamped(visible.begin, blocks.begin, blocks.end), minimum(visible.end, blocks.end)};
   auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), own, args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
@@ -59,8 +59,8 @@ inline void attention_backward_mask(thread const Args& args, Place place, thread
   problem.begin(args);
   const bool one_batch = args.one_batch, one_head = args.one_head, one_row = args.one_row, one_column = args.one_column;
   uint index = place.group();
-  const Span blocks = take_axis(index, pieces(problem.keys, C::BLOCK), one_column);
-  const Span tiles = take_axis(index, pieces(problem.queries, C::ROWS), one_row);
+  const Span blocks = take_axis(index, ceil_div(problem.keys, C::BLOCK), one_column);
+  const Span tiles = take_axis(index, ceil_div(problem.queries, C::ROWS), one_row);
   const int64_t matrix = index;
   const Span heads = take_axis(index, problem.heads, one_head), batches = take_axis(index, problem.batches, one_batch);
   if (index > 0) return;

@@ -51,15 +51,15 @@ struct VisitedBlocks {
     if (C::SHARED_PROMPTS) {
       const int64_t origin = int64_t(not_hoisted(problem.batch)) * quotient(count, GROUP);
       summary.lowest = id_at<Id>(ids, origin + quotient(piece * SIZE, GROUP));
-      summary.highest = id_at<Id>(ids, origin + quotient(least(piece * SIZE + SIZE, count) - 1, GROUP));
+      summary.highest = id_at<Id>(ids, origin + quotient(minimum(piece * SIZE + SIZE, count) - 1, GROUP));
     } else {
-      summary.read(summaries, int64_t(not_hoisted(problem.batch)) * pieces(count, SIZE) + piece);
+      summary.read(summaries, int64_t(not_hoisted(problem.batch)) * ceil_div(count, SIZE) + piece);
     }
     return summary;
   }
 
   inline void test(int first) thread {
-    const int block = least(first + place.lane, span.end - 1);
+    const int block = minimum(first + place.lane, span.end - 1);
     const auto rows = summary_of<C::ROWS, Problem<C>::ROW_GROUP>(args.row_ids, args.row_summaries, problem.tile, problem.rows());
     const auto columns = summary_of<C::BLOCK, Problem<C>::COLUMN_GROUP>(args.column_ids, args.column_summaries, block, problem.columns());
     tested = first;

@@ -22,8 +22,8 @@ inline device float* states_in(device T*, device float* state) { return state; }
 template <typename C>
 inline Span blocks_of_split(Problem<C> problem, int splits) {
   const Span all = problem.visible_blocks();
-  const int each = pieces(all.end - all.begin, splits), first = all.begin + problem.split * each;
-  return {first, least(first + each, all.end)};
+  const int each = ceil_div(all.end - all.begin, splits), first = all.begin + problem.split * each;
+  return {first, minimum(first + each, all.end)};
 }
 
 // In decoding, most simdgroups have no rows and only help to load.

@@ -34,9 +34,9 @@ template <typename C, typename Pipeline>
 inline int interior_run(thread const Pipeline& pipeline) {
   const Span interior = pipeline.blocks.problem.interior_blocks();
   if (pipeline.block.mixed || pipeline.block.index < interior.begin) return 0;
-  int end = least(pipeline.blocks.span.end, whole_blocks(pipeline.loader));
-  if (C::SEGMENTS) end = least(end, pipeline.blocks.run_end);
-  return least(interior.end, end - 1) - pipeline.block.index;
+  int end = minimum(pipeline.blocks.span.end, whole_blocks(pipeline.loader));
+  if (C::SEGMENTS) end = minimum(end, pipeline.blocks.run_end);
+  return minimum(interior.end, end - 1) - pipeline.block.index;
 }
 
 // As pipeline.wait(), for one of those.

@@ -24,7 +24,7 @@ struct Mask {
   // The id of one of `count` rows or columns. Each stored id stands for `group` adjacent ones.
   template <typename Pointer>
   inline Id id_of(Pointer ids, int index, int count, int group) const thread {
-    return id_at<Id>(ids, int64_t(not_hoisted(problem.batch)) * quotient(count, group) + quotient(least(index, count - 1), group));
+    return id_at<Id>(ids, int64_t(not_hoisted(problem.batch)) * quotient(count, group) + quotient(minimum(index, count - 1), group));
   }
 
   template <typename Args>
@@ -62,7 +62,7 @@ struct Mask {
     }
     // Most blocks lie wholly inside what the lane's rows see.
     if (block.interior) return;
-    if (start >= visible[LANE_ROWS - 1].begin && start + C::BLOCK <= least(visible[0].end, visible[LANE_ROWS - 1].end)) return;
+    if (start >= visible[LANE_ROWS - 1].begin && start + C::BLOCK <= minimum(visible[0].end, visible[LANE_ROWS - 1].end)) return;
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const uint shown = elements_before(visible[r].end - first) & ~elements_before(visible[r].begin - first);
       UNROLL for (int i = 0; i < C::BLOCK / 4; ++i) z.at[i / 2][r][i % 2] = with_mask(z.at[i / 2][r][i % 2], (shown >> i & 1) != 0);
@@ -72,7 +72,7 @@ struct Mask {
   // Has a bit for each of the lane's elements of a row that lies less than `distance` past its first.
   static inline uint elements_before(int distance) {
     const int columns = clamped(distance, 0, C::BLOCK);
-    return (1u << (columns / 8 * 2 + least(columns % 8, 2))) - 1;
+    return (1u << (columns / 8 * 2 + minimum(columns % 8, 2))) - 1;
   }
 
   template <typename Args>
@@ -82,7 +82,7 @@ struct Mask {
   inline void apply_array(thread Accumulator<C::BLOCK>& z, thread const Args& args, Pointer array, int first) const thread {
     const DeviceMatrix<Pointer, C::GROUP, 1> mask = query_input<1>(problem, array, args.mask_strides);
     EACH_ELEMENT(C::BLOCK, i, r, c) {
-      const int column = first + 8 * i + c, key = least(C::BY_KEYS ? row(r) : column, problem.keys - 1);
+      const int column = first + 8 * i + c, key = minimum(C::BY_KEYS ? row(r) : column, problem.keys - 1);
       z.at[i][r][c] = with_mask(z.at[i][r][c], mask.row(C::BY_KEYS ? column : row(r))[key * mask.column_stride]);
     }
   }

@@ -20,7 +20,7 @@ inline void merge_splits(thread const Args& args, Place place) {
   for (int first = 0; first < splits; first += STEP) {
     float maxes[STEP], sums[STEP], partials[STEP], raised = max;
     UNROLL for (int i = 0; i < STEP; ++i) {
-      const int split = least(first + i, splits - 1), at = 2 * (split * rows + row);
+      const int split = minimum(first + i, splits - 1), at = 2 * (split * rows + row);
       maxes[i] = states[at], sums[i] = states[at + 1], partials[i] = outputs[split * rows * width + index];
       raised = fmax(raised, maxes[i]);
     }

@@ -42,7 +42,7 @@ struct Problem {
   // Tiles of keys are long, so for them a few sequences take turns. With more, the blocks that they
   // share would fall out of the cache.
   inline bool locate(uint index, uint splits) thread {
-    const uint tiles = pieces(rows(), C::ROWS);
+    const uint tiles = ceil_div(rows(), C::ROWS);
     kv_head = index % uint(kv_heads), index /= uint(kv_heads);
     head = kv_head * C::GROUP;
     split = index % splits, index /= splits;
@@ -50,10 +50,10 @@ struct Problem {
       batch = index / tiles, tile = tiles - 1 - index % tiles;
       return batch < batches;
     }
-    const uint together = pieces(HEADS_TOGETHER, kv_heads);
+    const uint together = ceil_div(HEADS_TOGETHER, kv_heads);
     const int first = index / (tiles * together) * together;
     if (first >= batches) return false;
-    const uint count = least(int(together), batches - first), own = index - first * tiles;
+    const uint count = minimum(int(together), batches - first), own = index - first * tiles;
     tile = own / count, batch = first + own % count;
     return tile < int(tiles);
   }
@@ -74,15 +74,15 @@ struct Problem {
 
   // The blocks in which some row of the tile sees a column.
   inline Span visible_blocks() const thread {
-    const int last_row = least(first_row() + int(C::ROWS), rows()) - 1;
-    const Span span = {quotient(visible(first_row()).begin, int(C::BLOCK)), pieces(visible(last_row).end, C::BLOCK)};
+    const int last_row = minimum(first_row() + int(C::ROWS), rows()) - 1;
+    const Span span = {quotient(visible(first_row()).begin, int(C::BLOCK)), ceil_div(visible(last_row).end, C::BLOCK)};
     return span;
   }
 
   // The blocks in which all rows of the tile see all columns.
   inline Span interior_blocks() const thread {
-    const int last_row = least(first_row() + int(C::ROWS), rows()) - 1;
-    const Span span = {pieces(visible(last_row).begin, C::BLOCK), quotient(visible(first_row()).end, int(C::BLOCK))};
+    const int last_row = minimum(first_row() + int(C::ROWS), rows()) - 1;
+    const Span span = {ceil_div(visible(last_row).begin, C::BLOCK), quotient(visible(first_row()).end, int(C::BLOCK))};
     return span;
   }
 };

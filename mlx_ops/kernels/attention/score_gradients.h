@@ -36,7 +36,7 @@ struct ColumnStatistics {
   inline void begin(threadgroup uint* block, Place place) thread {
     first = block + lane_column(place), has_large = false;
     UNROLL for (int i = 0; i < C::BLOCK; i += 32) {
-      has_large |= is_large(as_type<float>(block[least(i + place.lane, C::BLOCK - 1)]));
+      has_large |= is_large(as_type<float>(block[minimum(i + place.lane, C::BLOCK - 1)]));
     }
     has_large = fuses_scale<C>() && simd_any(has_large);
   }

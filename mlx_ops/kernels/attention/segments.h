@@ -68,7 +68,7 @@ struct IdRule<Id, true> {
 
   // The first query's prompt is the only one that may lie wholly before the queries.
   inline bool may_see(Summary<Id> queries, Summary<Id> keys) const thread {
-    const int back = least(lookback, position(queries.lowest));
+    const int back = minimum(lookback, position(queries.lowest));
     const Id start = Id(prompt(queries.lowest)) << 32, first = is_one_segment(queries) ? position(queries.lowest) - back : 0;
     const bool own = keys.highest >= queries.lowest - back && keys.lowest <= queries.highest;
     return own || (keys.highest >= start + first && segment(keys.lowest) <= segment(start));
@@ -97,7 +97,7 @@ inline void summarize_segments(thread const Args& args, Place place) {
   const int index = place.group() * (place.width / 32) + place.simdgroup, batch = quotient(index, count);
   if (batch >= args.ids_shape.sizes[0]) return;
   const int first_row = (index - batch * count) * rows;
-  const int first = quotient(first_row, group), last = least(quotient(first_row + rows - 1, group), length - 1);
+  const int first = quotient(first_row, group), last = minimum(quotient(first_row + rows - 1, group), length - 1);
   const int64_t origin = int64_t(batch) * length;
   Summary<Id> summary = {args.ids[origin + first], args.ids[origin + first], 0};
   for (int i = first + place.lane; i <= last; i += 32) {

@@ -29,7 +29,7 @@ struct Workspace {
 
 template <typename C>
 inline Workspace<C> workspace_of(Problem<C> p) {
-  return {pieces(p.query_rows(), C::BLOCK), pieces(p.keys, C::BLOCK), int64_t(p.batch) * p.kv_heads + p.kv_head};
+  return {ceil_div(p.query_rows(), C::BLOCK), ceil_div(p.keys, C::BLOCK), int64_t(p.batch) * p.kv_heads + p.kv_head};
 }
 
 // For each block: the slices of the queries and keys, and then those of the cotangents and values.
@@ -65,11 +65,11 @@ inline void attention_sliced_scores(thread const Args& args, Place place, thread
   if (!problem.locate(place.group(), int(args.splits))) return;
 
   const Workspace<C> workspace = workspace_of(problem);
-  const int each = pieces(workspace.blocks, int(args.splits)), first = problem.split * each, end = least(first + each, workspace.blocks);
+  const int each = ceil_div(workspace.blocks, int(args.splits)), first = problem.split * each, end = minimum(first + each, workspace.blocks);
   const auto visits = args.visits + workspace.number(problem.tile, 0);
   for (int block = first; block < end && place.index() == 0; ++block) visits[block] = SKIPPED;
   const Span visible = problem.visible_blocks();
-  auto blocks = visited_blocks({visible.begin > first ? visible.begin : first, least(visible.end, end)}, args, problem, place);
+  auto blocks = visited_blocks({visible.begin > first ? visible.begin : first, minimum(visible.end, end)}, args, problem, place);
   Slices ring = {{{blocks}}, memory};
   ring.items.next.begin(), ring.begin();
   Mask<C> mask = {problem, place};

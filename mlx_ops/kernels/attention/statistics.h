@@ -20,7 +20,7 @@ inline void attention_statistics(thread const Args& args, Place place) {
   const int heads = args.output_shape.sizes[1], queries = args.output_shape.sizes[2];
   const int rows = args.output_shape.template leading<int>(1), lane = place.lane % LANES_PER_ROW;
   const int index = place.group() * (place.width / LANES_PER_ROW) + place.index() / LANES_PER_ROW;
-  const int row = least(index, rows - 1), token = quotient(row, heads), batch = quotient(token, queries);
+  const int row = minimum(index, rows - 1), token = quotient(row, heads), batch = quotient(token, queries);
   const int head = row - token * heads, query = token - batch * queries;
   const auto output = row_of(args.output, args.output_strides, batch, head, query);
   const auto cotangent = row_of(args.cotangent, args.cotangent_strides, batch, head, query);

@@ -27,7 +27,7 @@ inline bool is_unseen(thread const Mask<C>& mask, thread const Args& args, int c
   // A key sees itself, unless it comes before all the queries.
   if (C::BY_KEYS || column >= problem.keys - problem.queries) return false;
   Summary<typename C::Id> rows;
-  rows.read(args.row_summaries, int64_t(problem.batch) * pieces(problem.rows(), C::ROWS) + problem.tile);
+  rows.read(args.row_summaries, int64_t(problem.batch) * ceil_div(problem.rows(), C::ROWS) + problem.tile);
   return !rows.may_hold(id);
 }
 

@@ -73,9 +73,9 @@ inline int quotient(int a, int b) { return int(uint(a) / uint(b)); }
 inline int64_t quotient(int64_t a, int64_t b) { return int64_t(uint64_t(a) / uint64_t(b)); }
 
 // How many pieces it takes to cover `size`.
-inline int pieces(int size, int piece) { return quotient(size + piece - 1, piece); }
+inline int ceil_div(int size, int piece) { return quotient(size + piece - 1, piece); }
 
 template <typename I>
-inline I least(I a, I b) { return a < b ? a : b; }
+inline I minimum(I a, I b) { return a < b ? a : b; }
 
 }  // namespace ops

@@ -83,7 +83,7 @@ inline void map_elements(thread const Args& args, Place place, Shape shape,
   }
   const int step = place.width * WIDTH;
   const Offset start = Offset(place.group()) * step * PACKS;
-  const int count = int(least(layouts[0].size - start, Offset(step * PACKS)));
+  const int count = int(minimum(layouts[0].size - start, Offset(step * PACKS)));
   const int packed = in_packs && count > 0 ? count - count % WIDTH : 0;
   const int limit = packed - place.index() * WIDTH;
   Number in[INPUTS], out[OUTPUTS];

@@ -12,7 +12,7 @@ template <int N, typename Args>
 inline void read_choices(thread uint (&choices)[N], thread const Args& args, int first, int step) {
   UNROLL for (int i = 0; i < N; ++i) {
     const int slot = first + i * step;
-    choices[i] = slot < args.count ? least(uint(args.indices[slot]), uint(args.groups - 1)) : 0xffffffffu;
+    choices[i] = slot < args.count ? minimum(uint(args.indices[slot]), uint(args.groups - 1)) : 0xffffffffu;
   }
 }
 
@@ -66,7 +66,7 @@ inline void sum_slots(thread const Args& args, Place place) {
   for (int first = 0; first < args.choices; first += BATCH) {
     Tile<T, WIDTH, 1> tiles[BATCH];
     UNROLL for (int j = 0; j < BATCH; ++j) {
-      tiles[j].load(args.x + (rows[least(first + j, int(args.choices) - 1)] * args.columns + column), 0, 1);
+      tiles[j].load(args.x + (rows[minimum(first + j, int(args.choices) - 1)] * args.columns + column), 0, 1);
     }
     UNROLL for (int j = 0; j < BATCH; ++j) {
       UNROLL for (int i = 0; i < WIDTH; ++i) sums[i] += first + j < args.choices ? float(tiles[j].at(0, i)) : 0.0f;

@@ -35,7 +35,7 @@ template <typename T, int WIDTH, typename Args>
 inline void sum_columns(thread const Args& args, Place place) {
   enum { BATCH = 4 };
   const int64_t split = place.split_group(), column = (place.x * place.width + place.index()) * WIDTH;
-  const int64_t first = split * args.span, end = least(first + args.span, args.rows);
+  const int64_t first = split * args.span, end = minimum(first + args.span, args.rows);
   if (first >= end || column >= args.columns) return;
   float sums[WIDTH] = {};
   for (int64_t row = first; row < end; row += BATCH) {

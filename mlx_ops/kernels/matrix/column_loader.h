@@ -88,7 +88,7 @@ struct ColumnLoaders {
 
 template <typename First, typename Second>
 inline ColumnLoaders<First, Second> both_columns(First first, Second second) {
-  return {first, second, least(first.whole_blocks, second.whole_blocks)};
+  return {first, second, minimum(first.whole_blocks, second.whole_blocks)};
 }
 
 // Starts to load one block into a resident tile. That is a shared tile on some GPUs only.

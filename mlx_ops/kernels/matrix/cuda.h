@@ -142,7 +142,7 @@ struct SharedTile {
     }
     const uint chunk = uint(place.index()) % 8;
     if (COLUMNS < 8 * CHUNK && chunk * CHUNK >= COLUMNS) return;
-    const int width = least(from.columns() - first_column, int(COLUMNS));
+    const int width = minimum(from.columns() - first_column, int(COLUMNS));
     UNROLL for (int pass = 0; pass < ROWS; pass += THREADS / 8) {
       const int row = pass + uint(place.index()) / 8;
       if (pass + THREADS / 8 > ROWS && row >= ROWS) continue;

@@ -28,24 +28,24 @@ enum { INDEPENDENT_SIMDGROUPS = false };
 template <typename T, int N>
 struct Wgmma;
 
-// d = a x b, added to d if ADD. The left operand is a descriptor or registers. An operand is FLIPPED
+// d = a x b, added to d if ADD. The left operand is a descriptor or registers. An operand is TRANSPOSED
 // if its tile's rows, not its columns, run along the sum. The macro's last seven arguments name the
 // instruction's operands that follow the accumulator.
 #define DEFINE_WGMMA_OF(T, type, N, x0, x1, x2, x3, x4, x5, x6)                                     \
   template <>                                                                                       \
   struct Wgmma<T, N> {                                                                              \
-    template <int ADD, int A_FLIPPED, int B_FLIPPED>                                                \
+    template <int ADD, int A_TRANSPOSED, int B_TRANSPOSED>                                                \
     static inline void run(float (*d)[2][2], uint64_t a, uint64_t b) {                              \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                  \
                    " {" NAMES_##N "}, " x0 ", " x1 ", " x2 ", 1, 1, " x3 ", " x4 ";"                \
-                   : REGISTERS_##N(0) : "l"(a), "l"(b), "n"(ADD), "n"(A_FLIPPED), "n"(B_FLIPPED));  \
+                   : REGISTERS_##N(0) : "l"(a), "l"(b), "n"(ADD), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));  \
     }                                                                                               \
-    template <int ADD, int, int B_FLIPPED>                                                          \
+    template <int ADD, int, int B_TRANSPOSED>                                                          \
     static inline void run(float (*d)[2][2], const uint (&a)[4], uint64_t b) {                      \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" NAMES_##N   \
                    "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", " x5 ", 1, 1, " x6 ";"             \
                    : REGISTERS_##N(0)                                                               \
-                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD), "n"(B_FLIPPED)); \
+                   : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD), "n"(B_TRANSPOSED)); \
     }                                                                                               \
   };
 #define DEFINE_WGMMA(...) DEFINE_WGMMA_OF(half, "f16", __VA_ARGS__) DEFINE_WGMMA_OF(bfloat, "bf16", __VA_ARGS__)
@@ -77,7 +77,7 @@ inline void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "m
 // An operand whose columns run along the sum. step(row, k) is 16 of those columns, from a row on.
 template <typename Tile>
 struct Operand {
-  enum { FLIPPED = false };
+  enum { TRANSPOSED = false };
   uint start;
 
   inline Operand(Tile tile, uint first_row) : start(location(tile, first_row * 128)) {}
@@ -87,7 +87,7 @@ struct Operand {
 // Here a row is a multiple of 64, and so starts a panel.
 template <typename Tile>
 struct Operand<Transposed<Tile>> {
-  enum { FLIPPED = true };
+  enum { TRANSPOSED = true };
   uint start;
 
   inline Operand(Transposed<Tile> view, uint first_row) : start(location(view.tile, first_row / 64 * Tile::PANEL_BYTES)) {}
@@ -96,7 +96,7 @@ struct Operand<Transposed<Tile>> {
 
 template <typename T, int K>
 struct Operand<HalfOperand<T, K>> {
-  enum { FLIPPED = false };
+  enum { TRANSPOSED = false };
   HalfOperand<T, K> rounded;
 
   inline const uint (&step(int, int k) const)[4] { return rounded.word[k]; }
@@ -119,7 +119,7 @@ inline Operand<HalfOperand<T, K>> left_operand(const Accumulator<K>& a, Place) {
 template <typename T, bool ADD, int FIRST, int N, typename Left, typename Right>
 inline void run_step(Accumulator<N>& c, const Left& a, Right b, int k) {
   constexpr int WIDTH = N - FIRST >= 128 ? 128 : N - FIRST >= 64 ? 64 : N - FIRST;
-  Wgmma<T, WIDTH>::template run<ADD, Left::FLIPPED, Right::FLIPPED>(c.at + FIRST / 8, a.step(0, k), b.step(FIRST, k));
+  Wgmma<T, WIDTH>::template run<ADD, Left::TRANSPOSED, Right::TRANSPOSED>(c.at + FIRST / 8, a.step(0, k), b.step(FIRST, k));
   if constexpr (FIRST + WIDTH < N) run_step<T, ADD, FIRST + WIDTH>(c, a, b, k);
 }
 

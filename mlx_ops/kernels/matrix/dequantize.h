@@ -83,7 +83,7 @@ struct QuantizedRuns {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const int run = pass * Tile::THREADS + index, r = first_row + row<Tile>(run);
       if (is_past_the_end<Tile>(pass, run)) continue;
-      const int start = least(first_column + column<Tile>(run), from.columns - 32);
+      const int start = minimum(first_column + column<Tile>(run), from.columns - 32);
       const int group = quotient(start, int(Matrix::GROUP_SIZE));
       UNROLL for (int p = 0; p < PACKS; ++p) {
         const int word = start / 32 * BITS + p * PACK;

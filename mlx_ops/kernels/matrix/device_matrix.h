@@ -20,7 +20,7 @@ struct DeviceMatrix {
 
   // Any index past the end gives the last row.
   inline Pointer row(int index) const thread {
-    const uint r = least(index, rows - 1);
+    const uint r = minimum(index, rows - 1);
     return base + (int64_t(r / GROUP) * outer_stride + int64_t(r % GROUP) * inner_stride);
   }
 
@@ -40,7 +40,7 @@ struct GatheredMatrix {
   int rows;
 
   inline int columns() const thread { return source.columns(); }
-  inline auto row(int index) const thread { return source.row(int(indices[least(index, rows - 1)])); }
+  inline auto row(int index) const thread { return source.row(int(indices[minimum(index, rows - 1)])); }
   inline Source storage() const thread { return source; }
 };
 

@@ -27,7 +27,7 @@ struct RowBlock {
 };
 
 // The bits of the first `count` rows, which must be at least one.
-inline uint64_t first_rows(int count) { return ~uint64_t(0) >> (BLOCK_ROWS - least(count, int(BLOCK_ROWS))); }
+inline uint64_t first_rows(int count) { return ~uint64_t(0) >> (BLOCK_ROWS - minimum(count, int(BLOCK_ROWS))); }
 
 template <typename Pointer>
 inline RowBlock<Pointer> row_block(Pointer base, int rows, int columns) { return {base, columns, 1, first_rows(rows), columns}; }

@@ -30,35 +30,35 @@ inline auto loader_for(Tiles tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats> matr
   return SplittingLoader<Tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats>>{tiles, matrix, walk};
 }
 
-// One side of a product. The sum runs along its matrix's columns or, if it is FLIPPED, down its rows.
-template <typename FactorTile, bool IS_FLIPPED, typename Matrix>
+// One side of a product. The sum runs along its matrix's columns or, if it is TRANSPOSED, down its rows.
+template <typename FactorTile, bool IS_TRANSPOSED, typename Matrix>
 struct Factor {
   typedef FactorTile Tile;
-  enum { FLIPPED = IS_FLIPPED };
+  enum { TRANSPOSED = IS_TRANSPOSED };
   Matrix matrix;
   Walk walk;
 
   template <int PITCH>
   inline auto loader(threadgroup uint* memory, Place place) const thread {
-    return loader_for(StagedTiles<Tile, 1, PITCH>{memory}, matrix, walk, View<IS_FLIPPED>(), place);
+    return loader_for(StagedTiles<Tile, 1, PITCH>{memory}, matrix, walk, View<IS_TRANSPOSED>(), place);
   }
 };
 
 // The factor's first block is at `first` across the sum and at `start` along it. Each covers `depth` terms.
-template <typename Tile, bool FLIPPED, typename Matrix>
-inline Factor<Tile, FLIPPED, Matrix> factor(Matrix matrix, int first, int start, int depth) {
+template <typename Tile, bool TRANSPOSED, typename Matrix>
+inline Factor<Tile, TRANSPOSED, Matrix> factor(Matrix matrix, int first, int start, int depth) {
   // NVRTC 13.0 crashes on a conditional expression here.
-  if (FLIPPED) return {matrix, {start, first, depth, 0}};
+  if (TRANSPOSED) return {matrix, {start, first, depth, 0}};
   return {matrix, {first, start, 0, depth}};
 }
 
-// Two right factors, which make the two halves of the result's columns. Neither is flipped, and their
+// Two right factors, which make the two halves of the result's columns. Neither is transposed, and their
 // rows take 128 bytes at most, so the second's tile continues the first's.
 template <typename First, typename Second>
 struct StackedFactors {
   typedef typename First::Tile Half;
   typedef SharedTile<typename Half::Element, 2 * Half::ROWS, Half::COLUMNS, Half::THREADS> Tile;
-  enum { FLIPPED = false };
+  enum { TRANSPOSED = false };
   First first;
   Second second;
 
@@ -103,7 +103,7 @@ inline void add_product(thread Result& c, Left left, Right right, int blocks, bo
       wait_for_batches<(AHEAD > 0 ? AHEAD - 1 : 0)>();
     }
     if (wanted && block >= 0) {
-      multiply_add(c, View<Left::FLIPPED>::of(lefts.at(stage)), View<!Right::FLIPPED>::of(rights.at(stage)), place);
+      multiply_add(c, View<Left::TRANSPOSED>::of(lefts.at(stage)), View<!Right::TRANSPOSED>::of(rights.at(stage)), place);
     }
     if (AHEAD > 0) {
       // Loads return in order, so those into registers go before the left factor's copies.

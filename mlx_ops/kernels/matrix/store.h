@@ -45,7 +45,7 @@ inline void store_tile(Tile from, Matrix to, int first_row, int first_column, Pl
     if (to.columns() % CHUNK == 0) {
       copy_pack<CHUNK>(line, from.pointer(row, column));
     } else {
-      NO_UNROLL for (int i = 0; i < least(count, int(CHUNK)); ++i) line[i] = *from.pointer(row, column + i);
+      NO_UNROLL for (int i = 0; i < minimum(count, int(CHUNK)); ++i) line[i] = *from.pointer(row, column + i);
     }
   }
 }

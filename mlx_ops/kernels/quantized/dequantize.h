@@ -1,7 +1,7 @@
 // out = the dequantized matrix. A threadgroup takes one tile, whose rows it writes with wide stores.
 #pragma once
 
-#include "../grouped/work.h"
+#include "../matmul/work.h"
 #include "../matrix/store.h"
 
 namespace ops {

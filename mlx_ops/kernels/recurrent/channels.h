@@ -119,7 +119,7 @@ inline void prepare_channels(thread const Args& args, Place place, threadgroup u
 template <typename C, typename Args>
 inline void store_value_products(thread const Args& args, Place place, threadgroup uint* memory) {
   int rest = place.group();
-  const int first = next_index(rest, pieces(args.key_size, SLICE)) * SLICE;
+  const int first = next_index(rest, ceil_div(args.key_size, SLICE)) * SLICE;
   const int head = next_index(rest, args.heads), index = next_index(rest, args.chunks);
   if (rest >= args.batch) return;
   const Chunk chunk = chunk_at(args, rest, index);
@@ -158,7 +158,7 @@ template <typename C, typename Args>
 inline void channel_gradients(thread const Args& args, Place place) {
   typedef typename C::T T;
   int rest = place.group();
-  const int channel = next_index(rest, pieces(args.key_size, place.width)) * place.width + place.index();
+  const int channel = next_index(rest, ceil_div(args.key_size, place.width)) * place.width + place.index();
   const int head = next_index(rest, args.heads), index = next_index(rest, args.chunks);
   if (rest >= args.batch || channel >= args.key_size) return;
   const Chunk chunk = chunk_at(args, rest, index);

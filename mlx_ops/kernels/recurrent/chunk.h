@@ -55,7 +55,7 @@ inline uint64_t real_tokens(Absent, int64_t, int length) { return first_rows(len
 
 template <typename Args>
 inline Chunk chunk_at(thread const Args& args, int batch, int index) {
-  const int start = index * CHUNK_TOKENS, length = least(int(args.length) - start, int(CHUNK_TOKENS));
+  const int start = index * CHUNK_TOKENS, length = minimum(int(args.length) - start, int(CHUNK_TOKENS));
   const int64_t number = batch * args.chunks + index;
   return {batch, batch * args.length + start, number, start, length, real_tokens(args.real, number, length)};
 }
@@ -67,11 +67,11 @@ inline int next_index(thread int& rest, int size) {
   return index;
 }
 
-// The backward pass divides by beta, so there args.least_beta keeps it away from 0.
+// The backward pass divides by beta, so there args.min_beta keeps it away from 0.
 template <typename Args>
 inline float beta_at(thread const Args& args, Chunk chunk, int head, int token) {
   const float beta = token < chunk.length ? args.beta[(chunk.first_token + token) * args.heads + head] : 0.0f;
-  return fabs(beta) < args.least_beta ? args.least_beta : beta;
+  return fabs(beta) < args.min_beta ? args.min_beta : beta;
 }
 
 template <typename Pointer, int N>

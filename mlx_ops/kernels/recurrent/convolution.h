@@ -59,7 +59,7 @@ template <typename C, bool ALIGNED, typename Args, typename Inputs, typename Cot
 inline void convolve_run(thread const Args& args, Inputs x, Cotangents cotangent, int row, int run, int channel) {
   typedef typename C::T T;
   enum { TAPS = C::TAPS, KEPT = TAPS - 1 };
-  const int length = args.length, first = run * int(args.run), end = least(first + int(args.run), length);
+  const int length = args.length, first = run * int(args.run), end = minimum(first + int(args.run), length);
   const int64_t row_start = row * args.length, state_end = (row + 1) * int64_t(KEPT);
   const auto order = args.order + row_start;
   const auto depth_of = args.depth + row_start;
@@ -87,7 +87,7 @@ inline void convolve_run(thread const Args& args, Inputs x, Cotangents cotangent
     Pack<T, CHANNELS> inputs[BATCH], cotangents[BATCH];
     int tokens[BATCH], depths[BATCH];
     UNROLL for (int b = 0; b < BATCH; ++b) {
-      const int position = least(start + b, length - 1);
+      const int position = minimum(start + b, length - 1);
       tokens[b] = value_or(order, position, position);
       depths[b] = value_or(depth_of, position, TAPS);
     }
@@ -134,7 +134,7 @@ inline void convolve_run(thread const Args& args, Inputs x, Cotangents cotangent
 // `cotangent` is any array like x if there is none.
 template <typename C, typename Args, typename Pointer, typename Strides>
 inline void convolve(thread const Args& args, Pointer cotangent, Strides cotangent_strides, Place place) {
-  const int blocks = pieces(args.channels, CHANNELS * place.width), rest = quotient(int(place.group()), blocks);
+  const int blocks = ceil_div(args.channels, CHANNELS * place.width), rest = quotient(int(place.group()), blocks);
   const int channel = ((int(place.group()) - rest * blocks) * place.width + place.index()) * CHANNELS;
   const int row = quotient(rest, int(args.runs)), run = rest - row * int(args.runs);
   if (row >= args.batch || channel >= args.channels) return;

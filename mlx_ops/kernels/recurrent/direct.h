@@ -40,8 +40,8 @@ inline void load_transposed(thread Accumulator<CHUNK_TOKENS>& to, Tile from, Pla
 
 template <typename C, typename Matrix>
 inline void put_transposed(thread const Accumulator<CHUNK_TOKENS>& from, Matrix to, threadgroup uint*, Place place) {
-  const Matrix flipped = {to.base, to.width, 1, 0, to.outer_stride, to.rows};
-  store_fragments(from, flipped, 0, place);
+  const Matrix transposed = {to.base, to.width, 1, 0, to.outer_stride, to.rows};
+  store_fragments(from, transposed, 0, place);
 }
 
 template <typename C, int N, typename Matrix>

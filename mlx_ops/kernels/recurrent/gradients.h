@@ -253,7 +253,7 @@ inline void gradients(thread const Args& args, Place place, threadgroup uint* me
   typedef Input<C, SLICE> In;
   typedef ValueProducts<C, Args> Products;
   enum { TILE_WORDS = STAGED ? int(Products::WORDS) : int(SharedTile<typename C::T, CHUNK_TOKENS, CHUNK_TOKENS, C::THREADS>::WORDS) };
-  const int slices = pieces(args.key_size, SLICE), key_heads = quotient(int(args.heads), int(args.group));
+  const int slices = ceil_div(args.key_size, SLICE), key_heads = quotient(int(args.heads), int(args.group));
   int rest = place.group();
   const int slice = next_index(rest, slices), key_head = next_index(rest, key_heads), index = next_index(rest, args.chunks);
   if (rest >= args.batch) return;

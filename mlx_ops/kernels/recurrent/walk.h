@@ -200,7 +200,7 @@ struct Walker {
 template <typename C, typename Args>
 inline void walk(thread const Args& args, Place place, threadgroup uint* memory) {
   int rest = place.group();
-  const int first_row = next_index(rest, pieces(args.value_size, C::ROWS)) * C::ROWS, head = next_index(rest, args.heads);
+  const int first_row = next_index(rest, ceil_div(args.value_size, C::ROWS)) * C::ROWS, head = next_index(rest, args.heads);
   if (rest >= args.batch) return;
   const bool is_helper = STAGED && same_in_all_lanes(place.simdgroup) >= C::THREADS / 32;
   place.simdgroup %= C::THREADS / 32;

@@ -49,7 +49,7 @@ inline void make_tag(thread const Args& args) { args.tag[0] = fresh_tag(), args.
 template <typename Accumulator>
 struct Exchange {
   enum { MESSAGES = (Partials<Accumulator>::FLOATS + 1) / 2, WORDS = 2 * MESSAGES };
-  enum { MOST_POLLS = 256 };  // Each takes about half a microsecond.
+  enum { MAX_POLLS = 256 };  // Each takes about half a microsecond.
 
   device uint64_t* workspace;
   uint64_t tag;
@@ -64,7 +64,7 @@ struct Exchange {
   }
 
   inline bool poll(int split, thread Accumulator& accumulator) const thread {
-    NO_UNROLL for (int polls = 0; polls < MOST_POLLS; ++polls) {
+    NO_UNROLL for (int polls = 0; polls < MAX_POLLS; ++polls) {
       float floats[WORDS];
       bool arrived = true;
       UNROLL for (int m = 0; m < MESSAGES; ++m) {

@@ -85,11 +85,11 @@ struct Row {
       : args(given), start(row * length), columns(length), visible(length), threads(sharing), cached_tiles(0) {
     scoring.begin(args, row);
     mask = mask_row<Config>(args.mask_shape, args.mask_strides, args.x_shape, row);
-    begin = least(Column(-start & (WIDTH - 1)), columns);
+    begin = minimum(Column(-start & (WIDTH - 1)), columns);
     end = begin + ((columns - begin) & -WIDTH);
     if (Config::CAUSAL) {
       const int queries = args.x_shape.sizes[args.x_shape.rank - 2];
-      visible -= least(columns, Column(queries - 1 - (row - quotient(row, Offset(queries)) * queries)));
+      visible -= minimum(columns, Column(queries - 1 - (row - quotient(row, Offset(queries)) * queries)));
     }
   }
 
@@ -101,7 +101,7 @@ struct Row {
   inline Column step() const thread { return threads * WIDTH; }
 
   // How many columns from `column` on lie in packs that hold something visible.
-  inline Column readable(Column column) const thread { return least(end, visible) - column; }
+  inline Column readable(Column column) const thread { return minimum(end, visible) - column; }
 
   inline bool is_cached(int tile) const thread {
     return Config::CACHED_TILES > 0 && tile >= IN_REGISTERS && tile < IN_REGISTERS + cached_tiles;

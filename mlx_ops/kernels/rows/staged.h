@@ -46,7 +46,7 @@ struct StagedRows {
   inline int lane() const thread { return uint(place.index()) % LANES; }
 
   // Whether the lane has an element number i in each row.
-  inline bool has(int i) const thread { return i < Config::LEAST_VALUES || lane() + i * LANES < columns; }
+  inline bool has(int i) const thread { return i < Config::MIN_VALUES || lane() + i * LANES < columns; }
 
   template <typename T, typename Pointer>
   inline void copy_tail(threadgroup T* to, Pointer from) const thread {
@@ -62,7 +62,7 @@ struct StagedRows {
     first = Offset(place.group()) * (LINES * PASSES);
     if (first >= shape.rows) return false;
     columns = shape.columns, start = first * columns;
-    rows = int(least(shape.rows - first, Offset(LINES * PASSES)));
+    rows = int(minimum(shape.rows - first, Offset(LINES * PASSES)));
     packed = rows * columns & -WIDTH;
     InputTiles<Config> scratch;
     const int own = place.index() * WIDTH;

@@ -74,7 +74,7 @@ struct StridedRows {
   // All the loads start before any tile is used, and the tiles are used in the same order.
   template <typename Accumulator>
   inline void accumulate(thread Accumulator (&accumulators)[WIDTH]) thread {
-    const int count = tiles(), cached = least(count - IN_REGISTERS, int(CACHED));
+    const int count = tiles(), cached = minimum(count - IN_REGISTERS, int(CACHED));
     InputTiles<Config> inputs;
     UNROLL for (int tile = 0; tile < IN_REGISTERS; ++tile) load(tile, kept[tile]);
     NO_UNROLL for (int slot = 0; slot < cached; ++slot, commit_copies()) {

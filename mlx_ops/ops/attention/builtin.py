@@ -17,15 +17,15 @@ from mlx_ops.runtime.internals import outputs_of_op, with_contiguous_cotangent
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL
 
-LEAST_TUNED_LENGTH = 1024
+MIN_TUNED_LENGTH = 1024
 
 # Up to this many queries, MLX uses a kernel for decoding. On Metal, that one has no gradient.
-MOST_VECTOR_QUERIES = 8
-LEAST_WIDE_HEAD = 192  # From this size on, MLX often finds its unfused path the faster on Metal.
+MAX_VECTOR_QUERIES = 8
+MIN_WIDE_HEAD = 192  # From this size on, MLX often finds its unfused path the faster on Metal.
 
 # MLX gives the backward pass to cuDNN only for lengths that are multiples of this.
 CUDNN_MULTIPLE = 128
-LEAST_PADDED_LENGTH = 1024  # On shorter calls, padding wastes more than cuDNN gains.
+MIN_PADDED_LENGTH = 1024  # On shorter calls, padding wastes more than cuDNN gains.
 LONGEST_OWN_WINDOW = 512  # Up to this window, our kernels train faster than cuDNN.
 FEW_QUERIES = 16
 WIDEST_DECODED_HEAD = 128  # On wider heads, our decode step is faster than MLX's on CUDA.
@@ -45,7 +45,7 @@ def _laid_out(
 
 def tuned_choice(context: Context, kind: Kind, q: mx.array, v: mx.array) -> str | None:
     """Whose kernels tuning has found faster, if the call has many queries."""
-    if q.shape[2] < LEAST_TUNED_LENGTH:
+    if q.shape[2] < MIN_TUNED_LENGTH:
         return None
     return ROUTES[kind].choices(context, q.dtype).get(width_bucket((q.shape[3], v.shape[3])))
 
@@ -58,7 +58,7 @@ def _inference_kind(options: Options) -> Kind:
 
 def _is_differentiating() -> bool:
     """Whether MLX's attention on Metal now prepares for a gradient. It then refuses mask arrays."""
-    x = mx.zeros((1, 1, 2 * MOST_VECTOR_QUERIES, 64))
+    x = mx.zeros((1, 1, 2 * MAX_VECTOR_QUERIES, 64))
     return fused("metal", x, x, x, True, scale=1.0, mask=x[..., :1]) is None
 
 
@@ -99,7 +99,7 @@ def on_metal(
     q, _, v, *more = arrays
     kind = _inference_kind(options)
     if transformed and _is_differentiating():
-        if more or kind != "plain" or q.shape[2] <= MOST_VECTOR_QUERIES:
+        if more or kind != "plain" or q.shape[2] <= MAX_VECTOR_QUERIES:
             return []  # MLX's backward pass would hold all the scores, or fail.
         kind, force_fused = "training", True
     if tuned_choice(context, kind, q, v) == KERNEL:
@@ -127,7 +127,7 @@ def fused(
         output = attention(q, k, v, **options, force_fused=True)
     except ValueError:  # This is how MLX says, before any launch, that it has no kernel.
         return None
-    wide = q.shape[3] >= LEAST_WIDE_HEAD and q.shape[2] > MOST_VECTOR_QUERIES
+    wide = q.shape[3] >= MIN_WIDE_HEAD and q.shape[2] > MAX_VECTOR_QUERIES
     if wide and backend == "metal" and not force_fused:
         return attention(q, k, v, **options)
     return output
@@ -154,7 +154,7 @@ def forward(backend: str, options: Options, arrays: Arrays, force_fused: bool = 
 
     # Only Metal's kernel for decoding skips hidden keys, and gives zeros if all are hidden.
     shown = None
-    if "mask" in a and (backend == "cuda" or q.shape[2] > MOST_VECTOR_QUERIES):
+    if "mask" in a and (backend == "cuda" or q.shape[2] > MAX_VECTOR_QUERIES):
         shown = visibility.visible_under_mask(o, a)
         k, v = (mx.where(visibility.seen_keys(shown, k.shape[1]), x, 0) for x in (k, v))
     given = {"scale": o.scale, "window_size": o.before + 1 if windowed else -1, "sinks": sinks}
@@ -177,7 +177,7 @@ def _with_backward(options: Options, arrays: Arrays) -> Arrays:
     if (padding := -queries % CUDNN_MULTIPLE) == 0:
         outputs = forward("cuda", options, arrays)
         return [_laid_out(output, with_contiguous_cotangent) for output in outputs]
-    if options.after != 0 or queries < LEAST_PADDED_LENGTH:
+    if options.after != 0 or queries < MIN_PADDED_LENGTH:
         return []
     widths = [(0, 0), (0, 0), (0, padding), (0, 0)]
     padded = [mx.pad(array, widths) for array in arrays]

@@ -22,8 +22,8 @@ from mlx_ops.runtime.launch import (
     Arrays,
     Function,
     Named,
+    ceil_div,
     launch,
-    pieces,
     prepare,
 )
 from mlx_ops.runtime.matrix import MatrixUnits
@@ -111,7 +111,7 @@ class Flash:
 
     def _forward_kernel(self, queries: int) -> AnyPass:
         s = self._signature
-        few = queries * s.group <= configs.MOST_DECODE_ROWS
+        few = queries * s.group <= configs.MAX_DECODE_ROWS
         if not cached(configs.takes_whole_heads, s.units, ("forward",), s.sizes, s.dtype.size):
             return slicing.FORWARD[few]
         return configs.FORWARD[2 * bool(s.quantization) + few]
@@ -154,7 +154,7 @@ class Flash:
 
     def _parts(self, a: Named, by_keys: bool = False) -> list[Part]:
         """The whole call or, if a launch of that might take too long, its parts."""
-        whole, most = Part.whole(a), self._launches.most_scores(a)
+        whole, most = Part.whole(a), self._launches.max_scores(a)
         (queries, keys), reach = whole.lengths, self._options.before + self._options.after + 1
         if queries * min(keys, reach) <= most:
             return [whole]
@@ -236,7 +236,7 @@ class Flash:
             a,
             Part.whole(a),
             {"dmask": (shape, mask.dtype if shape == mask.shape else mx.float32)},
-            groups=batch * heads * pieces(rows, tile_rows) * pieces(columns, tiling.block),
+            groups=batch * heads * ceil_div(rows, tile_rows) * ceil_div(columns, tiling.block),
             one_batch=batch == 1,
             one_head=heads == 1,
             one_row=rows == 1,

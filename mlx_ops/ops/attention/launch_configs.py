@@ -11,7 +11,7 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.device import gpu_cores
 from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX, WGMMA, MatrixUnits
-from mlx_ops.runtime.tuned import Route, Tunable, most_threads, require, require_counts
+from mlx_ops.runtime.tuned import Route, Tunable, max_threads, require, require_counts
 
 # A backward kernel is named for the inputs whose gradients it makes. The others are all the
 # forward kernel, tiled for plain or quantized keys, and for many query rows or few.
@@ -38,21 +38,21 @@ FILES: dict[Pass, tuple[str, ...]] = {
     "mask": ("attention/backward_mask.h",),
 }
 
-MOST_DECODE_ROWS = 64
+MAX_DECODE_ROWS = 64
 
 # The gradients of keys and values share a kernel while their columns total no more than this.
-MOST_JOINT_COLUMNS = 256
+MAX_JOINT_COLUMNS = 256
 
 # A thread of an Apple GPU has about 128 registers. Its fragments must take fewer than this many.
 METAL_FRAGMENT_WORDS = 96
 
 # The most multiplications that one launch's forward products may have. macOS ends a dispatch after
 # about 5 s, and the smallest Macs make about 2^39 in a second.
-MOST_PRODUCTS = {"metal": 1 << 37, "cuda": 1 << 50}
+MAX_PRODUCTS = {"metal": 1 << 37, "cuda": 1 << 50}
 PART_STEP = 128  # A part of a call has a multiple of this many queries or keys.
 
 _METAL_THREADS_PER_CORE = 1024  # that keep an Apple GPU's core busy
-_LEAST_SPLIT_KEYS = 256
+_MIN_SPLIT_KEYS = 256
 
 
 class Tiling(NamedTuple):
@@ -140,7 +140,7 @@ def takes_whole_heads(
     if max(sizes) > matrix.WIDTHS[-1]:
         return False
     widths = matrix.padded_width(sizes[0]), matrix.padded_width(sizes[1])
-    if "keys_and_values" in kernels and sum(widths) > MOST_JOINT_COLUMNS:
+    if "keys_and_values" in kernels and sum(widths) > MAX_JOINT_COLUMNS:
         return False
     return units != SIMDGROUP_MATRIX or all(
         live_words(each, default_tiling(units, each, widths, itemsize), widths, itemsize)
@@ -179,7 +179,7 @@ def _parse(kernel: Pass, backend: str, dtype: mx.Dtype, bucket: str, choice: Any
     if units is None:
         raise ValueError("this GPU has no attention kernels")
     require_counts(*tiling)
-    require(tiling.simdgroups * SIMD <= most_threads(backend), "it has too many threads")
+    require(tiling.simdgroups * SIMD <= max_threads(backend), "it has too many threads")
     require(tiling.simdgroups % (4 if units == WGMMA else 1) == 0, "wgmma needs 4 simdgroups")
     step = 8 if units == SIMDGROUP_MATRIX else 16
     require(tiling.block % step == 0 and tiling.block <= 64, f"blocks go by {step}s, up to 64")
@@ -226,4 +226,4 @@ def splits_for(backend: str, tiling: Tiling | Slicing, tiles: int, rows: int, ke
     if backend == "metal":
         resident = _METAL_THREADS_PER_CORE // (tiling.simdgroups * SIMD)
     room = gpu_cores() * resident
-    return max(min(room // tiles, keys // max(_LEAST_SPLIT_KEYS, 4 * rows)), 1)
+    return max(min(room // tiles, keys // max(_MIN_SPLIT_KEYS, 4 * rows)), 1)

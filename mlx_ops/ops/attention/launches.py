@@ -20,9 +20,9 @@ from mlx_ops.runtime.launch import (
     Grid,
     Named,
     Outputs,
+    ceil_div,
     launch,
     linear_grid,
-    pieces,
     prepare,
     settings_of,
 )
@@ -32,7 +32,7 @@ _THREADS = 256  # in a threadgroup of the kernels that multiply no tiles
 
 def threads(count: int) -> Grid:
     """At least this many threads, for a kernel that multiplies no tiles."""
-    return linear_grid(pieces(count, _THREADS), _THREADS)
+    return linear_grid(ceil_div(count, _THREADS), _THREADS)
 
 
 def _config(context: Context, s: Signature, kernel: Any) -> Tiling | Slicing:
@@ -56,22 +56,24 @@ class Launches(NamedTuple):
         """Those of a kernel's tile."""
         return self.config(kernel).simdgroups * self.signature.units.rows
 
-    def most_scores(self, a: Named) -> int:
+    def max_scores(self, a: Named) -> int:
         """The scores of one head that a launch may take."""
         work = a["q"].shape[0] * a["q"].shape[1] * sum(self.signature.sizes)
-        return max(configs.MOST_PRODUCTS[self.context.backend] // work, 1)
+        return max(configs.MAX_PRODUCTS[self.context.backend] // work, 1)
 
     def groups(self, kernel: AnyPass, a: Named, part: Part) -> int:
         """The threadgroups for each split: one for each tile of rows and each part of a result."""
         s, config, (queries, keys) = self.signature, self.config(kernel), part.lengths
-        tiles = pieces(keys if kernel in kernels.BY_KEYS else queries * s.group, self.rows(kernel))
+        tiles = ceil_div(
+            keys if kernel in kernels.BY_KEYS else queries * s.group, self.rows(kernel)
+        )
         if isinstance(config, Slicing) and kernel != "sliced_scores":
             tiles *= config.parts(slicing.result_size(kernel, s.sizes))[0]  # type: ignore[arg-type]
         return a["k"].shape[0] * a["k"].shape[1] * tiles
 
     def _with_summaries(self, side: str, ids: mx.array, group: int, rows: int) -> Named:
         """`ids`, and a summary of every `rows` rows. Each id stands for `group` adjacent rows."""
-        ids, count = mx.contiguous(ids), pieces(ids.shape[1] * group, rows)
+        ids, count = mx.contiguous(ids), ceil_div(ids.shape[1] * group, rows)
         if self.signature.shared_prompts:  # Its kernels read the ends of each run of rows instead.
             return {f"{side}_ids": ids}
         results = launch(

@@ -45,10 +45,10 @@ class Part(NamedTuple):
         return (self.queries.stop - whole.queries.stop) + (whole.keys.stop - self.keys.stop)
 
 
-def by_queries(options: Options, whole: Part, most_scores: int, step: int) -> Iterator[Part]:
+def by_queries(options: Options, whole: Part, max_scores: int, step: int) -> Iterator[Part]:
     """Parts with a multiple of `step` queries, and all keys up to the last that those see.
 
-    Each has at most `most_scores` scores, or else only `step` queries.
+    Each has at most `max_scores` scores, or else only `step` queries.
     """
     (queries, keys), start = whole.lengths, 0
 
@@ -62,15 +62,15 @@ def by_queries(options: Options, whole: Part, most_scores: int, step: int) -> It
         part = until(start + step)
         while part.queries.stop < queries:
             rows, columns = (longer := until(part.queries.stop + step)).lengths
-            if rows * columns > most_scores:
+            if rows * columns > max_scores:
                 break
             part = longer
         yield part
         start = part.queries.stop
 
 
-def by_keys(whole: Part, most_scores: int, step: int) -> list[Part]:
+def by_keys(whole: Part, max_scores: int, step: int) -> list[Part]:
     """Parts with a multiple of `step` keys, and all queries."""
     queries, keys = whole.lengths
-    each = max(most_scores // queries // step, 1) * step
+    each = max(max_scores // queries // step, 1) * step
     return [whole._replace(keys=slice(k, min(k + each, keys))) for k in range(0, keys, each)]

@@ -21,7 +21,7 @@ from mlx_ops.runtime.launch import Arrays, Function, Named
 _OP = "quantized_attention"
 _BITS = (2, 3, 4, 5, 6, 8)
 _GROUP_SIZES = (32, 64, 128)
-_MOST_STEPS = 64
+_MAX_STEPS = 64
 
 
 def quantized_attention(
@@ -100,7 +100,7 @@ def quantized_attention(
         as_given = options.before == UNLIMITED and {x.dtype for x in (q, *k[1:], *v[1:])} == {dtype}
         if not (step and flash and as_given):
             return run(arrays)[0]
-    if len(steps) >= _MOST_STEPS:
+    if len(steps) >= _MAX_STEPS:
         steps.clear()
     attend = steps[step.key] = flash.decode_step(step.arrays)
     return attend(step.arrays)[0]

@@ -16,7 +16,7 @@ from mlx_ops.runtime.internals import Pacer
 from mlx_ops.runtime.launch import Arrays
 
 TILE_ELEMENTS = 1 << 22
-LEAST_QUERIES = 16  # in a block. The scores of so few take no more memory than the keys.
+MIN_QUERIES = 16  # in a block. The scores of so few take no more memory than the keys.
 _BYTES_PER_SCORE = 64  # in the dozen arrays that a block makes
 _ALLOWANCE = 2 << 30  # bytes of blocks alive at once
 
@@ -97,7 +97,7 @@ def _backward(
 def in_blocks(context: Context, options: Options, arrays: Arrays) -> Arrays:
     """The definition, in memory that grows only linearly with the lengths."""
     (batch, heads, queries, _), keys = arrays[0].shape, arrays[1].shape[2]
-    all_rows = blocks(queries, max(TILE_ELEMENTS // (batch * heads * keys), LEAST_QUERIES))
+    all_rows = blocks(queries, max(TILE_ELEMENTS // (batch * heads * keys), MIN_QUERIES))
     if len(all_rows) == 1:
         return definition(options, arrays)
     pullbacks = [

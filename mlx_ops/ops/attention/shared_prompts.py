@@ -11,7 +11,7 @@ import mlx.core as mx
 import numpy as np
 
 # Each prompt may take a second number for its padding.
-MOST_PROMPTS, MOST_COMPLETIONS = (1 << 14) - 1, (1 << 16) - 1
+MAX_PROMPTS, MAX_COMPLETIONS = (1 << 14) - 1, (1 << 16) - 1
 
 
 def ids_of(prompts: Any, completions: Any, positions: Any) -> mx.array:

@@ -6,7 +6,7 @@ from mlx_ops.ops.attention import parts, slicing
 from mlx_ops.ops.attention.launches import Launches
 from mlx_ops.ops.attention.parts import Part
 from mlx_ops.runtime.internals import Pacer
-from mlx_ops.runtime.launch import Arrays, Named, pieces
+from mlx_ops.runtime.launch import Arrays, Named, ceil_div
 
 _BLOCKS_EACH = 4  # that a threadgroup of the first step takes
 _PARTS_AT_ONCE = 2
@@ -15,22 +15,22 @@ _PARTS_AT_ONCE = 2
 def _scores(launches: Launches, a: Named, part: Part) -> Named:
     s, (batch, kv_heads) = launches.signature, a["k"].shape[:2]
     block = launches.config("sliced_scores").block
-    tiles, blocks = pieces(part.lengths[0] * s.group, block), pieces(part.lengths[1], block)
+    tiles, blocks = ceil_div(part.lengths[0] * s.group, block), ceil_div(part.lengths[1], block)
     stored = (batch, kv_heads, tiles * block, blocks * block), slicing.stored_type(s.units, s.dtype)
     outputs = {
         "p_scratch": stored,
         "ds_scratch": stored,
         "visits": ((batch, kv_heads, tiles, blocks), mx.int32),
     }
-    return launches.run("sliced_scores", a, part, outputs, splits=pieces(blocks, _BLOCKS_EACH))
+    return launches.run("sliced_scores", a, part, outputs, splits=ceil_div(blocks, _BLOCKS_EACH))
 
 
 def gradients(launches: Launches, a: Named) -> Arrays:
     """Those of q, k and v, as `(B, length, heads, features)`."""
     s, (batch, heads, _, _), whole = launches.signature, a["q"].shape, Part.whole(a)
     score_bytes = 2 * batch * heads * slicing.stored_type(s.units, s.dtype).size
-    room = max(slicing.WORKSPACE_RATIO * a["q"].nbytes, slicing.LEAST_WORKSPACE_BYTES)
-    most = min(room // score_bytes, launches.most_scores(a))
+    room = max(slicing.WORKSPACE_RATIO * a["q"].nbytes, slicing.MIN_WORKSPACE_BYTES)
+    most = min(room // score_bytes, launches.max_scores(a))
     all_parts = [
         *parts.by_queries(launches.options, whole, most, launches.config("sliced_scores").block)
     ]

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime import matrix
-from mlx_ops.runtime.launch import pieces
+from mlx_ops.runtime.launch import ceil_div
 from mlx_ops.runtime.matrix import MMA, SIMDGROUP_MATRIX, TF32, WGMMA, MatrixUnits
 
 LARGEST_KEY, LARGEST_VALUE = 576, 512
@@ -24,7 +24,7 @@ PRODUCTS: tuple[Pass, ...] = ("sliced_queries", "sliced_keys", "sliced_values")
 
 # The backward pass stores scores for as many queries as take this many times the memory of all the
 # queries, or else this many bytes.
-WORKSPACE_RATIO, LEAST_WORKSPACE_BYTES = 4, 1 << 26
+WORKSPACE_RATIO, MIN_WORKSPACE_BYTES = 4, 1 << 26
 
 
 def has_kernels(key_size: int, value_size: int) -> bool:
@@ -51,9 +51,9 @@ class Slicing(NamedTuple):
 
     def parts(self, size: int) -> tuple[int, int]:
         """How many threadgroups share a result of this size, and the columns of each."""
-        width = matrix.padded_width(max(pieces(size, pieces(size, self.columns)), 32))
-        width = pieces(width, 32) * 32  # Quantized values come in runs of 32.
-        return pieces(size, width), width
+        width = matrix.padded_width(max(ceil_div(size, ceil_div(size, self.columns)), 32))
+        width = ceil_div(width, 32) * 32  # Quantized values come in runs of 32.
+        return ceil_div(size, width), width
 
 
 # In the backward pass a block is as long as a tile.

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from mlx_ops.ops.elementwise.map import Map, MapOp, publish
 
-MOST_INPUTS = 8  # The gradient kernel of so many takes 29 of Metal's 31 buffers.
+MAX_INPUTS = 8  # The gradient kernel of so many takes 29 of Metal's 31 buffers.
 
 # The op, the kernel around the expressions, or MSL uses these.
 _RESERVED = {"stream", "args", "out", "cotangent", "half", "float", "int", "bool", "kernel"}
@@ -88,10 +88,8 @@ def define_map(
     if not callable(reference):
         raise TypeError(f"[define_map] reference must be callable, got {type(reference).__name__}.")
     inputs, parameters = _variables("inputs", inputs), _variables("parameters", parameters)
-    if not 1 <= len(inputs) <= MOST_INPUTS:
-        raise ValueError(
-            f"[define_map] there must be 1 to {MOST_INPUTS} inputs, got {len(inputs)}."
-        )
+    if not 1 <= len(inputs) <= MAX_INPUTS:
+        raise ValueError(f"[define_map] there must be 1 to {MAX_INPUTS} inputs, got {len(inputs)}.")
     if len({*inputs, *parameters}) < len(inputs + parameters):
         raise ValueError(f"[define_map] names must not repeat, got {inputs + parameters}.")
     given = derivative if isinstance(derivative, tuple | list) else [derivative]

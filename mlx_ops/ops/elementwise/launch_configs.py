@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime.backends import Context, is_hopper
+from mlx_ops.runtime.backends import Context, has_bulk_prefetch
 from mlx_ops.runtime.launch import SIMD
-from mlx_ops.runtime.tuned import Tunable, most_threads, require, require_counts
+from mlx_ops.runtime.tuned import Tunable, max_threads, require, require_counts
 
 FILES = ("elementwise/activations.h", "elementwise/map.h")
 
@@ -22,8 +22,8 @@ def _parse(backend: str, dtype: mx.Dtype, bucket: str, choice: Any) -> MapConfig
     config = MapConfig(*choice)
     require_counts(*config)
     require(
-        config.threads % SIMD == 0 and config.threads <= most_threads(backend),
-        f"its threads must be a multiple of {SIMD}, up to {most_threads(backend)}",
+        config.threads % SIMD == 0 and config.threads <= max_threads(backend),
+        f"its threads must be a multiple of {SIMD}, up to {max_threads(backend)}",
     )
     require(config.loads <= 16, "a thread holds at most 16 loads")
     return config
@@ -38,4 +38,4 @@ def config_for(context: Context, dtype: mx.Dtype) -> MapConfig:
 
 def prefetch_bytes(backend: str) -> int:
     """How far a prefetch runs ahead of the reads, over all inputs. This is measured on an H100."""
-    return 1 << 20 if is_hopper(backend) else 0
+    return 1 << 20 if has_bulk_prefetch(backend) else 0

@@ -7,10 +7,10 @@ import mlx.core as mx
 
 from mlx_ops.ops.experts.layer import Layer
 from mlx_ops.ops.experts.routing import Routing
-from mlx_ops.ops.grouped.product import Product
-from mlx_ops.ops.grouped.terms import Factor, Term
 from mlx_ops.ops.lora.launch_configs import tiling_for
 from mlx_ops.ops.lora.products import narrow_product
+from mlx_ops.ops.matmul.product import Product
+from mlx_ops.ops.matmul.terms import Factor, Term
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import Arrays, Named
 
@@ -34,10 +34,10 @@ class Adapters(NamedTuple):
     a: Named
     routing: Routing
 
-    def b(self, name: str, flipped: bool = False, shift: tuple[int, int] = (0, 0)) -> Factor:
+    def b(self, name: str, transposed: bool = False, shift: tuple[int, int] = (0, 0)) -> Factor:
         """A projection's `lora_b`, times its scale."""
         b, scale = self.a[f"{name}_lora_b"], self.layer.scale(name)
-        return Factor(b, flipped, per_group=True, scale=scale, shift=shift)
+        return Factor(b, transposed, per_group=True, scale=scale, shift=shift)
 
     def low(self, side: str, terms: Sequence[Term]) -> mx.array:
         """A row for each slot, as wide as the side's rank."""
@@ -55,7 +55,7 @@ class Adapters(NamedTuple):
     ) -> mx.array:
         """`scale * rows.T @ low[:, columns]`, over the rows of each expert."""
         columns, offsets = columns or range(low.shape[1]), self.routing.offsets
-        left, rank = rows._replace(flipped=True), len(columns)
+        left, rank = rows._replace(transposed=True), len(columns)
         terms = [(left, Factor(low, True, scale=scale, shift=(-columns.start, 0)))]
         shape = len(offsets) - 1, *(left.shape[0], rank)[:: -1 if transpose else 1]
         context = self.context

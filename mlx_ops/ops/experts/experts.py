@@ -7,8 +7,8 @@ import mlx.core as mx
 from mlx_ops.ops.experts.layer import Layer, Projection
 from mlx_ops.ops.experts.passes import Passes
 from mlx_ops.ops.experts.routing import Routing, sort_slots
-from mlx_ops.ops.grouped.activation import Activation
-from mlx_ops.ops.grouped.product import units_for
+from mlx_ops.ops.matmul.activation import Activation
+from mlx_ops.ops.matmul.product import units_for
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
@@ -17,7 +17,7 @@ from mlx_ops.runtime.internals import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Function, Named
 
 
-def suits(
+def supports(
     context: Context, x: mx.array, indices: mx.array, projections: Sequence[Projection]
 ) -> bool:
     """Whether the kernels take these arguments of `experts`, and MLX would keep the type of `x`."""
@@ -31,7 +31,7 @@ def suits(
         and indices.ndim == x.ndim > 1
         and indices.shape[:-1] == x.shape[:-1]
         and all(each.shape == (down.shape[1], x.shape[-1]) for each in first)
-        and all(each.suits(x.dtype) and each.arrays["weight"].size for each in weights)
+        and all(each.supports(x.dtype) and each.arrays["weight"].size for each in weights)
         and all(bias.dtype == x.dtype for bias in biases)
     )
 
@@ -44,7 +44,7 @@ def experts(
     projections: Sequence[Projection],
     activation: Activation,
 ) -> mx.array:
-    """`down(activation(gate(x), up(x)))` by each chosen expert. `suits` must hold.
+    """`down(activation(gate(x), up(x)))` by each chosen expert. `supports` must hold.
 
     Args:
         context: Where it runs.

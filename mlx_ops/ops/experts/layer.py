@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
-from mlx_ops.ops.grouped.activation import Activation
-from mlx_ops.ops.grouped.weight import WEIGHT_PARTS, Quantization, Weight
+from mlx_ops.ops.matmul.activation import Activation
+from mlx_ops.ops.matmul.weight import WEIGHT_PARTS, Quantization, Weight
 from mlx_ops.runtime.launch import Named
 
 

@@ -15,14 +15,14 @@ from mlx_ops.ops.experts import launch_configs as configs
 from mlx_ops.ops.experts.adapters import Adapters
 from mlx_ops.ops.experts.layer import Layer, gathered_product
 from mlx_ops.ops.experts.routing import Routing, sum_slots
-from mlx_ops.ops.grouped.product import Product, Tiling
-from mlx_ops.ops.grouped.terms import Factor, Term
-from mlx_ops.ops.grouped.weight import Weight
 from mlx_ops.ops.lora.launch_configs import Kind
 from mlx_ops.ops.lora.launch_configs import tiling_for as adapter_tiling
+from mlx_ops.ops.matmul.product import Product, Tiling
+from mlx_ops.ops.matmul.terms import Factor, Term
+from mlx_ops.ops.matmul.weight import Weight
 from mlx_ops.runtime.autodiff import pull_back
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, after_buffers
+from mlx_ops.runtime.internals import MIN_PACED_ELEMENTS, after_buffers
 from mlx_ops.runtime.launch import Arrays, Named, after
 
 
@@ -54,8 +54,8 @@ class Passes:
         size = self._rows, columns
         return Product(self._context, self._dtype, size, terms, self._routing.offsets)
 
-    def _weight(self, name: str, flipped: bool = False) -> Factor:
-        return Factor(self._layer.weight(name, self._a), flipped, per_group=True)
+    def _weight(self, name: str, transposed: bool = False) -> Factor:
+        return Factor(self._layer.weight(name, self._a), transposed, per_group=True)
 
     def _by_mlx(self, rows: mx.array, weight: Weight, transpose: bool = True) -> mx.array:
         experts = self._routing.experts
@@ -67,7 +67,7 @@ class Passes:
         """A row for each slot. The left factors of the large terms have their rows in order."""
         columns = large[0][1].shape[0]
         if not self._multiplies:
-            by_mlx = [self._by_mlx(x.as_array(), w.weight, not w.flipped) for x, w in large]
+            by_mlx = [self._by_mlx(x.as_array(), w.weight, not w.transposed) for x, w in large]
             addends, large = addends + by_mlx, []
         inputs = _total(addends)
         if not small and not large:
@@ -113,10 +113,10 @@ class Passes:
         terms: list[Term] = []
         addends: Arrays = []
         if "down_lora_a" in a:
-            dlow = adapters.low("down", [(dy, adapters.b("down", flipped=True))])
+            dlow = adapters.low("down", [(dy, adapters.b("down", transposed=True))])
             terms, addends = adapters.input_gradient("down", dlow)
         if self._multiplies:
-            terms.append((dy, self._weight("down", flipped=True)))
+            terms.append((dy, self._weight("down", transposed=True)))
         else:
             addends.append(self._by_mlx(dy.as_array(), self._weight("down").weight, False))
         d = self._layer.activation.gradients(
@@ -168,7 +168,7 @@ class Passes:
 
     def _paced(self, array: mx.array, wait: bool = False) -> mx.array:
         """`array`. In a large layer on CUDA, the work so far is sent off. See `after_buffers`."""
-        if self._context.backend != "cuda" or self._rows * self._width < LEAST_PACED_ELEMENTS:
+        if self._context.backend != "cuda" or self._rows * self._width < MIN_PACED_ELEMENTS:
             return array
         return after_buffers(self._context, array, self._a["gate_weight"], wait)
 
@@ -179,7 +179,7 @@ class Passes:
             return pull_back(
                 lambda w: [self._by_mlx(rows, Weight({"weight": w[0]}))], [weight], [cotangent], [0]
             )[0]
-        term = dy._replace(flipped=True), x._replace(flipped=True)
+        term = dy._replace(transposed=True), x._replace(transposed=True)
         product = self._product(0, [term])._replace(size=(weight.shape[1], weight.shape[2]))
         out = weight.shape, weight.dtype
         return product.stored("experts_weight_gradient", self._large_tiling(), out)

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import SIMD, pieces, settings_of
+from mlx_ops.runtime.launch import SIMD, ceil_div, settings_of
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 
 _FILES = ("experts/routing.h",)
@@ -59,12 +59,12 @@ def sum_slots(
     """An array of this shape, in which each row is the sum of those of some adjacent slots."""
     width, columns, tokens = 16 // x.dtype.size, shape[-1], math.prod(shape[:-1])
     body = f"ops::sum_slots<{TYPE_NAMES[x.dtype]}, {width}>(args, place);\n"
-    threads = min(pieces(columns, width * SIMD) * SIMD, _THREADS // 2)
+    threads = min(ceil_div(columns, width * SIMD) * SIMD, _THREADS // 2)
     return launch.launch(
         context,
         Kernel("sum_slots", _FILES, "", body, contiguous=True),
         {"x": x, "rows": routing.rows},
         {"out": (shape, dtype)},
-        launch.split_grid(tokens, pieces(columns, width * threads), threads),
+        launch.split_grid(tokens, ceil_div(columns, width * threads), threads),
         settings_of(tokens=tokens, choices=len(x) // tokens, columns=columns),
     )["out"]

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.grouped.weight import Quantization, Weight
+from mlx_ops.ops.matmul.weight import Quantization, Weight
 from mlx_ops.ops.quantized import matmul
 from mlx_ops.runtime.autodiff import pull_back
 from mlx_ops.runtime.backends import context_of

@@ -19,7 +19,7 @@ from mlx_ops.runtime.launch import Arrays, Named
 
 ASSUMED_COTANGENT = "assumed_cotangent"  # the name of an array of `forward_and_gradients`
 
-LEAST_KEPT_ROWS = 256  # With fewer, a matmul mostly waits for the head to be read.
+MIN_KEPT_ROWS = 256  # With fewer, a matmul mostly waits for the head to be read.
 _KEPT_TILES = 4
 _TILES_IN_FLIGHT = 4
 _ALIGNMENT = 128  # of a tile's edges, for the matmul kernels' sake
@@ -92,11 +92,11 @@ class Tiled:
             return min(max(size // 8, 1 << 24), self.limits.elements)
         return min(max(size // 256, 1 << 14), 1 << 22, self.limits.elements)
 
-    def _blocks(self, most_rows: int) -> tuple[list[slice], list[slice]]:
+    def _blocks(self, max_rows: int) -> tuple[list[slice], list[slice]]:
         if not self.context.has_kernels():
-            most_rows = min(most_rows, max(self._elements // _ALIGNMENT, 1))
-        most_rows = min(most_rows, self.limits.rows)
-        rows = blocks(self.shape[0], most_rows, min(_ALIGNMENT, most_rows))
+            max_rows = min(max_rows, max(self._elements // _ALIGNMENT, 1))
+        max_rows = min(max_rows, self.limits.rows)
+        rows = blocks(self.shape[0], max_rows, min(_ALIGNMENT, max_rows))
         most = max(self._elements // rows[0].stop, 1)
         return rows, blocks(self.shape[1], most, min(_ALIGNMENT, most))
 
@@ -151,7 +151,7 @@ class Tiled:
         """How many rows keep their logits for another pass. It is at most half of a large call."""
         rows, classes = self.shape
         fitting = _KEPT_TILES * self._elements // classes
-        return max(fitting, min(max(least, LEAST_KEPT_ROWS), -(-rows // 4)))
+        return max(fitting, min(max(least, MIN_KEPT_ROWS), -(-rows // 4)))
 
     def forward(self, arrays: Named) -> Arrays:
         keeps = self.objective.passes > 1

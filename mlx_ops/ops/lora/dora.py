@@ -7,7 +7,7 @@ from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function, pieces, settings_of
+from mlx_ops.runtime.launch import Arrays, Function, ceil_div, settings_of
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 
 _THREADS, _SPAN = 64, 64  # of the kernel that sums columns, and the rows of one partial sum
@@ -76,8 +76,8 @@ def _sum_columns(context: Context, x: mx.array, y: mx.array) -> mx.array:
         context,
         Kernel("dora_sum_columns", ("lora/sums.h",), "", body, contiguous=True),
         {"x": x, "y": y},
-        {"partials": ((pieces(rows, _SPAN), columns), mx.float32)},
-        launch.split_grid(pieces(rows, _SPAN), pieces(columns, width * _THREADS), _THREADS),
+        {"partials": ((ceil_div(rows, _SPAN), columns), mx.float32)},
+        launch.split_grid(ceil_div(rows, _SPAN), ceil_div(columns, width * _THREADS), _THREADS),
         settings_of(rows=rows, columns=columns, span=_SPAN),
     )
     return products.sum_partials(context, partials["partials"], (columns,))[0]

@@ -1,7 +1,7 @@
 """`y + scale * x @ a @ b` for a small rank, in two halves that each have their derivatives.
 
 Adapters are mostly float32. So MLX's matmuls need float32 copies of `x`, of the update and of both
-gradients, where these kernels read and write the model's own type. `suits` must hold for each.
+gradients, where these kernels read and write the model's own type. `supports` must hold for each.
 """
 
 import math
@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from mlx_ops.ops.grouped.activation import Activation
-from mlx_ops.ops.grouped.product import units_for
-from mlx_ops.ops.grouped.terms import Factor
 from mlx_ops.ops.lora import products
+from mlx_ops.ops.matmul.activation import Activation
+from mlx_ops.ops.matmul.product import units_for
+from mlx_ops.ops.matmul.terms import Factor
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
 from mlx_ops.runtime.backends import Context
@@ -23,7 +23,7 @@ from mlx_ops.runtime.replay import replayed
 LARGEST_RANK = 256
 
 
-def suits(context: Context, x: mx.array, a: mx.array, b: mx.array) -> bool:
+def supports(context: Context, x: mx.array, a: mx.array, b: mx.array) -> bool:
     """Whether the kernels take this input and adapter."""
     return (
         context.has_kernels(x.dtype, a.dtype, b.dtype)
@@ -81,8 +81,8 @@ def project_up(
     return cached(_up, context, float(scale))([y, low, b, *factors])[0]
 
 
-def _precise(arrays: Sequence[mx.array], flipped: bool = False, scale: float = 1.0) -> Factor:
-    return Factor(arrays[0], flipped, scale=scale, beside=arrays[1:])
+def _precise(arrays: Sequence[mx.array], transposed: bool = False, scale: float = 1.0) -> Factor:
+    return Factor(arrays[0], transposed, scale=scale, beside=arrays[1:])
 
 
 def _times(context: Context, x: mx.array, weights: Factor) -> Arrays:
@@ -96,7 +96,7 @@ def _gradients(
     context: Context, x: mx.array, lows: Arrays, scale: float = 1.0, transpose: bool = False
 ) -> Arrays:
     """`scale * x.T @ low` for each of `lows`."""
-    term = Factor(x, flipped=True), _precise(lows, True, scale)
+    term = Factor(x, transposed=True), _precise(lows, True, scale)
     rank, shape = term[1].shape[0], (x.shape[-1], lows[0].shape[-1])[:: -1 if transpose else 1]
     return products.narrow_product(context, "weight_gradient", [term], rank, shape, None, transpose)
 
@@ -119,7 +119,7 @@ def _down(context: Context, returns_x: bool, count: int) -> Function:
     @replayed
     def forward(arrays: Arrays) -> Arrays:
         x, *factors = arrays
-        return [x] * returns_x + _times(context, x, _precise(factors, flipped=True))
+        return [x] * returns_x + _times(context, x, _precise(factors, transposed=True))
 
     def backward(arrays: Arrays) -> Arrays:
         (x, *factors), dlows = arrays[: 1 + count], arrays[-count:]
@@ -144,7 +144,7 @@ def _activated_down(
     @replayed
     def down(arrays: Arrays) -> Arrays:
         hidden, a = arrays
-        return [hidden, *_times(context, hidden, _precise([a], flipped=True))]
+        return [hidden, *_times(context, hidden, _precise([a], transposed=True))]
 
     def backward(arrays: Arrays) -> Arrays:
         gate, up, a, dhidden, dlow = arrays
@@ -164,7 +164,7 @@ def _up(context: Context, scale: float) -> Function:
     @replayed
     def forward(arrays: Arrays) -> Arrays:
         y, low, b, *factors = arrays
-        term = _precise([low], scale=scale), _precise([b], flipped=True)
+        term = _precise([low], scale=scale), _precise([b], transposed=True)
         inputs = {"addend": y} | ({"factors": factors[0]} if factors else {})
         return [products.project_up(context, term, y, **inputs)]
 

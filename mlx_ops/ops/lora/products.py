@@ -9,18 +9,18 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlx_ops.ops.grouped.activation import Activation
-from mlx_ops.ops.grouped.product import WHOLE_SUM, Epilogue, Product
-from mlx_ops.ops.grouped.terms import Factor, Term
 from mlx_ops.ops.lora.launch_configs import Kind, tiling_for
+from mlx_ops.ops.matmul.activation import Activation
+from mlx_ops.ops.matmul.product import WHOLE_SUM, Epilogue, Product
+from mlx_ops.ops.matmul.terms import Factor, Term
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.device import gpu_cores
-from mlx_ops.runtime.launch import Arrays, Named, Shape, pieces, settings_of
+from mlx_ops.runtime.launch import Arrays, Named, Shape, ceil_div, settings_of
 from mlx_ops.runtime.program import Kernel
 
 _THREADS = 128
-LEAST_SPAN = 256  # the fewest terms for which a partial sum is worth its memory
+MIN_SPAN = 256  # the fewest terms for which a partial sum is worth its memory
 
 
 def narrow_product(
@@ -41,15 +41,15 @@ def narrow_product(
     (rows, depth), dtype = left.shape, left.weight.arrays["weight"].dtype
     product = Product(context, dtype, (rows, rank), terms, offsets)
     tiling = tiling_for(context, kind, rank, dtype)
-    column_tiles = pieces(rank, tiling.columns)
-    tiling = tiling._replace(columns=pieces(rank, 8 * column_tiles) * 8)
+    column_tiles = ceil_div(rank, tiling.columns)
+    tiling = tiling._replace(columns=ceil_div(rank, 8 * column_tiles) * 8)
 
     # There are seldom enough tiles to fill the GPU, so the sum is split.
-    tiles = pieces(rows, tiling.rows(product.units)) * column_tiles
+    tiles = ceil_div(rows, tiling.rows(product.units)) * column_tiles
     splits = max(gpu_cores() * tiling.resident // tiles, 1) if offsets is None else 1
-    span = max(pieces(depth, 64 * splits) * 64, LEAST_SPAN) if splits > 1 else WHOLE_SUM
+    span = max(ceil_div(depth, 64 * splits) * 64, MIN_SPAN) if splits > 1 else WHOLE_SUM
     is_whole = depth <= span and parts == 1
-    out = shape if is_whole else (pieces(depth, span), parts, math.prod(shape)), mx.float32
+    out = shape if is_whole else (ceil_div(depth, span), parts, math.prod(shape)), mx.float32
     results = product.stored(f"lora_{kind}", tiling, out, transpose, span, parts)
     return [results] if is_whole else sum_partials(context, results, shape)
 
@@ -71,7 +71,7 @@ def sum_partials(context: Context, partials: mx.array, shape: Shape) -> Arrays:
         Kernel("lora_sum_partials", ("lora/sums.h",), "", body),
         {"partials": partials},
         dict.fromkeys(names, (shape, mx.float32)),
-        launch.linear_grid(pieces(size, width * _THREADS), _THREADS),
+        launch.linear_grid(ceil_div(size, width * _THREADS), _THREADS),
         settings_of(size=size, splits=len(partials)),
     )
     return list(results.values())
@@ -106,9 +106,9 @@ def squared_norms(
 ) -> mx.array:
     """The sum of squares in each row of `weight + scale * (a @ b).T`, which is never stored."""
     rows, columns = weight.shape
-    term = Factor(b, flipped=True, scale=scale), Factor(a, scale=1.0)
+    term = Factor(b, transposed=True, scale=scale), Factor(a, scale=1.0)
     tiling = tiling_for(context, "project_up", len(b), weight.dtype)
-    outputs = {"out": ((pieces(columns, tiling.columns), rows), mx.float32)}
+    outputs = {"out": ((ceil_div(columns, tiling.columns), rows), mx.float32)}
     partials = Product(context, weight.dtype, (rows, columns), [term]).run(
         "lora_norms",
         tiling,

@@ -11,7 +11,7 @@ ROUTE = Route("quantized matmul", (FILE,), units=matrix.units_for)
 
 # The least rows of each bucket. With fewer, a pass that writes the weight never pays.
 BUCKETS = {"from 2048 rows": 2048, "from 256 rows": 256}
-LEAST_ROWS = min(BUCKETS.values())
+MIN_ROWS = min(BUCKETS.values())
 
 TILE = 16, 256, 128  # rows, columns and threads, which each take one run of codes
 

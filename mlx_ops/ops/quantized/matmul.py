@@ -7,14 +7,14 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlx_ops.ops.grouped.weight import Quantization, Weight, matrix_text
+from mlx_ops.ops.matmul.weight import Quantization, Weight, matrix_text
 from mlx_ops.ops.quantized import launch_configs as configs
 from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.internals import LEAST_PACED_ELEMENTS, end_buffer
-from mlx_ops.runtime.launch import Arrays, Function, after, pieces, settings_of
+from mlx_ops.runtime.internals import MIN_PACED_ELEMENTS, end_buffer
+from mlx_ops.runtime.launch import Arrays, Function, after, ceil_div, settings_of
 from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel
 
@@ -42,7 +42,7 @@ def can_dequantize(context: Context, weight: Weight, dtype: mx.Dtype) -> bool:
         and matrix.units_for(context.backend, dtype) is not None
         and weight.arrays["weight"].ndim == 2
         and weight.arrays["weight"].size > 0
-        and weight.suits(dtype)
+        and weight.supports(dtype)
     )
 
 
@@ -56,7 +56,7 @@ def dequantize(context: Context, weight: Weight, dtype: mx.Dtype) -> mx.array:
         cached(_kernel, units, dtype, tuple(weight.arrays), weight.quantization),
         {f"w_{part}": array for part, array in weight.arrays.items()},
         {"out": (weight.shape, dtype)},
-        launch.split_grid(pieces(rows, tile_rows), pieces(columns, tile_columns), threads),
+        launch.split_grid(ceil_div(rows, tile_rows), ceil_div(columns, tile_columns), threads),
         settings_of(w_rows=rows, w_columns=columns),
     )["out"]
 
@@ -86,7 +86,7 @@ def dequantized_for(context: Context, weight: Weight, x: mx.array) -> mx.array:
 def _ours(context: Context, x: mx.array, weight: Weight, transpose: bool) -> mx.array:
     floats = dequantized_for(context, weight, x)
     y = x @ (floats.T if transpose else floats)
-    if context.backend != "cuda" or floats.size < LEAST_PACED_ELEMENTS:
+    if context.backend != "cuda" or floats.size < MIN_PACED_ELEMENTS:
         return y
     # The buffers that the host encodes ahead would keep the weights of ten layers. See `Pacer`.
     return after(y, end_buffer(context, after(floats, [y])))

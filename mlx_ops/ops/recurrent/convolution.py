@@ -15,7 +15,7 @@ from mlx_ops.runtime.launch import Arrays, Function, Named
 
 _OP = "causal_conv1d"
 
-MOST_TAPS = 8  # A wider convolution would not fit the kernel's registers.
+MAX_TAPS = 8  # A wider convolution would not fit the kernel's registers.
 
 
 def _definition(a: Named, silu: bool) -> mx.array:
@@ -63,7 +63,7 @@ def _function(context: Context, names: tuple[str, ...], silu: bool) -> Function:
 
 def _output(context: Context, a: Named, silu: bool) -> mx.array:
     channels, taps, _ = a["weight"].shape
-    if not context.has_kernels(a["x"].dtype) or taps > MOST_TAPS or a["x"].size == 0:
+    if not context.has_kernels(a["x"].dtype) or taps > MAX_TAPS or a["x"].size == 0:
         return _definition(a, silu)
     if extra := -channels % convolution_kernel.THREAD_CHANNELS:
         axes = {"x": 2, "state": 2, "weight": 0, "bias": 0}

@@ -5,7 +5,7 @@ import mlx.core as mx
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, Named, Outputs, pieces, settings_of
+from mlx_ops.runtime.launch import SIMD, Named, Outputs, ceil_div, settings_of
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 THREAD_CHANNELS = 4
@@ -38,8 +38,8 @@ def _run_length(mode: str, a: Named) -> int:
 
 def _run(context: Context, mode: str, a: Named, silu: bool, outputs: Outputs) -> Named:
     (batch, length, channels), run = a["x"].shape, _run_length(mode, a)
-    threads = min(pieces(channels, THREAD_CHANNELS * SIMD) * SIMD, _THREADS)
-    groups = batch * pieces(length, run) * pieces(channels, THREAD_CHANNELS * threads)
+    threads = min(ceil_div(channels, THREAD_CHANNELS * SIMD) * SIMD, _THREADS)
+    groups = batch * ceil_div(length, run) * ceil_div(channels, THREAD_CHANNELS * threads)
     return launch.launch(
         context,
         cached(_kernel, context.backend, mode, a["x"].dtype, a["weight"].shape[1], silu),
@@ -47,7 +47,7 @@ def _run(context: Context, mode: str, a: Named, silu: bool, outputs: Outputs) ->
         outputs,
         launch.linear_grid(groups, threads),
         settings_of(
-            batch=batch, length=length, channels=channels, run=run, runs=pieces(length, run)
+            batch=batch, length=length, channels=channels, run=run, runs=ceil_div(length, run)
         ),
     )
 
@@ -68,7 +68,7 @@ def input_gradients(context: Context, a: Named, silu: bool, cotangent: mx.array)
 def weight_gradients(context: Context, a: Named, silu: bool, cotangent: mx.array) -> Named:
     """Those of `weight` and `bias`."""
     (batch, length, channels), taps, mode = a["x"].shape, a["weight"].shape[1], "weight_gradient"
-    shape = batch * pieces(length, _run_length(mode, a)), taps + 1, channels
+    shape = batch * ceil_div(length, _run_length(mode, a)), taps + 1, channels
     partials = _run(context, mode, a | {"cotangent": cotangent}, silu, {"out": (shape, mx.float32)})
     sums = partials["out"].sum(0).astype(a["x"].dtype)
     return {"weight": sums[:taps].T[..., None], "bias": sums[taps]}

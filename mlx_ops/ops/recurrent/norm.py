@@ -8,14 +8,14 @@ from mlx_ops.runtime import launch
 from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, Arrays, Function, Named, pieces, settings_of
+from mlx_ops.runtime.launch import SIMD, Arrays, Function, Named, ceil_div, settings_of
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 _THREADS = 256
 _INPUTS = ("x", "gate", "weight", "cotangent")
 
 
-def suits(context: Context, a: Named) -> bool:
+def supports(context: Context, a: Named) -> bool:
     """Whether the kernel takes `x`, and any `gate` of its shape and `weight` for its last axis."""
     x = a["x"]
     if not context.has_kernels(x.dtype) or not 2 <= x.ndim <= 4 or not x.size:
@@ -59,7 +59,7 @@ def _run(context: Context, a: Named, eps: float, scale: float) -> Arrays:
         cached(_kernel, context.backend, x.dtype, lanes, gated, backward),
         {name: mx.broadcast_to(each, shape) for name, each in a.items()},
         dict.fromkeys(("out", "dgate")[: 1 + (gated and backward)], (x.shape, x.dtype)),
-        launch.linear_grid(pieces(x.size // size * lanes, _THREADS), _THREADS),
+        launch.linear_grid(ceil_div(x.size // size * lanes, _THREADS), _THREADS),
         settings_of(batch=batch, length=length, heads=heads, size=size, eps=eps, scale=scale),
     )
     return [*results.values()]
@@ -87,5 +87,5 @@ def _function(context: Context, names: tuple[str, ...], eps: float, scale: float
 
 
 def head_norm(context: Context, a: Named, eps: float, scale: float = 1.0) -> mx.array:
-    """`rms_norm(x) * scale * weight * silu(gate)`, for arrays that `suits` takes."""
+    """`rms_norm(x) * scale * weight * silu(gate)`, for arrays that `supports` takes."""
     return cached(_function, context, tuple(a), float(eps), float(scale))([*a.values()])[0]

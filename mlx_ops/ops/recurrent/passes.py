@@ -9,10 +9,10 @@ from mlx_ops.ops.recurrent.launch_configs import CHUNK_TOKENS, SLICE, Layout, ti
 from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Named, Outputs, Shape, after, pieces, settings_of
+from mlx_ops.runtime.launch import Arrays, Named, Outputs, Shape, after, ceil_div, settings_of
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
-LEAST_BETA = 2.0**-30  # In the backward pass, a smaller beta counts as this.
+MIN_BETA = 2.0**-30  # In the backward pass, a smaller beta counts as this.
 
 _SYSTEM_WORDS, _DECAYS_WORDS = CHUNK_TOKENS * (CHUNK_TOKENS + 8), 5 * CHUNK_TOKENS
 _STRIDED = ("q", "k", "v", "cotangent")
@@ -63,7 +63,7 @@ class Passes:
     The head sizes must be multiples of 8, and the stream must be the default one.
     """
 
-    def __init__(self, context: Context, a: Named, delta: bool, least_beta: float = 0.0) -> None:
+    def __init__(self, context: Context, a: Named, delta: bool, min_beta: float = 0.0) -> None:
         self._context, self._delta, self._dtype = context, delta, a["q"].dtype
         units = matrix.units_for(context.backend, self._dtype)
         assert units is not None
@@ -73,7 +73,7 @@ class Passes:
         batch, length, heads, value_size = a["v"].shape
         key_heads, key_size = a["k"].shape[2:]
         self._key_width = matrix.padded_width(key_size)
-        self._chunks = batch, pieces(length, CHUNK_TOKENS), heads
+        self._chunks = batch, ceil_div(length, CHUNK_TOKENS), heads
         self._tokens, self._state = (batch, length, heads), (value_size, key_size)
         self._settings: dict[str, float] = {
             **dict(zip(("batch", "chunks", "heads"), self._chunks, strict=True)),
@@ -81,7 +81,7 @@ class Passes:
             "group": heads // key_heads,
             "key_size": key_size,
             "value_size": value_size,
-            "least_beta": least_beta,
+            "min_beta": min_beta,
         }
 
     def _given(self, *names: str) -> Named:
@@ -151,7 +151,7 @@ class Passes:
         return self._run(
             ("walk", f"walk_{mode}"),
             layout,
-            batch * heads * pieces(self._state[0], layout.rows),
+            batch * heads * ceil_div(self._state[0], layout.rows),
             prepared | {"v": v} | ({} if initial is None else {"initial": initial}),
             outputs,
             constants | {"KEEPS": keeps, "REVERSE": mode == "backward"},
@@ -180,7 +180,7 @@ class Passes:
 
     @property
     def _slices(self) -> tuple[int, int]:
-        return pieces(self._state[0], SLICE), pieces(self._state[1], SLICE)
+        return ceil_div(self._state[0], SLICE), ceil_div(self._state[1], SLICE)
 
     def _head_gradients(self, inputs: Named) -> Named:
         value_slices, key_slices = self._slices
@@ -216,7 +216,7 @@ class Passes:
         found = self._run(
             ("channel_gradients", "channel_gradients"),
             layout,
-            self._chunk_count * pieces(self._state[1], layout.threads),
+            self._chunk_count * ceil_div(self._state[1], layout.threads),
             products | self._given("q", "k", "gamma"),
             dict.fromkeys(("dq", "dk"), (keys, self._dtype)) | {"dgamma": (keys, mx.float32)},
             {},

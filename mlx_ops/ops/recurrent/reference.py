@@ -10,7 +10,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_ops.ops.scores import widen
-from mlx_ops.runtime.launch import Arrays, Named, pieces
+from mlx_ops.runtime.launch import Arrays, Named, ceil_div
 
 CHUNK_TOKENS = 64
 SPAN_TOKENS = 512  # The backward pass makes this many tokens' arrays again at once.
@@ -90,7 +90,7 @@ def recurrence(a: Named, delta: bool, exporting: bool = False) -> Arrays:
         q, k, v = (mx.where(a["real"][..., None, None], x, 0) for x in (q, k, v))
     batch, length, heads, value_size = v.shape
     chunk = min(CHUNK_TOKENS, 1 << (length - 1).bit_length())
-    padding = [(0, 0), (0, pieces(length, chunk) * chunk - length), (0, 0), (0, 0)]
+    padding = [(0, 0), (0, ceil_div(length, chunk) * chunk - length), (0, 0), (0, 0)]
     arrays = q, k, v, gamma if gamma.ndim == 4 else gamma[..., None], a["beta"][..., None]
     spans = [
         mx.split(

@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from mlx_ops.ops.recurrent import documents, reference
-from mlx_ops.ops.recurrent.passes import LEAST_BETA, Passes
+from mlx_ops.ops.recurrent.passes import MIN_BETA, Passes
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.autodiff import Pullback, differentiable
 from mlx_ops.runtime.backends import Context
@@ -41,7 +41,7 @@ def _function(context: Context, names: tuple[str, ...], delta: bool) -> Function
         return [output.astype(arrays[0].dtype), state]
 
     def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        passes = Passes(context, named([*map(_widened, arrays)]), delta, LEAST_BETA)
+        passes = Passes(context, named([*map(_widened, arrays)]), delta, MIN_BETA)
         found = passes.backward(*map(_widened, cotangents))
         return [found[name].astype(x.dtype) for name, x in zip(floats, arrays, strict=False)]
 

@@ -17,14 +17,14 @@ class Staging(NamedTuple):
     Attributes:
         lanes: The lanes that share a row.
         values: The most elements of a row that each of them takes.
-        least_values: How many of those surely exist, and so need no test.
+        min_values: How many of those surely exist, and so need no test.
         adjacent: Whether the rows that they take in turn are adjacent. If not, the rows that
             neighbouring lanes take at once are.
     """
 
     lanes: int
     values: int
-    least_values: int
+    min_values: int
     adjacent: bool
 
 
@@ -82,7 +82,7 @@ def _for_tiles(tier: Tier, rows: int, wanted: int) -> LaunchConfig:
     )
 
 
-def suits_staging(table: Table, columns: int) -> bool:
+def supports_staging(table: Table, columns: int) -> bool:
     """Whether many rows of this length should pass through threadgroup memory.
 
     Rows of a few whole tiles are read well in place, and staged they would share the same banks.
@@ -118,15 +118,15 @@ def for_strided_rows(tiers: Tiers, outer: int, length: int, inner: int, pack: in
     """The launch for rows along the middle axis of `(outer, length, inner)`."""
     tier = next(tier for tier in tiers if length <= tier.limit)
     packs = inner // pack
-    most_lines = tier.threads // min(tier.lanes, _power_of_two(packs))
-    height = min(_power_of_two(-(-length * pack // (tier.values * tier.tiles))), most_lines)
+    max_lines = tier.threads // min(tier.lanes, _power_of_two(packs))
+    height = min(_power_of_two(-(-length * pack // (tier.values * tier.tiles))), max_lines)
     # A threadgroup is at least one simdgroup. Short rows fill it by taking more packs side by side,
     # and if there are too few of those, some of its threads stay idle.
     width = min(max(tier.lanes, SIMD // height), _power_of_two(packs))
     return LaunchConfig(tier, width, max(height, SIMD // width), outer * -(-packs // width))
 
 
-def suits_strided_rows(table: Table, outer: int, length: int, inner: int, pack: int) -> bool:
+def supports_strided_rows(table: Table, outer: int, length: int, inner: int, pack: int) -> bool:
     """Whether a middle axis is better read in place than transposed to the end."""
     if inner % pack or max(length, inner) >= 1 << 31:
         return False

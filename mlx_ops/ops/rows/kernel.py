@@ -108,9 +108,9 @@ class RowKernel:
             return "forward"
         return "masked backward" if variant.capped or variant.causal or self._masked else "backward"
 
-    def suits(self, outer: int, length: int, inner: int) -> bool:
+    def supports(self, outer: int, length: int, inner: int) -> bool:
         """Whether rows along a middle axis should be `STRIDED`, rather than moved to the end."""
-        return grid.suits_strided_rows(self._table, outer, length, inner, self._pack)
+        return grid.supports_strided_rows(self._table, outer, length, inner, self._pack)
 
     def __call__(self, arrays: Named) -> Named:
         """Its outputs, in the order in which they were given."""
@@ -128,7 +128,7 @@ class RowKernel:
             config = grid.for_strided_rows(tiers, rows // inner, columns, inner, pack)
             # The offsets of a last tile may run past the end of the array.
             size += config.height * config.tier.values * config.tier.tiles * inner
-        elif rows >= table.many_rows and self._may_stage and grid.suits_staging(table, columns):
+        elif rows >= table.many_rows and self._may_stage and grid.supports_staging(table, columns):
             config = grid.for_staged_rows(table.narrow, rows, columns, pack)
         else:
             tier = grid.choose_tier(table, tiers, rows, columns)

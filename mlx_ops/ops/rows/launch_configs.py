@@ -5,10 +5,10 @@ from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.runtime.backends import is_hopper
+from mlx_ops.runtime.backends import has_large_threadgroup_memory
 from mlx_ops.runtime.device import gpu_cores
 from mlx_ops.runtime.launch import SIMD
-from mlx_ops.runtime.tuned import Tunable, most_threads, require, require_counts, size_bucket
+from mlx_ops.runtime.tuned import Tunable, max_threads, require, require_counts, size_bucket
 
 ANY = 1 << 62  # the limit of a tier that takes rows of any length
 
@@ -212,7 +212,7 @@ HOPPER_HALF = HOPPER._replace(
 
 def table_for(backend: str, itemsize: int = 4) -> Table:
     """The table for a backend and an element size."""
-    if not is_hopper(backend):
+    if not has_large_threadgroup_memory(backend):
         return METAL._replace(few_rows=2 * gpu_cores())
     return HOPPER_HALF if itemsize == 2 else HOPPER
 
@@ -251,7 +251,7 @@ def _schedules(kind: str) -> tuple[Schedule, ...]:
 
 
 def _parse(kind: str, backend: str, dtype: mx.Dtype, bucket: str, choice: Any) -> Tier:
-    tier, hopper = Tier(**choice), is_hopper(backend)
+    tier, hopper = Tier(**choice), has_large_threadgroup_memory(backend)
     require(bucket in map(str, LENGTHS) or bucket == "any", "there is no such bucket")
     require_counts(tier.limit, tier.values, tier.threads, tier.splits, tier.resident, tier.lanes)
     require_counts(tier.cached_tiles, tier.register_tiles, tier.prefetch, least=0)
@@ -262,16 +262,14 @@ def _parse(kind: str, backend: str, dtype: mx.Dtype, bucket: str, choice: Any) -
     require(tier.values in sizes, f"the values in a tile must be one of {sizes}")
     powers_of_two = tier.threads.bit_count() == tier.lanes.bit_count() == 1
     require(
-        powers_of_two and tier.lanes <= SIMD <= tier.threads <= most_threads(backend),
-        f"its threads must be a power of two from {SIMD} to {most_threads(backend)}",
+        powers_of_two and tier.lanes <= SIMD <= tier.threads <= max_threads(backend),
+        f"its threads must be a power of two from {SIMD} to {max_threads(backend)}",
     )
     require(tier.resident <= 2048, "a multiprocessor holds at most 2048 threads")
     # One threadgroup or simdgroup merges a row's partials, but an op that reduces nothing has none.
     merged = ANY if kind.startswith("map") else tier.threads
-    most_splits = {"split": merged, "cooperative": SIMD}.get(tier.schedule, 1)
-    require(
-        min(most_splits, 2) <= tier.splits <= most_splits, "its splits do not suit its schedule"
-    )
+    max_splits = {"split": merged, "cooperative": SIMD}.get(tier.schedule, 1)
+    require(min(max_splits, 2) <= tier.splits <= max_splits, "its splits do not suit its schedule")
     keeps = tier.schedule in ("threadgroup", "cooperative", "strided")
     require(keeps or not (tier.cached_tiles or tier.register_tiles), "its schedule keeps no tiles")
     require(tier.register_tiles <= 1 + (tier.schedule == "strided"), "it has too many registers")

@@ -107,7 +107,7 @@ def row_kernel(
     }
     if staging is not None:
         constants |= {"THREADS": tier.threads, "LANES": staging.lanes}
-        constants |= {"LANE_VALUES": staging.values, "LEAST_VALUES": staging.least_values}
+        constants |= {"LANE_VALUES": staging.values, "MIN_VALUES": staging.min_values}
         constants |= {"ADJACENT_ROWS": staging.adjacent}
     return Kernel(
         op.name,

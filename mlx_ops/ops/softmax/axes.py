@@ -28,21 +28,21 @@ def moved_to_the_end(function: Function, axes: Axes, rank: int, reduces: bool) -
 
 def as_strided_rows(
     function: Function,
-    suits: Callable[[int, int, int], bool],
+    supports: Callable[[int, int, int], bool],
     otherwise: Function,
     axes: Axes,
     reduces: bool,
 ) -> Function:
     """`function` of rows along the last axis but one, for adjacent `axes` before the last.
 
-    Shapes that `suits(outer, length, inner)` refuses go to `otherwise`.
+    Shapes that `supports(outer, length, inner)` refuses go to `otherwise`.
     """
 
     def run(arrays: Arrays) -> Arrays:
         (x,) = arrays
         before, behind = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
         length, inner = math.prod(x.shape[axes[0] : axes[-1] + 1]), math.prod(behind)
-        if not suits(math.prod(before), length, inner):
+        if not supports(math.prod(before), length, inner):
             return otherwise(arrays)
         result = function([x.reshape(*before, length, inner)])[0]
         return [result.reshape(before + behind if reduces else x.shape)]

@@ -337,8 +337,8 @@ class _Normalization(NamedTuple):
         adjacent = bool(self.axes) and self.axes[-1] - self.axes[0] == len(self.axes) - 1
         if adjacent and "mask" not in self.inputs:
             strided = self._replace(axes=STRIDED)
-            suits, in_place = strided.forward(context).suits, strided.with_rules(context)
-            function = as_strided_rows(in_place, suits, function, self.axes, reduces)
+            supports, in_place = strided.forward(context).supports, strided.with_rules(context)
+            function = as_strided_rows(in_place, supports, function, self.axes, reduces)
         return function
 
 

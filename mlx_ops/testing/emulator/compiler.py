@@ -15,7 +15,7 @@ from pathlib import Path
 import mlx.core as mx
 
 HERE = Path(__file__).parent
-MOST_BUFFERS = 31
+MAX_BUFFERS = 31
 
 _SANITIZE = "-fsanitize=address,undefined"
 _LANGUAGE = [
@@ -76,8 +76,8 @@ def _for_host(source: str, portable: bool) -> str:
             continue
         arguments.append(f"{'*' * kind.endswith('&')}({kind[:-1]}*)buffers[{buffers}]")
         buffers += 1
-    if buffers > MOST_BUFFERS:
-        raise CompileError(f"{buffers} buffers, where Metal allows {MOST_BUFFERS}")
+    if buffers > MAX_BUFFERS:
+        raise CompileError(f"{buffers} buffers, where Metal allows {MAX_BUFFERS}")
     source = _THREADGROUP_ARRAY.sub(
         r"threadgroup \1 (&\2)\3 = "
         r"*(threadgroup \1 (*)\3)emulator_threadgroup_memory(__COUNTER__, sizeof(\1\3));",

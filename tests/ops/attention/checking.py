@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_ops
-from mlx_ops.testing.attention_oracle import Attention
-from mlx_ops.testing.oracle import exact, numpy_options
+from mlx_ops.families.attention.oracle import Attention
+from mlx_ops.families.oracle import exact, numpy_options
 from tests.helpers import assert_close, normal
 
 # The error of one term. In float32 that of its score counts, and in a half type its own rounding.

@@ -33,7 +33,7 @@ def handed_over(backend, monkeypatch):
 def sliced(monkeypatch):
     """Takes even narrow heads in slices, and the backward pass in the smallest parts."""
     monkeypatch.setattr(configs, "takes_whole_heads", lambda *_: False)
-    monkeypatch.setattr(slicing, "LEAST_WORKSPACE_BYTES", 0)
+    monkeypatch.setattr(slicing, "MIN_WORKSPACE_BYTES", 0)
     monkeypatch.setattr(slicing, "WORKSPACE_RATIO", 1)
     cache.clear()
     yield
@@ -42,7 +42,7 @@ def sliced(monkeypatch):
 
 @pytest.fixture
 def in_parts(monkeypatch):
-    monkeypatch.setattr(configs, "MOST_PRODUCTS", {"metal": 1, "cuda": 1})
+    monkeypatch.setattr(configs, "MAX_PRODUCTS", {"metal": 1, "cuda": 1})
     monkeypatch.setattr(configs, "PART_STEP", 48)
 
 

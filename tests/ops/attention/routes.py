@@ -7,7 +7,7 @@ import pytest
 
 import mlx_ops
 from bench.report import filled
-from mlx_ops.testing.tables import markdown
+from mlx_ops.measure.tables import markdown
 from tests.helpers import pull
 from tests.metal import Mac
 

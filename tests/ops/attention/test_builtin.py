@@ -6,9 +6,9 @@ import mlx.core as mx
 import pytest
 
 import mlx_ops
+from mlx_ops.families.attention.oracle import Attention
+from mlx_ops.families.oracle import exact, numpy_options
 from mlx_ops.ops.attention import builtin
-from mlx_ops.testing.attention_oracle import Attention
-from mlx_ops.testing.oracle import exact, numpy_options
 from tests.helpers import normal
 from tests.ops.attention.checking import assert_sum_close, check, qkv
 
@@ -56,7 +56,7 @@ def test_a_plain_forward_pass_is_handed_over(handed_over):
 def test_ragged_lengths_are_padded_for_cudnn(handed_over, monkeypatch, queries, keys, mask, padded):
     if mlx_ops.backend() != "cuda":
         pytest.skip("needs an NVIDIA GPU")
-    monkeypatch.setattr(builtin, "LEAST_PADDED_LENGTH", 200)
+    monkeypatch.setattr(builtin, "MIN_PADDED_LENGTH", 200)
     check(qkv(queries, keys, 2, 1, 64, mx.float16, 1), mask=mask)
     assert [length for length in handed_over if length != builtin.CUDNN_MULTIPLE] == padded
 

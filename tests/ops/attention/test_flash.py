@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families.attention.oracle import Attention
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.timing import peak_bytes, release
 from mlx_ops.ops.attention import reference
 from mlx_ops.runtime import matrix
-from mlx_ops.testing.attention_oracle import Attention
-from mlx_ops.testing.measure import peak_bytes, release
-from mlx_ops.testing.oracle import exact
-from mlx_ops.testing.stock import with_backward
 from tests.helpers import FLOATS, HALVES, normal, pull
 from tests.ops.attention.checking import check, documents, qkv
 

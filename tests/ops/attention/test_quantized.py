@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families.attention.oracle import Attention
+from mlx_ops.families.oracle import exact, numpy_options
+from mlx_ops.measure.timing import peak_bytes
 from mlx_ops.ops.attention import launch_configs
-from mlx_ops.testing.attention_oracle import Attention
-from mlx_ops.testing.measure import peak_bytes
-from mlx_ops.testing.oracle import exact, numpy_options
 from tests.helpers import FLOATS, assert_close, assert_sums_close, coins, normal
 from tests.ops.attention.checking import assert_sum_close, qkv
 

@@ -95,7 +95,7 @@ def test_no_launch_on_a_mac_grows_with_the_length(mac, monkeypatch, size):
     monkeypatch.setattr(Launches, "prepare", noting)
     q = mx.zeros((1, 8, 65536, size), mx.bfloat16)
     mx.vjp(lambda q: mlx_ops.attention(q, q, q, scale=1.0, softcap=9.0), [q], [q])
-    assert max(scores) * 8 * 2 * size <= configs.MOST_PRODUCTS["metal"]
+    assert max(scores) * 8 * 2 * size <= configs.MAX_PRODUCTS["metal"]
 
 
 def test_metals_fragments_fit_its_registers_at_every_width():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.testing.oracle import exact
+from mlx_ops.families.oracle import exact
 from tests.helpers import FLOATS, assert_close, normal, pull
 from tests.rows import sum_to
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mlx_ops
-from mlx_ops.testing import oracle
-from mlx_ops.testing.families.check import LAYOUTS
-from mlx_ops.testing.measure import type_name
-from mlx_ops.testing.oracle import ACTIVATIONS, MAPS, exact
+from mlx_ops.families import oracle
+from mlx_ops.families.check import LAYOUTS
+from mlx_ops.families.oracle import ACTIVATIONS, MAPS, exact
+from mlx_ops.measure.timing import type_name
 from tests.helpers import (
     FLOATS,
     HALVES,

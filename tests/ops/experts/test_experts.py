@@ -6,16 +6,15 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_ops.families.experts import layers, oracle
+from mlx_ops.families.experts.layers import SWIGLU, Sizes
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.quantized.checks import FORMATS
 from mlx_ops.ops.experts import experts, launch_configs
-from mlx_ops.ops.grouped.activation import Activation
-from mlx_ops.ops.grouped.weight import Quantization
+from mlx_ops.ops.matmul.activation import Activation
+from mlx_ops.ops.matmul.weight import Quantization
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL, trying
-from mlx_ops.testing import experts_oracle as oracle
-from mlx_ops.testing.families.experts import layers
-from mlx_ops.testing.families.experts.layers import SWIGLU, Sizes
-from mlx_ops.testing.families.quantized.checks import FORMATS
-from mlx_ops.testing.oracle import exact
 from tests.helpers import FLOATS, assert_close, assert_sums_close, coins, normal
 
 pytestmark = pytest.mark.kernels
@@ -54,7 +53,7 @@ def run(projections, indices, dtype, activation=SWIGLU, parts=ADAPTERS, scores=T
     scores = normal(indices.shape, dtype, 1.0) if scores is True else scores
     shape = (*indices.shape, x.shape[-1]) if scores is None else x.shape
     g = normal(shape, dtype if scores is None else mx.result_type(x, scores), 1.0, seed=1)
-    assert experts.suits(context_of(None), x, indices, projections)
+    assert experts.supports(context_of(None), x, indices, projections)
     layer = partial(layers.ours, activation=activation)
     arrays = [each.arrays for each in projections]
     found = layers.with_gradients(layer, projections, parts)(g, x, indices, scores, arrays)

@@ -8,8 +8,8 @@ import mlx.nn as nn
 import pytest
 
 import mlx_ops
-from mlx_ops.testing import oracle
-from mlx_ops.testing.oracle import exact
+from mlx_ops.families import oracle
+from mlx_ops.families.oracle import exact
 from tests.helpers import assert_close, assert_sums_close, normal, pull
 from tests.ops.linear_losses.linear import CLASSES, ROWS, TRAINING, matmuls, problem
 from tests.ops.losses.test_divergence import KINDS, SCORING

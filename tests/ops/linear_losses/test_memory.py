@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 
 import mlx_ops
+from mlx_ops.measure.timing import peak_bytes
 from mlx_ops.ops.linear_losses import launch_configs as tiles
-from mlx_ops.testing.measure import peak_bytes
 from tests.helpers import normal
 from tests.ops.linear_losses.linear import TRAINING
 from tests.ops.losses.test_cross_entropy import labels

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.ops.grouped import terms
-from mlx_ops.ops.grouped.activation import Activation
+from mlx_ops.families.check import LAYOUTS
+from mlx_ops.families.experts.oracle import activate, slopes
+from mlx_ops.families.oracle import exact
 from mlx_ops.ops.lora import dora, low_rank
+from mlx_ops.ops.matmul import terms
+from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.runtime import cache, launch
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.testing.experts_oracle import activate, slopes
-from mlx_ops.testing.families.check import LAYOUTS
-from mlx_ops.testing.oracle import exact
 from tests.helpers import FLOATS, assert_close, assert_sums_close, normal, pull
 
 pytestmark = pytest.mark.kernels
@@ -22,7 +22,7 @@ SCALE = 2.5
 
 def update(y, x, a, b):
     context = context_of(None)
-    assert low_rank.suits(context, x, a, b)
+    assert low_rank.supports(context, x, a, b)
     return low_rank.project_up(context, y, low_rank.product(context, x, a), b, SCALE)
 
 
@@ -201,4 +201,4 @@ def test_what_the_kernels_do_not_take(backend):
         (x[0], a, b),
         (x, a[:20], b),
     ]:
-        assert not low_rank.suits(context_of(None), *arrays)
+        assert not low_rank.supports(context_of(None), *arrays)

@@ -9,11 +9,11 @@ import pytest
 from scipy import spatial, special
 
 import mlx_ops
-from mlx_ops.testing import oracle
-from mlx_ops.testing.families.check import LAYOUTS
-from mlx_ops.testing.measure import peak_bytes
-from mlx_ops.testing.oracle import exact
-from mlx_ops.testing.stock import with_backward
+from mlx_ops.families import oracle
+from mlx_ops.families.check import LAYOUTS
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.timing import peak_bytes
 from tests.helpers import assert_close, differences, normal, pull
 
 KINDS = pytest.mark.parametrize("kind", ["forward_kl", "reverse_kl", "js"])

@@ -4,13 +4,13 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_ops.ops.grouped.weight import Quantization
+from mlx_ops.families.experts.oracle import floats_of
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.quantized.checks import FORMATS, as_weight
+from mlx_ops.ops.matmul.weight import Quantization
 from mlx_ops.ops.quantized import launch_configs, matmul
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.tuned import KERNEL, trying
-from mlx_ops.testing.experts_oracle import floats_of
-from mlx_ops.testing.families.quantized.checks import FORMATS, as_weight
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, assert_sums_close, normal, pull
 
 pytestmark = pytest.mark.kernels

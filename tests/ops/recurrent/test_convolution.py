@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.testing import recurrent_oracle as oracle
-from mlx_ops.testing.families.recurrent import layers
-from mlx_ops.testing.oracle import exact
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.recurrent import layers, oracle
 from tests.helpers import FLOATS, TOLERANCE, assert_close, differences
 
 

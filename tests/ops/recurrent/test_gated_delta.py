@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.recurrent import oracle
+from mlx_ops.families.recurrent.layers import Sizes, cotangents, scanned, with_gradients
 from mlx_ops.ops.recurrent import launch_configs as configs
 from mlx_ops.ops.recurrent import reference
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.tuned import KERNEL, trying
-from mlx_ops.testing import recurrent_oracle as oracle
-from mlx_ops.testing.families.recurrent.layers import Sizes, cotangents, scanned, with_gradients
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, coins, differences
 
 NAMES = ("output", "state", "dq", "dk", "dv", "dgamma", "dbeta", "dstate")

@@ -4,10 +4,10 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from mlx_ops.families.oracle import exact
+from mlx_ops.families.recurrent import oracle
 from mlx_ops.ops.recurrent import norm
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.testing import recurrent_oracle as oracle
-from mlx_ops.testing.oracle import exact
 from tests.helpers import assert_close, differences, normal, pull
 
 
@@ -33,7 +33,7 @@ def test_values_and_gradients_on_views(backend, shape, dtype, gated):
     x, weight = normal((*shape[:-1], shape[-1] + 9), dtype)[..., 1:-8], normal(shape[-1:], dtype)
     a = {"x": x} | ({"gate": mx.contiguous(gate.T).T, "weight": weight[::-1]} if gated else {})
     context = context_of(None)
-    assert norm.suits(context, a)
+    assert norm.supports(context, a)
     got = pull(
         lambda *x: norm.head_norm(context, dict(zip(a, x, strict=True)), 0.1, 0.5), a.values(), g
     )
@@ -53,4 +53,4 @@ def test_values_and_gradients_on_views(backend, shape, dtype, gated):
     ],
 )
 def test_what_the_kernel_does_not_take(backend, arrays):
-    assert not norm.suits(context_of(None), arrays)
+    assert not norm.supports(context_of(None), arrays)

@@ -1,0 +1,29 @@
+"""One record for each family of ops. The tests, the self-check, the tuner and the benchmarks all
+iterate over `FAMILIES`."""
+
+from mlx_ops.families import (
+    attention,
+    elementwise,
+    experts,
+    linear_losses,
+    lora,
+    losses,
+    quantized,
+    recurrent,
+    softmax,
+)
+
+FAMILIES = tuple(
+    module.FAMILY
+    for module in (
+        softmax,
+        attention,
+        losses,
+        linear_losses,
+        elementwise,
+        lora,
+        quantized,
+        experts,
+        recurrent,
+    )
+)

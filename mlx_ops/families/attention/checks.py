@@ -1,0 +1,87 @@
+"""Calls of attention whose results are known."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+import mlx_ops
+from mlx_ops.families import oracle, stock
+from mlx_ops.families.attention import oracle as attention_oracle
+from mlx_ops.families.check import SCORING, Call, Check, Example, listed, normal
+from mlx_ops.families.oracle import Floats, exact
+from mlx_ops.families.stock import with_backward
+
+
+def _attention() -> Check:
+    options: Any = {"scale": 0.125, "softcap": 5.0, "mask": "causal"}
+
+    def true(g: Floats, *arrays: Floats) -> list[Floats]:
+        found = attention_oracle.Attention(*arrays, **options)
+        return [each.value for each in (found.output, *found.gradients(g).values())]
+
+    return Check(
+        "attention capped, causal",
+        [normal((1, heads, 300, 64), mx.float16, 1.0) for heads in (2, 2, 1, 1)],
+        with_backward(partial(mlx_ops.attention, **options), 3),
+        with_backward(partial(stock.attention, scale=0.125, cap=5.0, mask="causal"), 3),
+        true,
+        2**-9,  # The weights and the gradients of the scores are rounded too.
+    )
+
+
+def _decoding() -> Check:
+    """Few queries, in the last of two documents."""
+    segments = mx.arange(600) >= 150
+    return Check(
+        "attention decoding, packed",
+        [normal((1, *shape, 256), mx.bfloat16, 1.0) for shape in ((2, 3), (1, 600), (1, 600))],
+        listed(partial(mlx_ops.attention, scale=0.1, segments=segments.astype(mx.int32))),
+        listed(partial(stock.attention, scale=0.1, cap=None, mask=segments)),
+        listed(partial(oracle.attention, scale=0.1, mask=exact(segments))),
+        2**-7,
+    )
+
+
+def _quantized_attention() -> Check:
+    triples = [mx.quantize(normal((1, 1, 600, 64), mx.float32, 1.0), 32, 4) for _ in "kv"]
+    k, v = (mx.dequantize(*triple, 32, 4) for triple in triples)
+    return Check(
+        "quantized_attention",
+        [normal((1, 4, 1, 64), mx.float32, 1.0)],
+        lambda q: [mlx_ops.quantized_attention(q, *triples, scale=0.2, group_size=32, bits=4)],
+        lambda q: [mx.fast.scaled_dot_product_attention(q, k, v, scale=0.2)],
+        lambda q: [oracle.attention(q, exact(k), exact(v), scale=0.2)],
+    )
+
+
+def checks(backend: str) -> Iterator[Check]:
+    yield from (_attention(), _decoding(), _quantized_attention())
+
+
+def _self_attention(attention: Any, x: Any, y: Any) -> Any:
+    return attention(x[None, None], y[None, None], y[None, None], mask="causal", **SCORING)
+
+
+EXAMPLES = {
+    "attention": Example(
+        partial(_self_attention, mlx_ops.attention), partial(_self_attention, oracle.attention)
+    )
+}
+
+
+def awkward_calls() -> Iterator[Call]:
+    """Ragged tiles under every option, for each kind of product and loader."""
+    segments = mx.arange(150) // 70
+
+    def attention(q: mx.array, k: mx.array, v: mx.array, bias: mx.array) -> mx.array:
+        return mlx_ops.attention(q, k, v, scale=0.1, mask=bias, segments=segments, window_size=99)
+
+    for dtype, size in [(mx.bfloat16, 80), (mx.bfloat16, 256), (mx.float32, 20)]:
+        q, k = normal((1, 2, 141, size), dtype), normal((1, 1, 150, size + 1), dtype)
+        yield with_backward(attention, 4), (q, q, k[..., 1:], k[..., 1:] + 0, normal((150,)))
+    for queries, bits in [(1, 3), (70, 4)]:
+        q, cache = (normal((1, 1, n, 128), mx.bfloat16) for n in (queries, 601))
+        triple = mx.quantize(cache, 64, bits)
+        yield partial(mlx_ops.quantized_attention, scale=0.1, bits=bits), (q, triple, triple)
