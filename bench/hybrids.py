@@ -12,8 +12,8 @@ from bench.models import Function, model_case, pair, prefill
 from bench.shapes import QWEN_HYBRID, Shape, build
 from mlx_ops import lm
 from mlx_ops.families.benchmark import BF16, Case, length_cut, normals, trained
-from mlx_ops.lm._phases import decode, lora_step, train
-from mlx_ops.lm._recurrent import for_scan
+from mlx_ops.lm.cli.phases import decode, lora_step, train
+from mlx_ops.lm.layers import recurrent
 
 _NAME = "Qwen 3.5 4B"
 
@@ -69,7 +69,7 @@ def hybrid_cases() -> Iterator[Case]:
     case = model_case(f"{_NAME}, decoding", QWEN_HYBRID, (1, 16), decode, models)
     yield case._replace(group="hybrid", repeats=6, memory=False)
     for groups in (1, 8):
-        scans = partial(for_scan, ssm_attn), ssm_attn
+        scans = partial(recurrent.ssm_attn, ssm_attn), ssm_attn
         ours, stock = (trained(partial(_scan, each), 4) for each in scans)
         size = (1, 8192 // cut**2)
         inputs = partial(_mamba_inputs, size[1], groups)

@@ -13,8 +13,8 @@ from mlx_lm.tuner.trainer import default_loss, iterate_batches
 from bench.shapes import GEMMA_4, SHAPES, VARIANTS, Shape, build
 from mlx_ops import lm
 from mlx_ops.families.benchmark import Case, length_cut
-from mlx_ops.lm._batches import counted_batches
-from mlx_ops.lm._phases import decode, lora_step, train
+from mlx_ops.lm.cli.phases import decode, lora_step, train
+from mlx_ops.lm.packing.batches import counted_batches
 from mlx_ops.ops.experts import launch_configs as experts
 from mlx_ops.ops.quantized import launch_configs as quantized
 from mlx_ops.runtime.tuned import BUILTIN, trying

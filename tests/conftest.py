@@ -14,7 +14,8 @@ import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlx_ops.runtime import backends, cache, internals, launch, tuning_file
+from mlx_ops.runtime import backends, cache, launch, plan, tuning_file
+from mlx_ops.runtime.internals import command_buffers
 from mlx_ops.testing.emulator import Emulator
 from tests.metal import Mac
 
@@ -68,6 +69,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", names, indirect=True)
 
 
+@pytest.fixture(autouse=True)
+def _new_plans():
+    """An earlier test may have planned with other constants or tuned choices."""
+    cache.clear()
+
+
 @pytest.fixture(scope="session")
 def emulator(request):
     if "emulator" not in _selected(request.config):
@@ -98,7 +105,7 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(mx.fast, "metal_kernel", create)
         monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
         monkeypatch.setattr(backends, "state", request.getfixturevalue("_emulated_contexts"))
-        monkeypatch.setattr(internals, "_METAL_BUFFER_ELEMENTS", 8)  # It has no command buffers.
+        monkeypatch.setattr(command_buffers, "METAL_BUFFER_ELEMENTS", 8)  # It has none.
         mx.disable_compile()
     with mx.stream(mx.gpu if name == "gpu" else mx.cpu):
         assert backends.backend() == {"gpu": GPU, "emulator": "metal"}.get(name, name)
@@ -114,17 +121,15 @@ def _emulated_contexts():
 @pytest.fixture
 def programs(backend, monkeypatch):
     """The kernels that this test launches."""
-    seen, call = [], launch.Launcher.__call__
+    seen, call = [], launch.Launcher.run
 
     def recording(launcher, *arguments):
         seen.append(launcher.kernel)
         return call(launcher, *arguments)
 
-    monkeypatch.setattr(cache, "CALLS_BEFORE_TRACING", math.inf)  # A replay would go unseen.
-    monkeypatch.setattr(launch.Launcher, "__call__", recording)
-    cache.clear()
-    yield seen
-    cache.clear()  # The test may have planned with another tuning table.
+    monkeypatch.setattr(plan, "CALLS_BEFORE_REPLAY", math.inf)  # A replay would go unseen.
+    monkeypatch.setattr(launch.Launcher, "run", recording)
+    return seen
 
 
 @pytest.fixture
@@ -134,15 +139,12 @@ def tuning_folder(monkeypatch, tmp_path):
     tuning_file.stored.cache_clear()
     yield
     tuning_file.stored.cache_clear()
-    cache.clear()
 
 
 @pytest.fixture
 def mac(monkeypatch):
     """A Mac on which nothing runs, but which tells what would."""
     (stand_in := Mac(monkeypatch)).without_running_kernels()
-    monkeypatch.setattr(cache, "CALLS_BEFORE_TRACING", math.inf)
-    monkeypatch.setattr(internals, "_end_buffer_launchers", {})
+    monkeypatch.setattr(plan, "CALLS_BEFORE_REPLAY", math.inf)
     with mx.stream(mx.cpu):
         yield stand_in
-    cache.clear()

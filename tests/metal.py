@@ -112,14 +112,15 @@ class Mac:
     def without_running_kernels(self):
         """Makes the backend Metal. Our kernels then give zeros, so any size will do."""
 
-        def call(launcher, inputs, outputs, *_):
-            zeros = [mx.zeros(*each) for each in outputs.values()]
-            results = self._marked(launcher.kernel.name, zeros, inputs)
-            return dict(zip(outputs, results, strict=True))
+        def call(launcher, shapes, grid, settings, arrays):
+            zeros = [*map(mx.zeros, shapes, launcher.dtypes)]
+            return self._marked(
+                launcher.kernel.name, zeros, dict(zip(launcher.inputs, arrays, strict=True))
+            )
 
         self._monkeypatch.setattr(launch, "_build", lambda *_: None)
         self._monkeypatch.setattr(launch, "_launchers", launch.Launcher)
-        self._monkeypatch.setattr(launch.Launcher, "__call__", call)
+        self._monkeypatch.setattr(launch.Launcher, "run", call)
         self._monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
         self._monkeypatch.setattr(backends, "state", backends.ThreadState())
 

@@ -7,12 +7,12 @@ except ModuleNotFoundError as error:
         f"mlx_ops.lm needs mlx-lm ({error}). Install mlx_ops[lm], on Python 3.11 or later."
     ) from error
 
-from mlx_ops.lm._batches import packed_batches
-from mlx_ops.lm._completions import completion_logprobs
-from mlx_ops.lm._divergence import divergence
-from mlx_ops.lm._loss import logprobs, loss
-from mlx_ops.lm._patch import patch, unpatch
-from mlx_ops.lm._without_adapters import without_adapters
+from mlx_ops.lm.losses.completions import completion_logprobs
+from mlx_ops.lm.losses.divergence import divergence
+from mlx_ops.lm.losses.loss import logprobs, loss
+from mlx_ops.lm.losses.without_adapters import without_adapters
+from mlx_ops.lm.model_patch import patch, unpatch
+from mlx_ops.lm.packing.batches import packed_batches
 
 __all__ = [
     "completion_logprobs",

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from mlx_ops.lm import _commands, _compare
-from mlx_ops.lm._table import PARTS
+from mlx_ops.lm.cli import commands, compare
+from mlx_ops.lm.layers.table import PARTS
 
-_NAMES = ("compare", *_commands.MODULES)
+_NAMES = ("compare", *commands.MODULES)
 _USAGE = f"""usage: python -m mlx_ops.lm COMMAND [--skip PART ...] [the command's flags]
 COMMAND is one of {", ".join(_NAMES)}.
 All but compare are mlx-lm's own, and take its flags.
@@ -26,8 +26,8 @@ def main() -> None:
     ours.add_argument("--skip", nargs="+", action="extend", choices=PARTS, default=[])
     options, flags = ours.parse_known_args(flags)
     if name == "compare":
-        sys.exit(_compare.main(flags, options.skip))
-    _commands.run(name, flags, options.skip)
+        sys.exit(compare.main(flags, options.skip))
+    commands.run(name, flags, options.skip)
 
 
 if __name__ == "__main__":

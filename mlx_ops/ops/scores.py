@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_ops.runtime.passes import apply
+
 Axes = tuple[int, ...]
 
 
@@ -95,4 +97,4 @@ def sum_to(gradient: mx.array, like: mx.array) -> mx.array:
     """Reduce the gradient of a broadcast array to that array's own shape and type."""
     sizes = zip(like.shape, gradient.shape, strict=True)
     spread = [axis for axis, (own, full) in enumerate(sizes) if own != full]
-    return mx.sum(gradient, spread, keepdims=True).astype(like.dtype)
+    return apply(lambda x: mx.sum(x, spread, keepdims=True), gradient).astype(like.dtype)

@@ -1,4 +1,4 @@
-"""Helpers for ops that work through a large product a tile at a time."""
+"""Helpers that cut a large size into tiles, or round it."""
 
 import mlx.core as mx
 
@@ -6,10 +6,16 @@ from mlx_ops.runtime.backends import fused_on_gpu
 
 
 def blocks(size: int, most: int, multiple: int = 1) -> list[slice]:
-    """Cut `range(size)` into the fewest even pieces of about `most`, at multiples of `multiple`."""
+    """Cut `range(size)` into the fewest even blocks of about `most`, at multiples of `multiple`."""
     count = -(-size // most)
     step = -(-size // (count * multiple)) * multiple
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def rounded_up(length: int, per_doubling: int = 8, min_step: int = 1) -> int:
+    """One of `per_doubling` lengths between a power of two and the next, so that few shapes occur."""
+    step = max((1 << length.bit_length()) // (2 * per_doubling), min_step)
+    return -(-length // step) * step
 
 
 @fused_on_gpu

@@ -1,32 +1,48 @@
-"""Gives kernels every MLX transform.
+"""Gives a function of kernels the rules for every MLX transform.
 
 First-order VJPs are kernels and `vmap` runs the kernels again. JVPs and higher derivatives
 come from the op's definition in plain MLX.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
-from mlx_ops.runtime.internals import may_be_transformed
-from mlx_ops.runtime.launch import Arrays, Function, after
+from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.passes import after
 
 Batching = Callable[[Function, Arrays], Arrays]
 
 
 class Pullback(NamedTuple):
-    """`run(inputs, cotangents, outputs)` gives the gradients of the inputs numbered `of`.
+    """`run(inputs, cotangents, saved)` gives the gradients of the inputs numbered `of`.
 
     MLX evaluates all of one pullback's results or none, so a gradient that is seldom wanted
-    should have its own. It also keeps all inputs in memory until then, except those numbered
-    `unread`, on which the gradients must not depend.
+    should have its own.
+
+    Attributes:
+        unread: The inputs on which the gradients do not depend, and which need not stay in memory.
+        plain: Whether `run` uses only functions that have their own rules, and no saved output.
     """
 
     of: tuple[int, ...]
     run: Callable[[Arrays, Arrays, Arrays], Arrays]
     unread: tuple[int, ...] = ()
+    plain: bool = False
+
+    @staticmethod
+    def by_mlx(of: Sequence[int], function: Function) -> "Pullback":
+        """The gradients of some inputs of `function`, by MLX's own rules."""
+        return Pullback(tuple(of), lambda a, g, _: pull_back(function, a, g, of), plain=True)
+
+
+def identity_with_vjp(backward: Function, *extra: mx.array) -> Function:
+    """A function that returns its arrays and then `extra`. `mx.vmap` keeps its VJP, `backward`."""
+    function: Any = mx.custom_function(lambda arrays: [*arrays, *extra])
+    function.vjp(lambda _, cotangents, __: backward(cotangents))
+    function.vmap(lambda arrays, axes: (function(arrays), [*axes, *[None] * len(extra)]))
+    return cast(Function, function)
 
 
 def all_at_once(function: Function, batches: Arrays) -> Arrays:
@@ -36,8 +52,8 @@ def all_at_once(function: Function, batches: Arrays) -> Arrays:
 
 def _items(batches: Arrays) -> list[Arrays]:
     """The items of a batch. They are split, since indexing has a batch-sized VJP for each item."""
-    pieces = [mx.split(batch, len(batch)) for batch in batches]
-    return [[piece.squeeze(0) for piece in item] for item in zip(*pieces, strict=True)]
+    splits = [mx.split(batch, len(batch)) for batch in batches]
+    return [[each.squeeze(0) for each in item] for item in zip(*splits, strict=True)]
 
 
 def _stacked(results: list[Arrays]) -> Arrays:
@@ -55,15 +71,10 @@ def in_turn(function: Function, batches: Arrays) -> Arrays:
     Their scratch memory then does not add up. All of an item's work must depend on its first input.
     """
 
-    def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        return [cotangents[0], after(mx.zeros_like(arrays[1]), cotangents)]
-
-    wait = differentiable(
-        mx.default_stream(mx.default_device()),
-        lambda arrays: [after(arrays[0], arrays[1:])],
-        lambda arrays: arrays[:1],
-        [Pullback((0, 1), backward)],
-    )
+    wait: Any = mx.custom_function(lambda arrays: [after(arrays[0], arrays[1:])])
+    wait.vjp(lambda arrays, g, _: [g[0], after(mx.zeros_like(arrays[1]), g)])
+    wait.jvp(lambda arrays, t: [mx.zeros_like(arrays[0]) if t[0] is None else t[0]])
+    wait.vmap(lambda arrays, axes: (wait(arrays), axes[:1]))
     results: list[Arrays] = []
     for first, *rest in _items(batches):
         results.append(function((wait([first, results[-1][0]]) if results else [first]) + rest))
@@ -88,62 +99,41 @@ def _blank(array: mx.array) -> mx.array:
     return mx.broadcast_to(mx.array(0, array.dtype), array.shape)
 
 
-def _as_kernel(
-    stream: mx.Stream,
-    reference: Function,
-    batching: Batching,
-    pullback: Pullback,
-    *sizes: int,
-) -> Function:
-    """A pullback as a function of inputs + cotangents + outputs that can itself be transformed."""
-    inputs, cotangents = slice(sizes[0]), slice(sizes[0], sum(sizes))
-    return differentiable(
-        stream,
-        lambda arrays: pullback.run(arrays[inputs], arrays[cotangents], arrays[sum(sizes) :]),
-        lambda arrays: pull_back(reference, arrays[inputs], arrays[cotangents], pullback.of),
-        batching=batching,
-    )
-
-
-def differentiable(
+def custom_function(
     stream: mx.Stream,
     forward: Function,
     reference: Function,
-    pullbacks: Sequence[Pullback] | None = None,
-    *,
-    saved: int = 0,
-    batching: Batching = all_at_once,
+    pullbacks: Callable[[Arrays], Sequence[Pullback]],
+    saved: int,
+    batched: Function,
 ) -> Function:
-    """Attach derivative and batching rules to `forward`.
+    """`forward`, with its rules.
 
     Args:
         stream: Where the rules run.
         forward: Launches the kernels.
         reference: The same function in plain MLX, without the saved outputs.
-        pullbacks: The VJP. An input that none covers has zero gradient. If None, the VJP too
-            comes from `reference`.
+        pullbacks: Gives the VJP, from the inputs. An input that none covers has zero gradient.
         saved: How many of the last outputs are only for the pullbacks.
-        batching: How to run on arrays with a new first axis.
+        batched: The function for arrays with a new first axis. It must have rules too.
     """
-    function: Any = mx.custom_function(forward)
-    as_kernel = cache(partial(_as_kernel, stream, reference, batching))
 
     def vjp(inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
-        found: dict[int, mx.array] = {}
+        found: list[Any] = [None] * len(inputs)
+        count = len(outputs) - saved
         with mx.stream(stream):
-            pairs = zip(cotangents, outputs[: len(outputs) - saved], strict=False)
-            cotangents = [cotangent.astype(output.dtype) for cotangent, output in pairs]
-            if pullbacks is None:
-                floats = [k for k, a in enumerate(inputs) if mx.issubdtype(a.dtype, mx.floating)]
-                found.update(
-                    zip(floats, pull_back(reference, inputs, cotangents, floats), strict=True)
+            cotangents = [cotangents[k].astype(outputs[k].dtype) for k in range(count)]
+            for of, run, unread, _ in pullbacks(inputs):
+                read = (
+                    [_blank(a) if k in unread else a for k, a in enumerate(inputs)]
+                    if unread
+                    else inputs
                 )
-            for pullback in pullbacks or ():
-                run = as_kernel(pullback, len(inputs), len(cotangents))
-                read = [_blank(a) if k in pullback.unread else a for k, a in enumerate(inputs)]
-                kept = outputs[len(cotangents) :]
-                found.update(zip(pullback.of, run(read + cotangents + kept), strict=True))
-            return [found[k] if k in found else mx.zeros_like(a) for k, a in enumerate(inputs)]
+                for k, gradient in zip(of, run(read, cotangents, outputs[count:]), strict=True):
+                    found[k] = gradient
+            return [
+                mx.zeros_like(a) if g is None else g for a, g in zip(inputs, found, strict=True)
+            ]
 
     def jvp(inputs: Arrays, tangents: list[mx.array | None]) -> Arrays:
         varying = {
@@ -169,11 +159,11 @@ def differentiable(
                 else mx.moveaxis(array, axis, 0)
                 for array, axis in pairs
             ]
-            # Through `function`, not `forward`, or a gradient of this would lose the rules.
-            outputs = batching(function, batches)
+            outputs = batched(batches)
         return outputs, [0] * len(outputs)
 
+    function: Any = mx.custom_function(forward)
     function.vjp(vjp)
     function.jvp(jvp)
     function.vmap(vmap)
-    return lambda arrays: (function if may_be_transformed() else forward)(arrays)
+    return cast(Function, function)

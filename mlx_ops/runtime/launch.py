@@ -1,15 +1,16 @@
 """The launcher. Every kernel runs through it, and it takes their arrays by name."""
 
 from array import array
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias, cast
 
 import mlx.core as mx
 
-from mlx_ops.runtime import kernel_cache, source
+from mlx_ops.runtime import source
 from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.internals import kernel_cache
+from mlx_ops.runtime.passes import add_step
 from mlx_ops.runtime.program import Fields, Kernel, header_and_body
 
 Arrays = list[mx.array]
@@ -61,68 +62,57 @@ settings_of = lru_cache(4096, typed=True)(Settings)
 
 
 class Launcher:
-    """Runs one kernel on arrays of fixed names and types. `launch` says what the arguments are.
+    """Runs one compiled kernel, on arrays of fixed names and types.
 
-    `launch` finds the right one on each call. An op whose small calls are bound by the host saves
-    that time by keeping its own, from `launcher_for`.
+    Each set of types needs a kernel of its own, since on CUDA MLX keeps the output types of a
+    kernel's first call.
     """
 
     def __init__(self, context: Context, kernel: Kernel, settings: Fields, *signature: Any) -> None:
         """`signature` is the name and type of each input, then None, then those of the outputs."""
         end = signature.index(None)
         inputs, outputs = dict(signature[:end]), dict(signature[end + 1 :])
-        self.kernel, self._stream, self._dtypes = kernel, context.stream, list(outputs.values())
-        self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+        self.kernel, self._stream, self.dtypes = kernel, context.stream, list(outputs.values())
+        self.inputs = tuple(inputs)
         self._run = _build(context.backend, kernel, settings, inputs, outputs)
 
-    def __call__(
-        self, inputs: Named, outputs: Outputs, grid: Grid, settings: Settings | None = None
-    ) -> Named:
-        # Loops take the host less time than comprehensions and `zip` do.
-        arrays, shapes, named = [], [], {}
-        for name in self._inputs:
-            arrays.append(inputs[name])
-        for name in self._outputs:
-            shapes.append(outputs[name][0])
-        if settings is not None:
-            arrays.append(settings.array)
-        results = self._run(
-            inputs=arrays,
+    @staticmethod
+    def of(
+        context: Context,
+        kernel: Kernel,
+        inputs: Types,
+        outputs: Types,
+        settings: Settings | None = None,
+    ) -> "Launcher":
+        """The one launcher for these names and types, and for settings with the names of these."""
+        fields = () if settings is None else settings.fields
+        return _launchers(context, kernel, fields, *inputs.items(), None, *outputs.items())
+
+    def run(
+        self, shapes: list[Shape], grid: Grid, settings: Settings | None, arrays: Arrays
+    ) -> Arrays:
+        """Launch the kernel. The arrays and the outputs' shapes are in the launcher's order."""
+        return self._run(
+            inputs=arrays if settings is None else [*arrays, settings.array],
             output_shapes=shapes,
-            output_dtypes=self._dtypes,
+            output_dtypes=self.dtypes,
             grid=grid[0],
             threadgroup=grid[1],
             stream=self._stream,
         )
-        for name in self._outputs:
-            named[name] = results.pop(0)
-        return named
+
+    def __call__(
+        self, arrays: Arrays, shapes: list[Shape], grid: Grid, settings: Settings | None
+    ) -> Arrays:
+        """Launch the kernel or, on placeholders, add that launch to their pass."""
+        if isinstance(arrays[0], mx.array):
+            return self.run(shapes, grid, settings, arrays)
+        bound = partial(self.run, shapes, grid, settings)
+        return add_step(bound, arrays, zip(shapes, self.dtypes, strict=True))
 
 
+# A compiled kernel is slow to find again, so launchers outlive the plans that use them.
 _launchers = cache(Launcher)
-
-# While it is set, `launch` adds each call's launcher, inputs, other arguments and results to it.
-log: ContextVar[list[tuple[Launcher, Named, tuple[Any, ...], Named]] | None] = ContextVar(
-    "log", default=None
-)
-
-
-def launcher_for(
-    context: Context, kernel: Kernel, inputs: Named, outputs: Outputs, settings: Settings | None
-) -> Launcher:
-    """The launcher for arrays and settings with the names and types of these.
-
-    Each set of types needs a kernel of its own, since on CUDA MLX keeps the output types of a
-    kernel's first call.
-    """
-    return _launchers(
-        context,
-        kernel,
-        () if settings is None else settings.fields,
-        *[(name, each.dtype) for name, each in inputs.items()],
-        None,
-        *[(name, dtype) for name, (_, dtype) in outputs.items()],
-    )
 
 
 def launch(
@@ -138,7 +128,7 @@ def launch(
     Args:
         context: Where it runs.
         kernel: What runs. Its text knows each array and setting as `args.NAME`.
-        inputs: The arrays that it reads. None may be 0-d or empty.
+        inputs: The arrays that it reads, or their placeholders. None may be 0-d or empty.
         outputs: The shape and type of each array that it writes.
         grid: Its threads, as from `linear_grid` or `split_grid`.
         settings: Its run-time values.
@@ -146,24 +136,15 @@ def launch(
     Returns:
         The outputs, which hold arbitrary values wherever the kernel wrote none.
     """
-    launcher = launcher_for(context, kernel, inputs, outputs, settings)
-    results = launcher(inputs, outputs, grid, settings)
-    if (launches := log.get()) is not None:
-        launches.append((launcher, inputs, (outputs, grid, settings), results))
-    return results
-
-
-def prepare(
-    context: Context,
-    kernel: Kernel,
-    inputs: Named,
-    outputs: Outputs,
-    grid: Grid,
-    settings: Settings | None = None,
-) -> Callable[[Named], Named]:
-    """`launch`, as a function of inputs with the names and types of these."""
-    launcher = launcher_for(context, kernel, inputs, outputs, settings)
-    return lambda arrays: launcher(arrays, outputs, grid, settings)
+    launcher = Launcher.of(
+        context,
+        kernel,
+        {name: each.dtype for name, each in inputs.items()},
+        {name: dtype for name, (_, dtype) in outputs.items()},
+        settings,
+    )
+    shapes = [shape for shape, _ in outputs.values()]
+    return dict(zip(outputs, launcher([*inputs.values()], shapes, grid, settings), strict=True))
 
 
 def _build(
@@ -196,9 +177,8 @@ def _build(
     return kernel_cache.cached_kernel(create, name, files, [*inputs.values()], [*outputs.values()])
 
 
-def ceil_div(size: int, piece: int) -> int:
-    """How many pieces it takes to cover `size`."""
-    return -(-size // piece)
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
 
 
 def linear_grid(groups: int, width: int, height: int = 1) -> Grid:
@@ -213,8 +193,3 @@ def split_grid(rows: int, splits: int, threads: int) -> Grid:
     """`splits` threadgroups for each of at least `rows`, for `Place.split_group()`."""
     deep = ceil_div(rows, GRID_HEIGHT)
     return (splits * threads, ceil_div(rows, deep), deep), (threads, 1, 1)
-
-
-def after(value: mx.array, others: Sequence[mx.array]) -> mx.array:
-    """`value`, but evaluated only once `others` are."""
-    return cast(mx.array, mx.depends(value, others))

@@ -44,6 +44,7 @@ class Kernel(NamedTuple):
         shapes: The inputs whose shapes it reads.
         strides: The inputs whose strides it reads.
         optional: The arrays that a launch may leave out. They are then `Absent` in `args`.
+        structs: Prefixes. The arrays and settings named `PREFIX_NAME` become `args.PREFIX.NAME`.
         contiguous: Whether MLX first copies any input that is not row-contiguous.
         memory_words: The size of `memory`, in 32-bit words.
         threads: The most threads in a threadgroup.
@@ -58,6 +59,7 @@ class Kernel(NamedTuple):
     shapes: tuple[str, ...] = ()
     strides: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
+    structs: tuple[str, ...] = ()
     contiguous: bool = False
     memory_words: int = 0
     threads: int = 0
@@ -91,6 +93,17 @@ def _members(kernel: Kernel, arrays: tuple[str, ...], settings: Fields) -> list[
     return members
 
 
+def _with_struct(members: list[tuple[str, str]], prefix: str) -> list[tuple[str, str]]:
+    """The members, with those whose names have this prefix moved into a struct of that name."""
+    inner = [(text, value) for text, value in members if f" {prefix}_" in text]
+    declarations = " ".join(f"{text.replace(f' {prefix}_', ' ')};" for text, _ in inner)
+    whole = (
+        f"struct {prefix.title()} {{ {declarations} }} {prefix}",
+        f"{{{', '.join(v for _, v in inner)}}}",
+    )
+    return [*(each for each in members if each not in inner), whole]
+
+
 def header_and_body(kernel: Kernel, arrays: tuple[str, ...], settings: Fields) -> tuple[str, str]:
     """The source that follows a kernel's includes, for a launch with arrays of these names.
 
@@ -98,6 +111,8 @@ def header_and_body(kernel: Kernel, arrays: tuple[str, ...], settings: Fields) -
     passes only the shapes and strides that the body names.
     """
     members = _members(kernel, arrays, settings)
+    for prefix in kernel.structs:
+        members = _with_struct(members, prefix)
     parameters = ", ".join(f"typename P{i}" for i in range(len(arrays)))
     types = ", ".join(f"decltype({name} + 0)" for name in arrays)
     declarations = " ".join(f"{declaration};" for declaration, _ in members)

@@ -15,7 +15,6 @@ import mlx.core as mx
 from mlx_ops.runtime import backends, cache, source, tuning_file
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.tuning_file import Entries, Entry
 
@@ -50,8 +49,7 @@ class Tunable(Generic[T]):
 
     def choices(self, context: Context, dtype: mx.Dtype) -> Mapping[str, T]:
         """The config of each bucket that has one."""
-        found: Mapping[str, T] = cached(Tunable._load, self, context, dtype)
-        return found
+        return cached(Tunable._load, self, context, dtype)
 
     def _digest(self, backend: str, dtype: mx.Dtype) -> str:
         units = self.units(backend, dtype)
@@ -138,22 +136,9 @@ class Route(Tunable[str]):
     def _applies(self, entry: Entry, backend: str, dtype: mx.Dtype) -> bool:
         return entry.mlx == backends.MLX_VERSION and super()._applies(entry, backend, dtype)
 
-    def either(
-        self,
-        context: Context,
-        dtype: mx.Dtype,
-        ours: Function,
-        builtin: Callable[[mx.array], mx.array],
-        bucket_of: Callable[[mx.array], str],
-    ) -> Function:
-        """`ours`, except in the buckets of its one array where MLX's kernel was found faster."""
-        buckets = {name for name, to in self.choices(context, dtype).items() if to == BUILTIN}
-
-        def routed(arrays: Arrays) -> Arrays:
-            x = arrays[0]
-            return [builtin(x)] if x.ndim and bucket_of(x) in buckets else ours(arrays)
-
-        return routed if buckets else ours
+    def prefers_builtin(self, context: Context, dtype: mx.Dtype, bucket: str) -> bool:
+        """Whether tuning has found MLX's kernel faster in a bucket."""
+        return self.choices(context, dtype).get(bucket) == BUILTIN
 
 
 def require(condition: object, rule: str) -> None:

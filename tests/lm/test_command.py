@@ -19,9 +19,9 @@ from mlx_lm import cache_prompt, lora, perplexity
 from mlx_lm.quant import dwq
 from mlx_lm.tuner import datasets
 
-from mlx_ops.lm import _commands
 from mlx_ops.lm.__main__ import main
-from mlx_ops.lm._patch import parts_in
+from mlx_ops.lm.cli import commands
+from mlx_ops.patching.patcher import parts_in
 from tests.helpers import assert_sums_close, on_two_ranks
 from tests.lm.architectures import tiny, tokens
 
@@ -112,7 +112,7 @@ def test_it_generates_as_mlx_lm_does(folder):
 
 def in_this_process(monkeypatch, name, *flags):
     """The command replaces functions of mlx-lm, and `monkeypatch` puts them back."""
-    for module in (importlib.import_module(_commands.MODULES[name]), datasets):
+    for module in (importlib.import_module(commands.MODULES[name]), datasets):
         for key, value in list(vars(module).items()):
             monkeypatch.setattr(module, key, value)
     monkeypatch.setattr(sys, "argv", ["mlx_ops.lm", name, *map(str, flags)])

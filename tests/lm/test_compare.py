@@ -13,10 +13,11 @@ import mlx_lm
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
-from mlx_ops.lm import _comparison, _phases
 from mlx_ops.lm.__main__ import main
-from mlx_ops.lm._compare import _text
-from mlx_ops.lm._patch import parts_in
+from mlx_ops.lm.cli import comparison
+from mlx_ops.lm.cli import phases as phase_runs
+from mlx_ops.lm.cli.compare import _text
+from mlx_ops.patching.patcher import parts_in
 from tests.lm.architectures import tiny
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
@@ -27,15 +28,15 @@ def compare(folder, monkeypatch, capsys):
     """Runs the command. `costs` multiplies the time of a phase for each part that is ours."""
 
     def run(*flags, costs=None):
-        calls, make = {}, _comparison.Comparison._call
+        calls, make = {}, comparison.Comparison._call
 
         def noting(self, phase, parts):
             factors = [(costs or {}).get((phase, part), 1) for part in parts]
             calls[call := make(self, phase, parts)] = float(mx.array([1.0, *factors]).prod())
             return call
 
-        monkeypatch.setattr(_comparison.Comparison, "_call", noting)
-        monkeypatch.setattr(_comparison, "_times", lambda each, _: [calls[call] for call in each])
+        monkeypatch.setattr(comparison.Comparison, "_call", noting)
+        monkeypatch.setattr(comparison, "_times", lambda each, _: [calls[call] for call in each])
         monkeypatch.setattr(
             sys, "argv", ["", "compare", "--model", str(folder), "--tokens=12", *flags]
         )
@@ -59,7 +60,7 @@ def test_it_prints_each_phase_and_part(compare):
 
 
 def test_stock_is_spared_a_long_loop_over_tokens(compare, monkeypatch):
-    monkeypatch.setattr(_comparison, "MAX_LOOPED_TOKENS", 8)
+    monkeypatch.setattr(comparison, "MAX_LOOPED_TOKENS", 8)
     loaded = tiny("qwen3_5"), SimpleNamespace(vocab_size=13)
     monkeypatch.setattr(mlx_lm, "load", lambda *_, **__: loaded)
     status, printed = compare("--json", costs={("Decoding", "recurrent"): 1.5})
@@ -91,9 +92,9 @@ def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder):
 
 
 def test_results_that_disagree_are_an_error(compare, monkeypatch):
-    decode = _phases.decode
+    decode = phase_runs.decode
     monkeypatch.setattr(
-        _phases, "decode", lambda model, tokens: decode(model, tokens) + bool(parts_in(model))
+        phase_runs, "decode", lambda model, tokens: decode(model, tokens) + bool(parts_in(model))
     )
     status, printed = compare("--save")
     assert (status, printed.out.count("WRONG")) == (1, 1)

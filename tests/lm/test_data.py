@@ -11,8 +11,8 @@ pytest.importorskip("mlx_lm")
 import numpy as np
 from mlx_lm.tuner import trainer
 
-from mlx_ops.lm._batches import counted_batches
-from mlx_ops.lm._data import DataError, load_local_dataset
+from mlx_ops.lm.cli.data import DataError, load_local_dataset
+from mlx_ops.lm.packing.batches import counted_batches
 
 ROWS = [{"text": "caf\u00e9 au\u2028lait"}, {"text": "tea"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

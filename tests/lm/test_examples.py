@@ -13,7 +13,7 @@ pytest.importorskip("mlx_lm")
 import mlx.core as mx
 import mlx_lm
 
-from mlx_ops.runtime.internals import without_compile
+from mlx_ops.runtime.internals.transforms import without_compile
 from tests.lm.architectures import tokens
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

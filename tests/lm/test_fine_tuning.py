@@ -19,13 +19,13 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
 from mlx_ops.families.oracle import exact
-from mlx_ops.lm import _experts, _quantized
-from mlx_ops.lm._classes import uses
-from mlx_ops.lm._expert_activations import identify
-from mlx_ops.lm._probe import rebuilt
-from mlx_ops.lm._trial import trial
+from mlx_ops.lm.layers import quantized as quantized_layers
+from mlx_ops.lm.layers.expert_activations import identify
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.quantized import launch_configs as quantized
+from mlx_ops.patching.copies import rebuilt
+from mlx_ops.patching.subclasses import replacements_in
+from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.tuned import KERNEL, trying
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import tiny, tokens
@@ -34,10 +34,10 @@ from tests.lm.survey import assert_same_step, training_step
 
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._activations.MIN_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._pacing.MIN_PACED_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 8)
-    monkeypatch.setattr("mlx_ops.lm._experts.MIN_SLOTS", 8)
+    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.runtime.pacing.MIN_PACED_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm.layers.adapters.MIN_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm.layers.experts.MIN_SLOTS", 8)
     monkeypatch.setattr(quantized, "MIN_ROWS", 8)
     monkeypatch.setitem(quantized.BUCKETS, "from 256 rows", 8)
 
@@ -64,7 +64,7 @@ def names(programs):
 
 @pytest.mark.kernels
 def test_the_frozen_norms_of_heads_are_ours_in_training(backend, programs, monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._norms.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
     model = tiny("qwen3", head_dim=64, hidden_size=64)
     model.layers[0].self_attn.freeze()
     model.layers[1].self_attn.k_norm.freeze()
@@ -72,8 +72,7 @@ def test_the_frozen_norms_of_heads_are_ours_in_training(backend, programs, monke
     assert "head norms (x4)" in lm.patch(model).changed
     programs.clear()
     model(tokens(2, 12))
-    # Without mx.compile, as in the emulator, every call may be under a transform.
-    assert ("head_norm" in names(programs)) == (backend == "emulator")
+    assert "head_norm" not in names(programs)
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
     assert names(programs).count("head_norm_backward") == 3
 
@@ -98,7 +97,7 @@ def test_an_array_that_is_changed_in_place_is_noticed(backend, changed):
 
     class Changing(nn.Module):
         def __call__(self, x):
-            gate = self.gate_proj(x := x + 0)
+            gate = self.gate_proj(x)
             x *= 2 if changed == "input" else 1
             hidden = swiglu(gate, self.up_proj(x))
             hidden *= 2 if changed == "hidden" else 1
@@ -107,8 +106,7 @@ def test_an_array_that_is_changed_in_place_is_noticed(backend, changed):
     model = adapted("llama")
     object.__setattr__(model.layers[0].mlp, "__class__", Changing)
     want = stock_step(model)
-    with pytest.warns(UserWarning, match="adapters stays stock"):
-        lm.patch(model)
+    assert "stays stock" not in lm.patch(model, verify=False)
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
 
 
@@ -137,7 +135,9 @@ def test_experts_and_their_router_learn_as_in_stock(backend, programs, family, b
     fused = [each for each in programs if each.name == "experts_activate"]
     assert len(fused) == 2 * kernels
     clone = pickle.loads(pickle.dumps(model))
-    assert [uses(type(m)) for m in clone.modules()] == [uses(type(m)) for m in model.modules()]
+    assert [replacements_in(type(m)) for m in clone.modules()] == [
+        replacements_in(type(m)) for m in model.modules()
+    ]
 
 
 @pytest.mark.kernels
@@ -181,13 +181,13 @@ def test_experts_whose_formula_has_changed_stay_stock(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["affine", "mxfp4"])
-def test_a_trial_on_cuda_gets_stocks_results_by_dequantizing(monkeypatch, mode):
+def test_verification_on_cuda_gets_stocks_results_by_dequantizing(monkeypatch, mode):
     nn.quantize(model := tiny("gpt_oss"), 32, 4, mode=mode)
-    monkeypatch.setattr(_quantized, "backend", lambda: "cuda")
-    with mx.stream(mx.cpu), trial():
+    monkeypatch.setattr(quantized_layers, "backend", lambda: "cuda")
+    with mx.stream(mx.cpu), without_compile():
         want = [model(tokens(1, length)) for length in (3, 40)]
         monkeypatch.delattr(mx, "quantized_matmul"), monkeypatch.delattr(mx, "gather_qmm")
-        other = rebuilt(model, lambda _, module: _quantized.for_a_trial(module))
+        other = rebuilt(model, lambda _, module: quantized_layers.without_mlxs_product(module))
         for each in want:
             assert_sums_close(
                 other(tokens(*each.shape[:2])), each, 1e-4 if mode == "affine" else 0.1
@@ -296,7 +296,7 @@ def test_every_activation_of_mlx_lm_is_recognised(given, found):
 def test_experts_with_another_activation_stay_stock(activation):
     layer = switch_layers.SwitchMLP(16, 24, 3, activation)
     assert "1 layers of experts stay stock" in lm.patch(layer, verify=False)
-    assert type(layer) is _experts.StockMLP
+    assert type(layer) is switch_layers.SwitchMLP
 
 
 @pytest.mark.kernels

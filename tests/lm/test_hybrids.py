@@ -18,10 +18,9 @@ import mlx_ops
 from mlx_ops import lm
 from mlx_ops.families.oracle import exact
 from mlx_ops.families.recurrent.layers import Sizes
-from mlx_ops.lm import _recurrent
-from mlx_ops.lm._classes import uses
-from mlx_ops.lm._stock import find
-from mlx_ops.runtime.internals import without_compile
+from mlx_ops.lm.layers import recurrent
+from mlx_ops.patching.subclasses import replacements_in
+from mlx_ops.runtime.internals.transforms import without_compile
 from tests.helpers import assert_sums_close
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, in_pieces, packs, training_step
@@ -38,8 +37,8 @@ SMALL = {
 
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._mixers.MAX_DECODED_TOKENS", 1)
-    monkeypatch.setattr("mlx_ops.lm._norms.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm.layers.masks.MAX_DECODED_TOKENS", 1)
+    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
 
 
 def names(programs):
@@ -106,7 +105,9 @@ def test_packed_gradients_with_checkpointing_are_those_of_the_documents_alone(mo
             1e-4,
         )
     clone = pickle.loads(pickle.dumps(model))
-    assert [uses(type(m)) for m in clone.modules()] == [uses(type(m)) for m in model.modules()]
+    assert [replacements_in(type(m)) for m in clone.modules()] == [
+        replacements_in(type(m)) for m in model.modules()
+    ]
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "mamba2"])
@@ -136,7 +137,7 @@ def test_on_a_mac_inference_keeps_mlx_lms_kernel(mac):
         calls.append(q.shape[1])
         return loop(q, k, v, g, beta, state, mask)
 
-    ours = functools.partial(_recurrent.for_kernel, kernel)
+    ours = functools.partial(recurrent.gated_delta_kernel, kernel)
     inputs = Sizes(1, 20, (1, 1), (32, 32)).inputs(mx.float32)
     for _ in range(2):  # A thread's first call counts as one under a transform.
         calls.clear()
@@ -154,9 +155,5 @@ def test_a_scan_whose_formula_has_changed_stays_stock(monkeypatch):
         return y + x, state
 
     monkeypatch.setattr(ssm, "ssm_attn", doubled)
-    find.cache_clear()
-    try:
-        with pytest.warns(UserWarning, match="recurrent stays stock, as it changes"):
-            lm.patch(tiny("mamba2"))
-    finally:
-        find.cache_clear()
+    with pytest.warns(UserWarning, match="recurrent stays stock, as it changes"):
+        lm.patch(tiny("mamba2"))

@@ -14,7 +14,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm_lora.trainer import dpo_trainer, grpo_trainer
 
-from mlx_ops.runtime.internals import without_compile
+from mlx_ops.runtime.internals.transforms import without_compile
 from tests.lm.architectures import tokens
 from tests.lm.survey import assert_same_step
 from tests.lm.test_post_training import adapted

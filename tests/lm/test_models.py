@@ -18,7 +18,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import mlx_ops
 from mlx_ops import lm
-from mlx_ops.lm import _latent, _lora
+from mlx_ops.lm.layers import adapters, latent
+from mlx_ops.ops.attention import attention
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from tests.helpers import assert_sums_close, normal
 from tests.lm.architectures import WINDOW, tiny, tokens
@@ -29,9 +30,9 @@ FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "coh
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._activations.MIN_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._pacing.MIN_PACED_ELEMENTS", 1)
-    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.runtime.pacing.MIN_PACED_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.lm.layers.adapters.MIN_ROWS", 8)
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 24 * 64)
 
 
@@ -54,8 +55,8 @@ def calls(monkeypatch):
         seen.append(options)
         return op(*arrays, **options)
 
-    for name in ("attention", "quantized_attention"):
-        monkeypatch.setattr(mlx_ops, name, partial(recording, getattr(mlx_ops, name)))
+    for module, name in ((attention, "in_a_model"), (mlx_ops, "quantized_attention")):
+        monkeypatch.setattr(module, name, partial(recording, getattr(module, name)))
     return seen
 
 
@@ -130,10 +131,10 @@ def test_gradient_checkpointing(backend, monkeypatch, calls, family, order):
     assert all(call["mask"] == "causal" for call in calls)
 
 
-@pytest.mark.parametrize("name", sorted(_latent.CLASSES))
+@pytest.mark.parametrize("name", sorted(latent.CLASSES))
 def test_latent_attention_makes_no_array_of_scores(calls, name):
     """The values are compared with stock's in test_architectures.py."""
-    lm.patch(model := tiny(name.split(".")[2]), verify=False)
+    lm.patch(model := tiny(name.split(".")[0]), verify=False)
     caches = cache.make_prompt_cache(model)
     for part in mx.split(tokens(1, 20), 2, 1):
         model(part, cache=caches)
@@ -343,4 +344,4 @@ def test_a_patched_lora_head_needs_no_logits():
     model = tiny("llama").freeze()
     linear_to_lora_layers(model, 2, {"rank": 2, "scale": 2.0, "dropout": 0.0, "keys": ["lm_head"]})
     assert "needs no logits" in lm.patch(model)
-    assert type(model.lm_head) is _lora.LoRALinear
+    assert isinstance(model.lm_head, adapters.LoRALinear)

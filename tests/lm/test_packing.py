@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 
 from mlx_ops import lm
-from mlx_ops.lm._head import find_head
+from mlx_ops.lm.losses.head import find_head
 from tests.helpers import assert_close
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, packs

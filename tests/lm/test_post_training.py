@@ -18,8 +18,8 @@ import mlx_ops
 from mlx_ops import lm
 from mlx_ops.families import oracle
 from mlx_ops.families.oracle import exact
-from mlx_ops.lm import _packing
-from mlx_ops.lm._probe import arrays_in
+from mlx_ops.lm.packing import check as packing
+from mlx_ops.patching.copies import arrays_in
 from tests.helpers import assert_close, assert_sums_close, coins, normal
 from tests.lm.architectures import VOCABULARY, tiny, tokens
 from tests.lm.survey import (
@@ -80,7 +80,7 @@ def test_padded_arrays_serve_a_compiled_step(backend, monkeypatch, family, patch
     check_completions(model, want, prompts, completions)
 
     # A CPU would start a C++ compiler for each fused chain, so the values are only hidden here.
-    monkeypatch.setattr("mlx_ops.lm._arguments.on_host", lambda *_: None)
+    monkeypatch.setattr("mlx_ops.lm.losses.arguments.on_host", lambda *_: None)
     assert check_completions(model, want, prompts, completions) == patched
     got, mask = lm.completion_logprobs(model, prompts[:, :1], completions)
     assert mask.tolist() == [[i < len(c) for i in range(7)] for g in groups for c in g]
@@ -122,7 +122,7 @@ def test_a_model_that_takes_positions_of_its_own_repeats_the_prompt():
     want = plain_completions(model)
     lm.patch(model, verify=False)
     assert not check_completions(model, want)
-    _packing.check_packable("", model, 32)
+    packing.check_packable("", model, 32)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
@@ -150,7 +150,7 @@ def test_completions_that_are_all_short(backend):
 
 @pytest.mark.kernels
 def test_varying_lengths_compile_nothing(backend, programs, monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 8)
+    monkeypatch.setattr("mlx_ops.lm.layers.adapters.MIN_ROWS", 8)
     lm.patch(model := adapted(tiny("llama")), verify=False)
 
     def step(*lengths):
@@ -268,7 +268,7 @@ def test_a_reference_inside_the_loss_gets_no_gradient_and_no_second_trial(monkey
 
     step = nn.value_and_grad(model, loss)
     want = step(0.0)[1]
-    monkeypatch.setattr(_packing, "_Trial", None)
+    monkeypatch.setattr(packing, "_Documents", None)
     for got, each in zip(arrays_in(step(1.0)[1]), arrays_in(want), strict=True):
         assert mx.array_equal(got, each)
 

@@ -15,7 +15,7 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
-from mlx_ops.lm._batches import counted_batches
+from mlx_ops.lm.packing.batches import counted_batches
 
 STEPS, LAYERS, LORA = 36, 4, {"rank": 8, "scale": 20.0, "dropout": 0.0}
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -52,7 +52,7 @@ def test_the_loss_curves_agree_and_stock_mlx_lm_loads_the_adapters(request, tmp_
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # Compiling the step would take far longer than running it.
         request.addfinalizer(mx.enable_compile)
-    monkeypatch.setattr("mlx_ops.lm._lora.MIN_ROWS", 1)  # These batches are short.
+    monkeypatch.setattr("mlx_ops.lm.layers.adapters.MIN_ROWS", 1)  # These batches are short.
     _, want, _ = fine_tuned(name, tmp_path / "stock", patched=False)
     model, got, tokens = fine_tuned(name, tmp_path / "ours", patched=True)
     print(f"from {got[0]:.4f} to {got[-1]:.4f}, within {np.abs(np.subtract(got, want)).max():.1e}")

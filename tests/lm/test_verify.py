@@ -20,7 +20,7 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
-from mlx_ops.lm._patch import parts_in
+from mlx_ops.patching.patcher import parts_in
 from tests.helpers import assert_sums_close
 from tests.lm.architectures import tiny, tokens
 
@@ -28,7 +28,7 @@ from tests.lm.architectures import tiny, tokens
 COPIES = {
     "changed constants": (
         [
-            ("models/gemma2.py", "hidden_size**0.5", "hidden_size**0.25"),
+            ("models/gemma2.py", "queries * self.scale", "queries * self.scale * 9"),
             ("tuner/lora.py", "y + (self.scale * z)", "y + (2 * self.scale * z)"),
             ("models/activations.py", "nn.silu(gate) * x", "nn.silu(1.2 * gate) * x"),
         ],
@@ -145,8 +145,8 @@ def test_skip(family):
 
 
 def test_a_module_that_takes_no_tokens_is_patched_unverified():
-    report = lm.patch(tiny("llama").layers[0].mlp)
-    assert report.changed == ("swiglu",)
+    report = lm.patch(tiny("gemma2").layers[0].mlp)
+    assert report.changed == ("geglu",)
     assert "not verified" in report
 
 

@@ -180,7 +180,7 @@ def test_indices_are_32_bit_until_an_array_needs_more(programs, monkeypatch):
 def test_growing_rows_compile_few_kernels(backend, monkeypatch, dtype):
     keys = []
     monkeypatch.setattr(
-        launch.Launcher, "__call__", lambda self, *_: keys.append(self) or {"out": mx.array(0.0)}
+        launch.Launcher, "run", lambda self, *_: keys.append(self) or {"out": mx.array(0.0)}
     )
     for length in range(1, 8193):
         mlx_ops.softmax(mx.zeros((1, length), dtype), -1, scale=1 / length)

@@ -10,7 +10,7 @@ from mlx_ops.families.check import EXAMPLE_SHAPE
 from mlx_ops.families.oracle import exact
 from mlx_ops.ops.attention import reference as _attention
 from mlx_ops.ops.linear_losses import launch_configs as tiles
-from mlx_ops.runtime import cache
+from mlx_ops.runtime import plan
 from tests.helpers import assert_close, differences, normal
 
 CASES = {name: example for family in FAMILIES for name, example in family.examples.items()}
@@ -125,7 +125,7 @@ def test_compile(backend, case):
 
 @pytest.mark.gpu
 def test_a_call_that_has_been_replayed_keeps_its_rules(backend, case, monkeypatch):
-    monkeypatch.setattr(cache, "CALLS_BEFORE_TRACING", 0)
+    monkeypatch.setattr(plan, "CALLS_BEFORE_REPLAY", 2)
     for _ in range(4):
         assert_close(case.ours(*inputs()), case.true(*map(exact, inputs())), atol=1e-6)
     test_grad_and_checkpoint(backend, case)

@@ -13,7 +13,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import oracle
-from mlx_ops.runtime import cache, device, launch
+from mlx_ops.runtime import device, launch, plan
 from tests.conftest import GPU
 from tests.helpers import assert_close, assert_sums_close, normal
 
@@ -79,7 +79,7 @@ def test_a_failing_kernel_is_not_hidden(programs, monkeypatch):
     def broken(*_):
         raise RuntimeError("no kernel")
 
-    monkeypatch.setattr(launch.Launcher, "__call__", broken)
+    monkeypatch.setattr(launch.Launcher, "run", broken)
     with pytest.raises(RuntimeError, match="no kernel"):
         mlx_ops.softmax(mx.ones(9))
 
@@ -121,10 +121,10 @@ def test_float64_takes_the_reference_where_mlx_allows(backend):
 @pytest.mark.gpu
 def test_a_replayed_shape_still_heeds_the_device_the_backend_and_the_type(backend, monkeypatch):
     x, want = mx.array([0.0, 1.0, 2.0]), oracle.softmax(np.arange(3.0))
-    for _ in range(cache.CALLS_BEFORE_TRACING + 2):
+    for _ in range(plan.CALLS_BEFORE_REPLAY + 2):
         assert_close(mlx_ops.softmax(x), want)
     assert_close(mlx_ops.softmax(x.astype(mx.float16)), want)
-    monkeypatch.setattr(launch.Launcher, "__call__", None)
+    monkeypatch.setattr(launch.Launcher, "run", None)
     assert_close(mlx_ops.softmax(x), want)
     assert_close(mlx_ops.softmax(mx.array([0.0, 1.0, 2.0], mx.float64), stream=mx.cpu), want)
     assert_close(mlx_ops.softmax(x, stream=mx.cpu), want)

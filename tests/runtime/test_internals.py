@@ -1,4 +1,4 @@
-"""What `runtime/internals.py` assumes of MLX. A failure here means that MLX has changed."""
+"""What `runtime/internals/` assumes of MLX. A failure here means that MLX has changed."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -11,20 +11,23 @@ import pytest
 import mlx_ops
 from mlx_ops.measure.timing import peak_bytes, release
 from mlx_ops.runtime.backends import context_of
-from mlx_ops.runtime.internals import (
-    Pacer,
-    Trace,
-    is_traced,
+from mlx_ops.runtime.internals import gradients, random_state, transforms
+from mlx_ops.runtime.internals.gradients import (
+    has_sibling,
     may_be_differentiated,
-    may_be_transformed,
-    next_random_key,
-    outputs_of_op,
     watch_cotangent,
     watch_gradients,
-    with_contiguous_cotangent,
 )
+from mlx_ops.runtime.internals.transforms import (
+    is_traced,
+    may_be_transformed,
+    replay_of,
+    without_compile,
+)
+from mlx_ops.runtime.pacing import Pacer
+from tests.helpers import assert_close, normal
 
-CHANGED = "MLX has changed: revise mlx_ops/runtime/internals.py, then the bound in pyproject.toml"
+CHANGED = "MLX has changed: revise mlx_ops/runtime/internals/, then the bound in pyproject.toml"
 
 
 def test_mlx_is_a_release_that_was_checked():
@@ -82,23 +85,19 @@ def test_only_a_result_that_is_used_signals_its_cotangent():
     assert seen == [(True, False), "used"], CHANGED
 
 
-def test_a_cotangent_can_be_made_contiguous():
-    x = mx.arange(6.0).reshape(2, 3)
-    with mx.stream(mx.cpu):
-        for function in (with_contiguous_cotangent, mx.vmap(with_contiguous_cotangent)):
-            (gradient,) = mx.vjp(function, [x.T], [x.T])[1]
-            assert (gradient.tolist(), memoryview(gradient).c_contiguous) == (x.T.tolist(), True)
-            assert mx.jvp(function, [x], [x])[1][0].tolist() == x.tolist()
+def test_an_op_with_two_outputs_can_be_told():
+    quotient = mx.divmod(mx.ones(3), mx.arange(3.0))[0]
+    assert (has_sibling(quotient), has_sibling(quotient.exp())) == (True, False)
 
 
-def test_the_outputs_of_an_op_can_be_counted():
-    result = mx.divmod(mx.ones(3), mx.arange(3.0))[0].exp()
-    assert [outputs_of_op(result, op) for op in ("DivMod", "Exp", "Log")] == [2, 1, 0]
-
-
-def test_the_next_random_key_is_known():
-    key = next_random_key()
-    assert mx.random.uniform().item() == mx.random.uniform(key=key).item(), CHANGED
+def test_a_key_is_taken_as_a_random_op_takes_it():
+    mx.random.seed(3)
+    want = [mx.random.uniform().item() for _ in range(2)]
+    mx.random.seed(3)
+    assert [
+        mx.random.uniform(key=random_state.take_key()).item(),
+        mx.random.uniform().item(),
+    ] == want
 
 
 @pytest.mark.gpu
@@ -124,15 +123,6 @@ def test_paced_tiles_are_freed_in_turn(backend):
         assert peak(math.inf) > peak(allowance), f"pacing is no longer needed. {CHANGED}"
 
 
-def test_a_trace_is_made_again_for_each_default_stream_and_type():
-    trace, x = Trace(lambda x: x[::-1]), mx.arange(2.0)
-    with mx.stream(mx.new_stream(mx.cpu)):
-        assert trace.replay(x) is None, CHANGED
-    for each in (x, x.astype(mx.int32)):
-        assert trace.replay(each) is None, CHANGED
-        assert trace.replay(each).tolist() == [1, 0], CHANGED
-
-
 TRANSFORMS = {
     "grad": mx.grad,
     "jvp": lambda f: lambda x: mx.jvp(f, [x], [x]),
@@ -146,10 +136,11 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_nothing_is_replayed_or_left_without_rules_inside_a_transform(transform):
-    trace, seen, x = Trace(mx.negative), [], mx.array(1.0)
+    seen, x = [], mx.array(1.0)
+    replay = replay_of(lambda arrays: [-arrays[0]], [x])
 
     def look(x):
-        seen.append((trace.replay(x) is None, may_be_transformed()))
+        seen.append((replay(x) is None, may_be_transformed()))
         return x
 
     look(x), look(x), transform(look)(x), look(x)
@@ -179,4 +170,72 @@ def test_transforms_are_noticed_however_a_thread_began(first):
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(run).result()
-    assert seen[:1] + seen[2:] == [True, False, True], CHANGED
+    assert seen[:1] + seen[2:] == [first != "with compile disabled", False, True], CHANGED
+
+
+@pytest.mark.parametrize("name", [name for name in TRANSFORMS if "compile" not in name])
+def test_transforms_are_noticed_without_compile(name):
+    seen = []
+
+    def look(x):
+        seen.append(may_be_transformed())
+        return x
+
+    with without_compile():
+        look(x := mx.array(1.0)), TRANSFORMS[name](look)(x), look(x)
+    assert seen == [False, True, False], CHANGED
+
+
+@pytest.fixture
+def changed(monkeypatch):
+    """Makes one of MLX's workings another, and has an assumption about it tried again."""
+    tried = []
+
+    def change(assumption, owner, name, value):
+        monkeypatch.setattr(owner, name, value)
+        tried.append(assumption)
+        assumption.cache_clear()
+        return pytest.warns(UserWarning, match="MLX .* works differently")
+
+    yield change
+    for assumption in tried:
+        assumption.cache_clear()
+
+
+@pytest.mark.kernels
+def test_if_transforms_go_unnoticed_every_op_keeps_its_rules(backend, changed):
+    x = normal((3, 5))
+    with changed(
+        transforms._transforms_are_noticed, transforms._Probe, "is_transforming", lambda _: False
+    ):
+        got = mx.grad(lambda x: mlx_ops.square(x).sum())(x)
+    assert_close(got, 2 * x)
+
+
+def test_if_signals_stop_the_linear_losses_keep_their_gradients(backend, changed):
+    def loss(hidden, head):
+        results = mlx_ops.linear_logprobs(
+            hidden, head, mx.array([1, 3]), return_entropy=True, training=True
+        )
+        return sum(results).sum()
+
+    arrays = normal((2, 8), std=1.0), normal((5, 8), std=1.0)
+    want = mx.grad(loss, (0, 1))(*arrays)
+    with changed(gradients._signals_come_first, gradients, "_with_signal", lambda array, _: array):
+        got = mx.grad(loss, (0, 1))(*arrays)
+    for each, wanted in zip(got, want, strict=True):
+        assert_close(each, wanted, atol=1e-6)
+
+
+def test_if_graphs_cannot_be_read_a_gradient_is_expected(changed):
+    with changed(gradients._graphs_can_be_read, mx, "export_to_dot", None):
+        assert may_be_differentiated(mx.ones(2))
+    assert has_sibling(mx.ones(2))
+
+
+def test_if_the_random_state_moves_keys_are_still_new(changed):
+    with changed(
+        random_state._the_next_key_is_known, random_state, "_next_key", lambda: mx.random.key(0)
+    ):
+        first, second = random_state.take_key(), random_state.take_key()
+    assert mx.random.uniform(key=first).item() != mx.random.uniform(key=second).item()

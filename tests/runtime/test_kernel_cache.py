@@ -16,7 +16,8 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from mlx_ops.runtime import backends, kernel_cache, nvrtc
+from mlx_ops.runtime import backends
+from mlx_ops.runtime.internals import kernel_cache, nvrtc
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ PROCESS = """
 import sys
 import mlx.core as mx
 import mlx_ops
-from mlx_ops.runtime import nvrtc
+from mlx_ops.runtime.internals import nvrtc
 
 real = nvrtc.compile_kernel
 if sys.argv[1:]:

@@ -6,7 +6,6 @@ import pytest
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import ONE_THREAD, Settings, launch
 from mlx_ops.runtime.program import Kernel
-from mlx_ops.runtime.replay import replayed
 
 pytestmark = pytest.mark.kernels
 
@@ -41,20 +40,8 @@ def test_arrays_go_by_name_in_any_order_and_type_or_may_be_left_out(backend):
     assert run(kernel, {"a": a.astype(mx.int32)}, {"difference": one}) == {"difference": [5]}
 
 
-def test_a_replay_plans_once_for_each_shape_and_takes_the_new_arrays(backend):
-    kernel, planned = Kernel("less", (), "", "y[0] = 2 * a[0] - b[0];"), []
-
-    def less(a, b):
-        return launch(
-            context_of(None), kernel, {"a": a, "b": b}, {"y": ((1,), a.dtype)}, ONE_THREAD
-        )
-
-    @replayed
-    def twice(arrays):
-        planned.append(arrays[0].shape)
-        return [arrays[1], less(less(*arrays)["y"], arrays[1])["y"]]
-
-    one, five, long = mx.array([1.0]), mx.array([5.0]), mx.array([3.0, 0.0])
-    got = [twice(arrays) for arrays in ([one, one], [five, one], [one, five], [long, one])]
-    assert [[a.item() for a in each] for each in got] == [[1, 1], [1, 17], [5, -11], [1, 9]]
-    assert planned == [(1,), (2,)]
+def test_arrays_and_settings_with_a_prefix_make_a_struct(backend):
+    body = "y[0] = args.left.x[0] * args.left.rate + ops::to_float(args.left.bias[0]) + args.rate;"
+    kernel = Kernel("nested", (), "", body, optional=("left_bias",), structs=("left",))
+    settings, one = Settings(rate=1.0, left_rate=3.0), {"y": ((1,), mx.float32)}
+    assert run(kernel, {"left_x": mx.array([2.0])}, one, settings) == {"y": [7]}

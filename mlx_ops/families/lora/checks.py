@@ -4,21 +4,25 @@ from collections.abc import Iterator
 
 import mlx.core as mx
 
-from mlx_ops.families.check import Call, Check, Example, normal, offset
+from mlx_ops.families.check import Call, Check, Example, listed, normal, offset
 from mlx_ops.families.oracle import Floats
 from mlx_ops.families.stock import with_backward
-from mlx_ops.ops.lora import low_rank
+from mlx_ops.ops.lora import decode, linear
+from mlx_ops.ops.lora.layer import ONLY_UPDATE, Layer
 from mlx_ops.ops.matmul.product import units_for
-from mlx_ops.runtime.backends import context_of
 
 SCALE = 2.0
 
 
 def ours(y: mx.array, a: mx.array, b: mx.array, x: mx.array) -> mx.array:
     """The update as a patched layer makes it: by the kernels, wherever there are any."""
-    if low_rank.supports(context := context_of(None), x, a, b):
-        return low_rank.project_up(context, y, low_rank.product(context, x, a), b, SCALE)
-    return builtin(y, a, b, x)
+    found = linear.adapted({"x": x}, [(Layer(ONLY_UPDATE, SCALE), [y, a, b])])
+    return found[0] if found else builtin(y, a, b, x)
+
+
+def decoded(y: mx.array, a: mx.array, b: mx.array, x: mx.array) -> mx.array:
+    """The update as a patched layer makes it in a decode step."""
+    return (decode.update(x, y, a, b, SCALE) or [builtin(y, a, b, x)])[0]
 
 
 def builtin(y: mx.array, a: mx.array, b: mx.array, x: mx.array) -> mx.array:
@@ -43,6 +47,10 @@ def checks(backend: str) -> Iterator[Check]:
     inputs += [normal(shape, mx.float32, 0.1) for shape in ((1028, 8), (8, 640))]
     inputs += [normal((300, 1028), mx.bfloat16)]
     yield Check("LoRA update", inputs, with_backward(ours, 4), with_backward(builtin, 4), true)
+    few = [inputs[1][:3], *inputs[2:4], inputs[4][:3]]
+    yield Check(
+        "LoRA in decoding", few, listed(decoded), listed(builtin), lambda *a: true(a[0], *a)[:1]
+    )
 
 
 EXAMPLES = {
@@ -59,3 +67,4 @@ def awkward_calls() -> Iterator[Call]:
         y, x = (offset((267, n), mx.bfloat16, by) for n in (480 + columns, columns))
         weights = normal((columns, rank)), normal((rank, y.shape[1]))
         yield with_backward(ours, 4), (y, y, *weights, x)
+        yield decoded, (y[:3], *weights, x[:3])

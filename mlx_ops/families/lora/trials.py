@@ -17,8 +17,8 @@ from mlx_ops.ops.lora import launch_configs as configs
 from mlx_ops.ops.lora import products
 from mlx_ops.ops.lora.launch_configs import Kind
 from mlx_ops.ops.matmul.activation import Activation
+from mlx_ops.ops.matmul.factors import Factor
 from mlx_ops.ops.matmul.product import Tiling
-from mlx_ops.ops.matmul.terms import Factor
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Arrays
 
@@ -38,14 +38,19 @@ def function(kind: Kind, low: mx.array, weight: mx.array, x: mx.array) -> Arrays
     """One product, of arrays of shape (rows, rank), (rank, columns) and (rows, columns)."""
     context, wide = context_of(None), (Factor(low, scale=1.0), Factor(weight, True, scale=1.0))
     if kind == "project_up":
-        return [products.project_up(context, wide, x, addend=x)]
+        return [products.project_up(context, wide, x, addend=x)["out"]]
     if kind == "activation_gradient":
-        return [products.activation_gradients(context, wide, _SWIGLU, x, x, x)["dgate"]]
+        return [
+            products.activation_gradients(
+                context, wide, _SWIGLU, dict.fromkeys(("addend", "gate", "up"), x)
+            )["dgate"]
+        ]
     term = Factor(x), Factor(weight, scale=1.0)
     if kind == "weight_gradient":
         term = Factor(x, transposed=True), Factor(low, transposed=True, scale=1.0)
-    return products.narrow_product(
-        context, kind, [term], len(weight), (term[0].shape[0], len(weight))
+    shape = term[0].shape[0], len(weight)
+    return products.summed(
+        context, [products.narrow_product(context, kind, [term], len(weight), shape)]
     )
 
 

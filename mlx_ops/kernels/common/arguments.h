@@ -24,7 +24,7 @@ struct Place {
   // The threadgroup's number, in a grid that wraps from x into y.
   inline uint group() const thread { return y * grid_x + x; }
 
-  // The same for the y and z axes, in a grid whose x axis counts the splits of a row.
+  // The threadgroup's number along y and z, in a grid whose x axis counts the splits of a row.
   inline uint split_group() const thread { return z * grid_y + y; }
 };
 
@@ -72,8 +72,7 @@ inline int64_t integer_setting(Pointer words) { return int64_t(uint64_t(words[1]
 inline int quotient(int a, int b) { return int(uint(a) / uint(b)); }
 inline int64_t quotient(int64_t a, int64_t b) { return int64_t(uint64_t(a) / uint64_t(b)); }
 
-// How many pieces it takes to cover `size`.
-inline int ceil_div(int size, int piece) { return quotient(size + piece - 1, piece); }
+inline int ceil_div(int size, int step) { return quotient(size + step - 1, step); }
 
 template <typename I>
 inline I minimum(I a, I b) { return a < b ? a : b; }

@@ -5,28 +5,34 @@
 
 namespace ops {
 
-// Sums args.splits partial results. Each is PARTS arrays of args.size floats, one for each output.
-// A thread takes 4 adjacent ones if WIDE, for which args.size must be a multiple of 4.
-template <bool WIDE, int PARTS, typename Output, typename Args>
-inline void sum_partials(thread const Args& args, Place place, thread const Output (&outputs)[PARTS]) {
+// given.out = the sum of given.splits partials of given.size floats. They lie given.step floats apart in
+// given.partials, from given.offset on. With WIDE a thread takes 4 floats, and the size is a multiple of that.
+template <bool WIDE, typename Given>
+inline void sum_one(Given given, Place place) {
   enum { BATCH = 8 };
-  const int64_t index = (int64_t(place.group()) * place.width + place.index()) * (WIDE ? 4 : 1);
-  const int64_t step = PARTS * args.size;
-  if (index >= args.size) return;
-  UNROLL for (int part = 0; part < PARTS; ++part) {
-    float sums[4] = {};
-    for (int first = 0; first < args.splits; first += BATCH) {
-      const auto from = args.partials + (first * step + part * args.size + index);
-      Tile<float, 4, BATCH> tile = {};
-      if (WIDE) tile.load(from, step, (args.splits - first) * step);
-      UNROLL for (int k = 0; k < BATCH; ++k) {
-        if (WIDE) UNROLL for (int i = 0; i < 4; ++i) sums[i] += tile.at(k, i);
-        else sums[0] += first + k < args.splits ? from[k * step] : 0.0f;
-      }
+  const int64_t index = (int64_t(place.x) * place.width + place.index()) * (WIDE ? 4 : 1), step = given.step;
+  if (index >= given.size) return;
+  float sums[4] = {};
+  for (int first = 0; first < given.splits; first += BATCH) {
+    const auto from = given.partials + (first * step + given.offset + index);
+    Tile<float, 4, BATCH> tile = {};
+    if (WIDE) tile.load(from, step, (given.splits - first) * step);
+    UNROLL for (int k = 0; k < BATCH; ++k) {
+      if (!WIDE) sums[0] += first + k < given.splits ? from[k * step] : 0.0f;
+      UNROLL for (int i = 0; i < 4 * WIDE; ++i) sums[i] += tile.at(k, i);
     }
-    if (WIDE) store(outputs[part] + index, sums);
-    else outputs[part][index] = sums[0];
   }
+  if (WIDE) store(given.out + index, sums);
+  else given.out[index] = sums[0];
+}
+
+// Makes several such sums in one launch. Each has its own line of the grid.
+template <bool WIDE, int LINE = 0>
+inline void sum_partials(Place) {}
+template <bool WIDE, int LINE = 0, typename First, typename... Rest>
+inline void sum_partials(Place place, First first, Rest... rest) {
+  if (place.split_group() == LINE) sum_one<WIDE>(first, place);
+  else sum_partials<WIDE, LINE + 1>(place, rest...);
 }
 
 // partials[split] = the sum of x * y over args.span rows. A thread takes WIDTH columns, and their

@@ -64,8 +64,8 @@ inline float sum_over_row(float value) {
 }
 
 template <typename Pointer>
-inline float factor_of(Pointer factors, int column) { return factors[column]; }
-inline float factor_of(Absent, int) { return 1.0f; }
+inline float column_factor(Pointer factors, int column) { return factors[column]; }
+inline float column_factor(Absent, int) { return 1.0f; }
 
 // out = (addend + c) * factors, in the type C::T. The addend and the columns' factors may be absent.
 template <typename C>
@@ -83,7 +83,7 @@ struct AddAndRound {
       const int column = work.first_column + lane_column(place) + 8 * i;
       UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
         out.add_to(c.at[i][r], i, r, args.addend);
-        UNROLL for (int k = 0; k < 2; ++k) c.at[i][r][k] *= factor_of(args.factors, minimum(column + k, out.columns - 1));
+        UNROLL for (int k = 0; k < 2; ++k) c.at[i][r][k] *= column_factor(args.factors, minimum(column + k, out.columns - 1));
         out.put(c.at[i][r], i, r);
       }
     }
@@ -93,7 +93,7 @@ struct AddAndRound {
 };
 
 // out = c, or with C::TRANSPOSE its transpose. It suits results that are small beside their work.
-// Each args.part columns make a matrix of their own. If there are several, that is a multiple of 8.
+// Each args.matrix_columns columns make a matrix of their own. If there are several, that is a multiple of 8.
 template <typename C>
 struct StoreFragments {
   template <typename Args>
@@ -101,13 +101,13 @@ struct StoreFragments {
 
   template <typename Result, typename Args>
   static inline void finish(thread Result& c, thread const Args& args, Work work, Place place, threadgroup uint*) {
-    const int part = args.part;
-    const int64_t row_stride = C::TRANSPOSE ? 1 : part, column_stride = C::TRANSPOSE ? args.rows : 1;
+    const int width = args.matrix_columns;
+    const int64_t row_stride = C::TRANSPOSE ? 1 : width, column_stride = C::TRANSPOSE ? args.rows : 1;
     UNROLL for (int i = 0; i < C::WIDTH / 8; ++i) {
-      const int column = work.first_column + 8 * i, inside = column - quotient(column, part) * part;
+      const int column = work.first_column + 8 * i, inside = column - quotient(column, width) * width;
       if (column >= args.columns) continue;
       auto corner = args.out + ((work.result * args.columns + column - inside) * args.rows + inside * column_stride);
-      const DeviceMatrix<decltype(corner + 0), 1, ANY_WIDTH> out = {corner, work.end_row, row_stride, 0, column_stride, part - inside};
+      const DeviceMatrix<decltype(corner + 0), 1, ANY_WIDTH> out = {corner, work.end_row, row_stride, 0, column_stride, width - inside};
       const Accumulator<8> fragment_sum = joined_fragment<C::WIDTH>(c, i);
       store_fragments(fragment_sum, out, work.first_row, place);
     }

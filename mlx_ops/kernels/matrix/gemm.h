@@ -25,9 +25,9 @@ inline auto loader_for(Tiles tiles, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Code
   return dequantizing_loader(tiles, matrix, walk);
 }
 
-template <typename Tiles, int PARTS, int LOW, bool BESIDE, typename Floats, typename Any>
-inline auto loader_for(Tiles tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats> matrix, Walk walk, Any, Place) {
-  return SplittingLoader<Tiles, SplitMatrix<PARTS, LOW, BESIDE, Floats>>{tiles, matrix, walk};
+template <typename Tiles, int COPIES, int LOW, bool IN_A_ROW, typename Floats, typename Any>
+inline auto loader_for(Tiles tiles, SplitMatrix<COPIES, LOW, IN_A_ROW, Floats> matrix, Walk walk, Any, Place) {
+  return SplittingLoader<Tiles, SplitMatrix<COPIES, LOW, IN_A_ROW, Floats>>{tiles, matrix, walk};
 }
 
 // One side of a product. The sum runs along its matrix's columns or, if it is TRANSPOSED, down its rows.

@@ -1,13 +1,13 @@
 // The loader for a float matrix that is multiplied on the units for bfloat16.
 //
-// A float is the sum of a high and a low part in bfloat16, to 16 bits. The tile holds the block PARTS
-// times, side by side or one below the other. Part number LOW holds the low parts, and the others the
+// A float is the sum of a high and a low part in bfloat16, to 16 bits. The tile holds the block COPIES
+// times, side by side or one below the other. Copy number LOW holds the low parts, and the others the
 // high ones. Then a plain product of tiles does the rest:
 //
 //   x * w    is  x * [high | low], with the two halves of the result added
 //   v * w    is  [v.high | v.low | v.high] * [w.high; w.high; w.low]
 //
-// Where tiles can hold floats, there is one part.
+// Where tiles can hold floats, there is one copy.
 #pragma once
 
 #include "loaders.h"
@@ -17,10 +17,13 @@ namespace ops {
 // The nearest bfloat16. CUDA's own conversion of a single float is much slower than this.
 inline float high_part(float x) { return as_type<float>((as_type<uint>(x) + 0x8000u) & 0xffff0000u); }
 
-// COUNT row-major matrices of one shape, side by side. If there are several, `width` is a multiple of 8.
-template <int COUNT, typename Pointer>
-struct SideBySide {
-  int rows, width;
+// COUNT row-major matrices of one shape, concatenated along the columns. If there are several, `width` is a
+// multiple of 8. With SUMS, each matrix is the sum of `splits` partials, which lie `step` floats apart.
+template <int COUNT, bool IS_SUM, typename Pointer>
+struct Concatenated {
+  enum { SUMS = IS_SUM };
+  int rows, width, splits;
+  int64_t step;
   Pointer bases[COUNT];
 
   inline int columns() const thread { return COUNT * width; }
@@ -41,28 +44,30 @@ struct SideBySide {
   }
 };
 
-template <typename First, typename... Others>
-inline auto side_by_side(First first, Others... others) {
-  return SideBySide<1 + sizeof...(others), decltype(first.base + 0)>{first.rows, first.columns(), {first.base, others...}};
+template <int COUNT, bool SUMS, typename Pointer, int GIVEN>
+inline Concatenated<COUNT, SUMS, Pointer> concatenated(thread const Pointer (&bases)[GIVEN], int rows, int width, int splits, int64_t step) {
+  Concatenated<COUNT, SUMS, Pointer> matrices = {rows, width, splits, step};
+  UNROLL for (int k = 0; k < COUNT; ++k) matrices.bases[k] = bases[k];
+  return matrices;
 }
 
-template <int COUNT, int LOW_PART, bool SIDE_BY_SIDE, typename Matrix>
+template <int COUNT, int LOW_COPY, bool SIDE_BY_SIDE, typename Matrix>
 struct SplitMatrix {
-  enum { PARTS = COUNT, LOW = LOW_PART, BESIDE = SIDE_BY_SIDE };
+  enum { COPIES = COUNT, LOW = LOW_COPY, IN_A_ROW = SIDE_BY_SIDE, SUMS = Matrix::SUMS };
   Matrix floats;
   float scale;  // It multiplies every element.
 };
 
-template <int PARTS, int LOW, bool BESIDE, typename Matrix>
-inline SplitMatrix<PARTS, LOW, BESIDE, Matrix> split(Matrix floats, float scale) { return {floats, scale}; }
+template <int COPIES, int LOW, bool IN_A_ROW, typename Matrix>
+inline SplitMatrix<COPIES, LOW, IN_A_ROW, Matrix> split(Matrix floats, float scale) { return {floats, scale}; }
 
-// A loader as in loaders.h, for matrices side by side. A block may also start before the matrix does.
+// A loader as in loaders.h, for concatenated matrices. A block may also start before the matrix does.
 template <typename Tiles, typename Matrix>
 struct SplittingLoader {
   typedef typename Tiles::Tile Tile;
   enum { THROUGH_REGISTERS = true, STAGGERED = false, CHUNK = Tile::CHUNK };
-  enum { ROWS = Tile::ROWS / (Matrix::BESIDE ? 1 : Matrix::PARTS) };
-  enum { COLUMNS = Tile::COLUMNS / (Matrix::BESIDE ? Matrix::PARTS : 1) };
+  enum { ROWS = Tile::ROWS / (Matrix::IN_A_ROW ? 1 : Matrix::COPIES) };
+  enum { COLUMNS = Tile::COLUMNS / (Matrix::IN_A_ROW ? Matrix::COPIES : 1) };
   enum { ROW_CHUNKS = COLUMNS / CHUNK, CHUNKS = ROWS * ROW_CHUNKS, PASSES = (CHUNKS + Tile::THREADS - 1) / Tile::THREADS };
   Tiles tiles;
   Matrix matrix;
@@ -82,12 +87,31 @@ struct SplittingLoader {
       const int row = walk.row(block) + index / ROW_CHUNKS, column = walk.column(block) + index % ROW_CHUNKS * CHUNK;
       const uint columns = index < CHUNKS && uint(row) < uint(from.rows) ? from.columns() : 0;
       const auto line = from.at(row, column);
-      UNROLL for (int i = 0; i < CHUNK; i += 4) {
-        Pack<float, 4> four = {};
-        if (wide && uint(column) < columns) load_wide(four, line + i);
-        UNROLL for (int j = 0; j < 4; ++j) {
-          values[pass][i + j] = wide ? element(four, j) : uint(column + i + j) < columns ? line[i + j] : 0.0f;
-        }
+      read(values[pass], wide, line, column, columns);
+      if (Matrix::SUMS) add_partials(values[pass], wide, line, column, columns);
+    }
+  }
+
+  // Reads a chunk that starts at `column`. What lies outside the first `columns` is zero.
+  template <typename Pointer>
+  static inline void read(thread float (&chunk)[CHUNK], bool wide, Pointer line, int column, uint columns) {
+    UNROLL for (int i = 0; i < CHUNK; i += 4) {
+      Pack<float, 4> four = {};
+      if (wide && uint(column) < columns) load_wide(four, line + i);
+      UNROLL for (int j = 0; j < 4; ++j) chunk[i + j] = wide ? element(four, j) : uint(column + i + j) < columns ? line[i + j] : 0.0f;
+    }
+  }
+
+  // Adds all partials but the first, in order. The loads of a batch are in flight together.
+  template <typename Pointer>
+  inline void add_partials(thread float (&sum)[CHUNK], bool wide, Pointer line, int column, uint columns) const thread {
+    enum { BATCH = 4 };
+    const auto from = matrix.floats;
+    NO_UNROLL for (int first = 1; first < from.splits; first += BATCH) {
+      float partials[BATCH][CHUNK];
+      UNROLL for (int k = 0; k < BATCH; ++k) read(partials[k], wide, line + (first + k) * from.step, column, first + k < from.splits ? columns : 0);
+      UNROLL for (int k = 0; k < BATCH; ++k) {
+        UNROLL for (int i = 0; i < CHUNK; ++i) sum[i] += partials[k][i];
       }
     }
   }
@@ -100,12 +124,12 @@ struct SplittingLoader {
       float high[CHUNK], low[CHUNK];
       UNROLL for (int i = 0; i < CHUNK; ++i) {
         const float whole = matrix.scale * values[pass][i];
-        high[i] = Matrix::PARTS > 1 ? high_part(whole) : whole, low[i] = whole - high[i];
+        high[i] = Matrix::COPIES > 1 ? high_part(whole) : whole, low[i] = whole - high[i];
       }
-      UNROLL for (int part = 0; part < Matrix::PARTS; ++part) {
-        const int row = index / ROW_CHUNKS + (Matrix::BESIDE ? 0 : part * ROWS);
-        const int column = index % ROW_CHUNKS * CHUNK + (Matrix::BESIDE ? part * COLUMNS : 0);
-        if (part == Matrix::LOW) tile.store_chunk(row, column, low);
+      UNROLL for (int copy = 0; copy < Matrix::COPIES; ++copy) {
+        const int row = index / ROW_CHUNKS + (Matrix::IN_A_ROW ? 0 : copy * ROWS);
+        const int column = index % ROW_CHUNKS * CHUNK + (Matrix::IN_A_ROW ? copy * COLUMNS : 0);
+        if (copy == Matrix::LOW) tile.store_chunk(row, column, low);
         else tile.store_chunk(row, column, high);
       }
     }

@@ -1,19 +1,21 @@
 """`attention`: its checks, and the choice between our kernels, MLX's and the reference."""
 
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import mlx.core as mx
 
-from mlx_ops.ops import checks as check
-from mlx_ops.ops.attention import arguments, builtin, reference, visibility
-from mlx_ops.ops.attention.arguments import Options
+from mlx_ops.ops.attention import arguments, builtin, reference
+from mlx_ops.ops.attention.arguments import Options, Request
+from mlx_ops.ops.attention.builtin import Mode
 from mlx_ops.ops.attention.flash import Flash, units_for
 from mlx_ops.ops.checks import Mask
-from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.internals import may_be_transformed
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.backends import Context, StreamOrDevice
+from mlx_ops.runtime.cache import cached, plan_for
+from mlx_ops.runtime.internals.transforms import may_be_transformed
+from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.passes import apply
+from mlx_ops.runtime.plan import Plan, run
 
 _OP = "attention"
 
@@ -100,64 +102,90 @@ def attention(
         >>> mlx_ops.attention(q, k, v, scale=1.0, mask="causal").flatten()
         array([2, 3], dtype=float32)
     """
-    context = context_of(stream)
-    q, k, v = check.array(_OP, "q", q), check.array(_OP, "k", k), check.array(_OP, "v", v)
-    arguments.check_shapes(_OP, q.shape, k.shape, v.shape)
-    dtype = mx.result_type(q, k, v)
-    if not mx.issubdtype(dtype, mx.floating):
-        raise TypeError(f"[{_OP}] q, k and v must be floats, got {dtype}.")
-    with mx.stream(context.stream):
-        options, arrays = arguments.checked(
-            _OP,
-            {"q": q.astype(dtype), "k": k.astype(dtype), "v": v.astype(dtype)},
-            scale=scale,
-            window_size=window_size,
-            mask=mask,
-            sinks=sinks,
-            softcap=softcap,
-            segments=segments,
-            logsumexp=bool(return_logsumexp),
-        )
-        results = run(context, options, arrays, bool(force_fused))
-    return (results[0], results[1]) if return_logsumexp else results[0]
-
-
-def with_shared_prompts(
-    q: mx.array, k: mx.array, v: mx.array, ids: mx.array, window_size: int, **given: Any
-) -> mx.array:
-    """Causal attention under the ids of `shared_prompts.py`. It takes scale, sinks and softcap."""
-    dtype = mx.result_type(q, k, v)
-    named = {"q": q.astype(dtype), "k": k.astype(dtype), "v": v.astype(dtype)}
-    options, arrays = arguments.checked(
-        _OP, named, window_size=-1, mask="causal", segments=ids, **given
+    named, logsumexp = {"q": q, "k": k, "v": v}, bool(return_logsumexp)
+    request, arrays = arguments.collected(
+        _OP, named, scale, window_size, mask, sinks, softcap, segments, logsumexp, bool(force_fused)
     )
-    lookback = window_size - 1 if window_size > 0 else arguments.UNLIMITED
-    return run(context_of(None), options._replace(lookback=lookback), arrays)[0]
+    results = run(_plan, stream, arrays, request, may_be_transformed())
+    return (results[0], results[1]) if logsumexp else results[0]
 
 
-def run(context: Context, options: Options, arrays: Arrays, force_fused: bool = False) -> Arrays:
-    """The results of a checked call, by the best means that serves it."""
+def in_a_model(
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    *,
+    scale: float,
+    window_size: int = -1,
+    mask: Mask = None,
+    sinks: mx.array | None = None,
+    softcap: float | None = None,
+    segments: mx.array | None = None,
+    shared_prompts: bool = False,
+    training: bool = False,
+) -> mx.array:
+    """`attention`, for a caller that knows more.
+
+    With `shared_prompts`, the segments are the ids of `shared_prompts.py`. With `training` there is
+    no KV cache, so the heads of a token lie side by side in memory.
+    """
+    named, flags = {"q": q, "k": k, "v": v}, (False, False, shared_prompts, training)
+    request, arrays = arguments.collected(
+        _OP, named, scale, window_size, mask, sinks, softcap, segments, *flags
+    )
+    return run(_plan, None, arrays, request, may_be_transformed())[0]
+
+
+def _plan(context: Context, arrays: Arrays, request: Request, transformed: bool) -> Function:
     q, k, v = arrays[:3]
-    if 0 in (q.size, k.size, v.size) or context.exporting:
-        return reference.definition(options, arrays)
-    arrays = visibility.within_window(options, arrays)
-    dtypes, sizes = tuple([array.dtype for array in arrays]), (k.shape[3], v.shape[3])
-    results, transformed = [], may_be_transformed()
-    forward_only = transformed and builtin.expects_no_gradient(context, options, arrays)
-    if context.has_kernels(q.dtype) and context.backend == "metal":
-        results = builtin.on_metal(context, options, arrays, transformed, force_fused)
-    elif context.has_kernels(q.dtype) and not forward_only:
-        results = builtin.on_cuda(context, options, arrays, transformed)
-    if results:
-        return results
-    if (units := units_for(context, dtypes, sizes)) is None:
-        return reference.in_blocks(context, options, arrays)
+    arguments.check_shapes(_OP, q.shape, k.shape, v.shape)
+    if not mx.issubdtype(dtype := mx.result_type(q, k, v), mx.floating):
+        raise TypeError(f"[{_OP}] q, k and v must be floats, got {dtype}.")
+    options = arguments.checked(_OP, request, arrays)
+    build = partial(
+        route, context, options=options, transformed=transformed, force_fused=request.force_fused
+    )
+    return arguments.conforming(options, dtype, arrays, build)
 
+
+def route(
+    context: Context, arrays: Arrays, options: Options, transformed: bool, force_fused: bool = False
+) -> Function:
+    """The best function for a checked call on arrays like these."""
+    if 0 in (array.size for array in arrays[:3]) or context.exporting:
+        return partial(reference.definition, options)
+    if not transformed:
+        return _route_in(context, arrays, options, Mode.INFERENCE, force_fused)
+    if not builtin.may_take_without_gradient(context, options, arrays):
+        return _route_in(context, arrays, options, Mode.TRAINING, force_fused)
+
+    def by_mode(given: Arrays) -> Arrays:
+        """Asking MLX whether a gradient is being taken is slow, so only these calls do."""
+        mode = builtin.mode_under_a_transform(context, given)
+        return plan_for(_route_in, context, given, options, mode, force_fused)(given)
+
+    return by_mode
+
+
+def _route_in(
+    context: Context, arrays: Arrays, options: Options, mode: Mode, force_fused: bool
+) -> Function:
+    q, k, v = arrays[:3]
+    dtypes, sizes = tuple([array.dtype for array in arrays]), (k.shape[3], v.shape[3])
+    units, of_mlx = (
+        units_for(context, dtypes, sizes),
+        builtin.plan(context, options, arrays, mode, force_fused),
+    )
+    # On CUDA, MLX has no fused backward pass for the calls that it takes when they are only traced.
+    needs_our_backward = mode is Mode.TRACING and context.backend == "cuda"
+    if of_mlx is not None and not needs_our_backward:
+        return of_mlx
+    if units is None:
+        return reference.in_blocks(context, options, arrays)
     flash = cached(Flash, context, options, units, dtypes, sizes, q.shape[1] // k.shape[1])
-    if forward_only:
-        forward = partial(builtin.forward, "cuda", options)
-        if forward(arrays):
-            return flash.with_forward(forward)(arrays)
-    if q.shape[2] == 1 and not options.logsumexp:
-        return flash.decode(arrays)
-    return flash.run(arrays)[: 1 + options.logsumexp]
+    if of_mlx is not None:
+        op = flash.with_forward(lambda given: apply(lambda *x: of_mlx([*x]), *given))
+    else:
+        op = flash.decode if q.shape[2] == 1 and not options.logsumexp else flash.op
+    function, count = Plan(op).function(mode is not Mode.INFERENCE), 1 + options.logsumexp
+    return lambda given: function(given)[:count]

@@ -1,10 +1,8 @@
-"""When and how a call goes to MLX's own fused attention. docs/ops.md has the rules as tables.
-
-The functions that take a call give its results, or an empty list if our kernels should run it.
-"""
+"""When and how a call goes to MLX's own fused attention. docs/ops.md has the rules as tables."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from enum import Enum
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -12,33 +10,38 @@ import mlx.core as mx
 from mlx_ops.ops.attention import visibility
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.ops.attention.launch_configs import ROUTES, Kind, width_bucket
+from mlx_ops.runtime.autodiff import identity_with_vjp
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import outputs_of_op, with_contiguous_cotangent
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.internals.gradients import has_sibling
+from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL
 
 MIN_TUNED_LENGTH = 1024
-
 # Up to this many queries, MLX uses a kernel for decoding. On Metal, that one has no gradient.
 MAX_VECTOR_QUERIES = 8
 MIN_WIDE_HEAD = 192  # From this size on, MLX often finds its unfused path the faster on Metal.
-
 # MLX gives the backward pass to cuDNN only for lengths that are multiples of this.
 CUDNN_MULTIPLE = 128
-MIN_PADDED_LENGTH = 1024  # On shorter calls, padding wastes more than cuDNN gains.
 LONGEST_OWN_WINDOW = 512  # Up to this window, our kernels train faster than cuDNN.
 FEW_QUERIES = 16
 WIDEST_DECODED_HEAD = 128  # On wider heads, our decode step is faster than MLX's on CUDA.
 
-# Set for a model's arrays, which are mostly views of `(B, length, heads, features)`.
-heads_are_adjacent = ContextVar("heads_are_adjacent", default=False)
+_contiguous_cotangent = identity_with_vjp(lambda cotangents: [mx.contiguous(cotangents[0])])
+
+
+class Mode(Enum):
+    """What may happen to a call's result."""
+
+    INFERENCE = "no transform is active"
+    TRACING = "it is compiled or mapped, and a gradient is unlikely to follow"
+    TRAINING = "its gradient is being taken"
 
 
 def _laid_out(
-    array: mx.array, contiguous: Callable[[mx.array], mx.array] = mx.contiguous
+    options: Options, array: mx.array, contiguous: Callable[[mx.array], mx.array] = mx.contiguous
 ) -> mx.array:
     """The array in a layout that cuDNN is right on, and that is likely to need no copy."""
-    if heads_are_adjacent.get() and array.shape[2] > FEW_QUERIES:
+    if options.heads_are_adjacent and array.shape[2] > FEW_QUERIES:
         return contiguous(array.swapaxes(1, 2)).swapaxes(1, 2)
     return contiguous(array)
 
@@ -56,19 +59,6 @@ def _inference_kind(options: Options) -> Kind:
     return "windowed" if options.before < UNLIMITED else "plain"
 
 
-def _is_differentiating() -> bool:
-    """Whether MLX's attention on Metal now prepares for a gradient. It then refuses mask arrays."""
-    x = mx.zeros((1, 1, 2 * MAX_VECTOR_QUERIES, 64))
-    return fused("metal", x, x, x, True, scale=1.0, mask=x[..., :1]) is None
-
-
-def _is_differentiating_on_cuda() -> bool:
-    """The same on CUDA, where it then makes a logsumexp beside the output."""
-    x = mx.zeros((1, 1, CUDNN_MULTIPLE, 64), mx.float16)
-    output = fused("cuda", x, x, x, True, scale=1.0)
-    return output is None or outputs_of_op(output, "ScaledDotProductAttention") != 1
-
-
 def _mlx_has(o: Options) -> bool:
     """MLX's attention has no softcap, segments or logsumexp.
 
@@ -77,45 +67,71 @@ def _mlx_has(o: Options) -> bool:
     return o.cap is None and o.scale > 0 and not o.logsumexp and "segments" not in o.names
 
 
-def expects_no_gradient(context: Context, options: Options, arrays: Arrays) -> bool:
-    """Whether to take cuDNN's forward pass inside a transform, though it has no backward pass.
+def _trains_on_metal(options: Options, arrays: Arrays) -> bool:
+    """For any other call, MLX's backward pass on Metal would hold all the scores, or fail."""
+    plain = len(arrays) == 3 and _inference_kind(options) == "plain"
+    return plain and arrays[0].shape[2] > MAX_VECTOR_QUERIES
 
-    A call that is only compiled seldom gets a gradient. If it does, our kernels run both passes.
-    """
+
+def _trains_on_cuda(options: Options, arrays: Arrays) -> bool:
+    aligned = all(array.shape[2] % CUDNN_MULTIPLE == 0 for array in arrays[:2])
+    return aligned and len(arrays) == 3 and options.before >= LONGEST_OWN_WINDOW
+
+
+def may_take_without_gradient(context: Context, options: Options, arrays: Arrays) -> bool:
+    """Whether a call's route under a transform depends on whether a gradient is being taken."""
     q, _, v, *_ = arrays
-    if context.backend != "cuda" or "mask" in options.names:
+    if not context.has_kernels(q.dtype) or not _mlx_has(options):
+        return False
+    if context.backend == "metal":
+        return True
+    if "mask" in options.names:
         return False
     if q.shape[2] <= FEW_QUERIES:
         return q.shape[3] <= WIDEST_DECODED_HEAD
-    if options.before < UNLIMITED or q.shape[2] % CUDNN_MULTIPLE == 0 or not _mlx_has(options):
-        return False
-    return tuned_choice(context, "plain", q, v) != KERNEL and not _is_differentiating_on_cuda()
+    is_ragged = options.before == UNLIMITED and q.shape[2] % CUDNN_MULTIPLE != 0
+    return is_ragged and tuned_choice(context, "plain", q, v) != KERNEL
 
 
-def on_metal(
-    context: Context, options: Options, arrays: Arrays, transformed: bool, force_fused: bool
-) -> Arrays:
-    """MLX takes every call that it has a fused kernel for, unless tuning says otherwise."""
-    q, _, v, *more = arrays
-    kind = _inference_kind(options)
-    if transformed and _is_differentiating():
-        if more or kind != "plain" or q.shape[2] <= MAX_VECTOR_QUERIES:
-            return []  # MLX's backward pass would hold all the scores, or fail.
-        kind, force_fused = "training", True
-    if tuned_choice(context, kind, q, v) == KERNEL:
-        return []
-    return forward("metal", options, arrays, force_fused)
+def mode_under_a_transform(context: Context, arrays: Arrays) -> Mode:
+    """MLX's attention prepares for a gradient only while one is being taken, and that shows.
+
+    On Metal it then refuses mask arrays, and on CUDA it makes a logsumexp beside its output.
+    """
+    if context.backend == "metal":
+        x = mx.zeros((1, 1, 2 * MAX_VECTOR_QUERIES, 64))
+        is_training = fused("metal", x, x, x, True, scale=1.0, mask=x[..., :1]) is None
+    elif arrays[0].shape[2] <= FEW_QUERIES:
+        is_training = False  # Making the forward pass of so few queries again costs little.
+    else:
+        x = mx.zeros((1, 1, CUDNN_MULTIPLE, 64), mx.float16)
+        output = fused("cuda", x, x, x, True, scale=1.0)
+        is_training = output is None or has_sibling(output)
+    return Mode.TRAINING if is_training else Mode.TRACING
 
 
-def on_cuda(context: Context, options: Options, arrays: Arrays, transformed: bool) -> Arrays:
-    """MLX takes the calls for which cuDNN was measured faster on an H100, or by tuning."""
-    q, _, v, *_ = arrays
-    kind = _inference_kind(options)
-    if transformed:
-        tuned = kind == "plain" and tuned_choice(context, "training", q, v)
-        return [] if tuned == KERNEL else _with_backward(options, arrays)
-    choice = tuned_choice(context, kind, q, v) or (KERNEL if kind == "masked" else BUILTIN)
-    return forward("cuda", options, arrays) if choice == BUILTIN else []
+def plan(
+    context: Context, options: Options, arrays: Arrays, mode: Mode, force_fused: bool
+) -> Function | None:
+    """MLX's attention, if it should take calls on arrays like these.
+
+    On Metal it takes every call that it has a fused kernel for, and on CUDA those for which cuDNN
+    was measured faster on an H100. Tuning overrules both.
+    """
+    (q, _, v, *_), backend, kind = arrays, context.backend, _inference_kind(options)
+    if not context.has_kernels(q.dtype):
+        return None
+    function = partial(
+        forward, backend, options, force_fused or backend == "cuda" or mode is Mode.TRAINING
+    )
+    if mode is Mode.TRAINING:
+        trains = (_trains_on_metal if backend == "metal" else _trains_on_cuda)(options, arrays)
+        wanted = trains and (kind != "plain" or tuned_choice(context, "training", q, v) != KERNEL)
+        function = function if backend == "metal" else partial(_with_cudnns_backward, options)
+    else:
+        default = KERNEL if (backend, kind) == ("cuda", "masked") else BUILTIN
+        wanted = (tuned_choice(context, kind, q, v) or default) == BUILTIN
+    return function if wanted and function(arrays) else None
 
 
 def fused(
@@ -133,8 +149,8 @@ def fused(
     return output
 
 
-def forward(backend: str, options: Options, arrays: Arrays, force_fused: bool = True) -> Arrays:
-    """MLX's forward pass, if it has one that gives our answer."""
+def forward(backend: str, options: Options, force_fused: bool, arrays: Arrays) -> Arrays:
+    """MLX's forward pass, or an empty list if it has none that gives our answer."""
     o, a = options, options.named(arrays)
     q, k, v, sinks = a["q"], a["k"], a["v"], a.get("sinks")
     windowed, causal = o.before < UNLIMITED, o.after == 0 and q.shape[2] > 1
@@ -149,8 +165,8 @@ def forward(backend: str, options: Options, arrays: Arrays, force_fused: bool = 
         return []
     if backend == "cuda":
         # cuDNN refuses some views and is wrong on others. But decoding must read a cache in place.
-        q = _laid_out(q)
-        k, v = (k, v) if q.shape[2] <= FEW_QUERIES else (_laid_out(k), _laid_out(v))
+        q = _laid_out(o, q)
+        k, v = (k, v) if q.shape[2] <= FEW_QUERIES else (_laid_out(o, k), _laid_out(o, v))
 
     # Only Metal's kernel for decoding skips hidden keys, and gives zeros if all are hidden.
     shown = None
@@ -164,21 +180,9 @@ def forward(backend: str, options: Options, arrays: Arrays, force_fused: bool = 
     return [output if shown is None else mx.where(visibility.seeing_queries(shown), output, 0)]
 
 
-def _with_backward(options: Options, arrays: Arrays) -> Arrays:
-    """cuDNN's forward pass, if it has the backward pass too.
-
-    Under a causal mask no query sees what is added after the last key, so lengths can be padded.
-    Its gradients have been wrong where only the cotangent's layout differed from an earlier call's,
-    so every array gets the same one.
+def _with_cudnns_backward(options: Options, arrays: Arrays) -> Arrays:
+    """cuDNN's gradients have been wrong where only the cotangent's layout differed from an earlier
+    call's, so every cotangent gets the same one.
     """
-    queries, keys = arrays[0].shape[2], arrays[1].shape[2]
-    if len(arrays) > 3 or (keys - queries) % CUDNN_MULTIPLE or options.before < LONGEST_OWN_WINDOW:
-        return []
-    if (padding := -queries % CUDNN_MULTIPLE) == 0:
-        outputs = forward("cuda", options, arrays)
-        return [_laid_out(output, with_contiguous_cotangent) for output in outputs]
-    if options.after != 0 or queries < MIN_PADDED_LENGTH:
-        return []
-    widths = [(0, 0), (0, 0), (0, padding), (0, 0)]
-    padded = [mx.pad(array, widths) for array in arrays]
-    return [output[:, :, :queries] for output in forward("cuda", options, padded)]
+    outputs = forward("cuda", options, True, arrays)
+    return [_laid_out(options, each, lambda x: _contiguous_cotangent([x])[0]) for each in outputs]

@@ -1,21 +1,20 @@
 """Flash attention: the launches of the forward and backward kernels."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property, partial
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention import kernels, parts, reference, sliced_gradients, slicing
+from mlx_ops.ops.attention import kernels, reference, regions, sliced_gradients, slicing
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.kernels import AnyPass
 from mlx_ops.ops.attention.launch_configs import Pass
 from mlx_ops.ops.attention.launches import Launches, threads
-from mlx_ops.ops.attention.parts import Part
+from mlx_ops.ops.attention.regions import Region
 from mlx_ops.ops.scores import sum_to
 from mlx_ops.runtime import matrix
-from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.autodiff import Pullback, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import (
@@ -24,19 +23,18 @@ from mlx_ops.runtime.launch import (
     Named,
     ceil_div,
     launch,
-    prepare,
 )
 from mlx_ops.runtime.matrix import MatrixUnits
+from mlx_ops.runtime.passes import apply, concatenated, contiguous
+from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.program import TYPE_NAMES
 
 _GRADIENTS: dict[Pass, str] = {"queries": "q", "keys_and_values": "kv", "keys": "k", "values": "v"}
 
 
 def _joined(results: list[Arrays]) -> Arrays:
-    """The results of a call, from those of its parts."""
-    if len(results) == 1:
-        return results[0]
-    return [mx.concatenate([*each], 1) for each in zip(*results, strict=True)]
+    """The results of a call, from those of its regions."""
+    return [concatenated([*each], 1) for each in zip(*results, strict=True)]
 
 
 def units_for(
@@ -84,30 +82,35 @@ class Flash:
         self._to_natural = 1.0 if signature.additive else math.log(2)
 
     @cached_property
-    def run(self) -> Function:
-        """The op, with its derivative rules."""
-        return self._with_rules(self._forward, saved=2)
+    def op(self) -> Op:
+        """The op. Its last two results are only for its backward pass."""
+        return self._with_backward(self._forward, saved=2)
 
     @cached_property
-    def decode(self) -> Function:
+    def decode(self) -> Op:
         """The op for a single query. A gradient is unlikely there, so nothing is saved for one."""
         return self.with_forward(self.output)
 
     def output(self, arrays: Arrays) -> Arrays:
-        """The output alone, with no rules."""
+        """A forward pass that makes only the output."""
         return self._output_and_state(self._options.named(arrays), needs_state=False)[:1]
 
-    def _with_rules(self, forward: Function, saved: int) -> Function:
-        groups = self._options.gradient_groups(self._dtypes)
-        rules = (self._gradients, self._mask_gradient)
-        pullbacks = [Pullback(of, rule) for of, rule in zip(groups, rules, strict=False)]
-        whole = partial(reference.definition, self._options)
-        stream = self._context.stream
-        return differentiable(stream, forward, whole, pullbacks, saved=saved, batching=one_by_one)
-
-    def with_forward(self, forward: Function) -> Function:
+    def with_forward(self, forward: Function) -> Op:
         """`forward`, with our backward pass. That first runs our forward pass for its state."""
-        return self._with_rules(forward, saved=0)
+        return self._with_backward(forward, saved=0)
+
+    def _with_backward(self, forward: Function, saved: int) -> Op:
+        s, (usual, *of_mask) = self._signature, self._options.gradient_groups(self._dtypes)
+        pullbacks = [Pullback(usual, self._gradients)]
+        if of_mask and configs.takes_whole_heads(s.units, ("mask",), s.sizes, s.dtype.size):
+            pullbacks.append(Pullback(of_mask[0], self._mask_gradient))
+        elif of_mask:
+            pullbacks.append(Pullback.by_mlx(of_mask[0], self._in_blocks))
+        whole = partial(reference.definition, self._options)
+        return Op(self._context, forward, whole, pullbacks, saved, one_by_one)
+
+    def _in_blocks(self, arrays: Arrays) -> Arrays:
+        return reference.in_blocks(self._context, self._options, arrays)(arrays)
 
     def _forward_kernel(self, queries: int) -> AnyPass:
         s = self._signature
@@ -116,57 +119,45 @@ class Flash:
             return slicing.FORWARD[few]
         return configs.FORWARD[2 * bool(s.quantization) + few]
 
-    def _forward_of(
-        self, a: Named, inputs: Named, part: Part, needs_state: bool
-    ) -> Callable[[Named], Arrays]:
-        """Gives a part's output and any state as `(B, L, heads, ...)`, from such `inputs`."""
+    def _forward_of(self, a: Named, region: Region, needs_state: bool) -> Arrays:
+        """A region's output and any state, as `(B, L, heads, ...)`."""
         s, o, (batch, heads, length, _) = self._signature, self._options, a["q"].shape
-        launches, (queries, keys) = self._launches, part.lengths
+        launches, (queries, keys) = self._launches, region.lengths
         kernel, rows = self._forward_kernel(length), (batch, queries, heads)
         # With one query the two layouts are the same, which saves the host a transpose.
         shape = (batch, heads, 1, s.sizes[1]) if length == 1 else (*rows, s.sizes[1])
         outputs = {"output": (shape, s.dtype), "state": ((*rows, 2), mx.float32)}
-        groups, seen = launches.groups(kernel, a, part), min(keys, o.before + o.after + 1)
+        groups, seen = launches.groups(kernel, a, region), min(keys, o.before + o.after + 1)
         splits = configs.splits_for(
             self._context.backend, launches.config(kernel), groups, queries * s.group, seen
         )
         if splits == 1:
-            attend = launches.prepare(kernel, a, part, outputs, inputs, groups, splits=1)
-            return lambda arrays: [*attend(arrays).values()]
+            return [*launches.run(kernel, a, region, outputs, splits=1).values()]
         partials = {"output": ((splits, math.prod(rows), 2 + s.sizes[1]), mx.float32)}
-        attend = launches.prepare(kernel, a, part, partials, inputs, groups * splits, splits=splits)
-        merge = prepare(
+        merged = launch(
             self._context,
             kernels.merge_splits(s.units.header, s.additive),
-            {"workspace": mx.array(0.0)},
+            {"workspace": launches.run(kernel, a, region, partials, splits=splits)["output"]},
             outputs if needs_state else {"output": outputs["output"]},
             threads(math.prod(shape)),
         )
-        return lambda arrays: [*merge({"workspace": attend(arrays)["output"]}).values()]
+        return [*merged.values()]
 
-    def _part_of_forward(self, a: Named, part: Part, needs_state: bool) -> Arrays:
-        inputs = self._launches.inputs(self._forward_kernel(a["q"].shape[2]), a, part)
-        return self._forward_of(a, inputs, part, needs_state)(inputs)
-
-    def decode_step(self, a: Named) -> Callable[[Named], Arrays]:
-        """`output`, for arrays of these very shapes: one query, and no mask, sinks or segments."""
-        return self._forward_of(a, a, Part.whole(a), needs_state=False)
-
-    def _parts(self, a: Named, by_keys: bool = False) -> list[Part]:
-        """The whole call or, if a launch of that might take too long, its parts."""
-        whole, most = Part.whole(a), self._launches.max_scores(a)
+    def _regions(self, a: Named, by_keys: bool = False) -> list[Region]:
+        """The whole call or, if a launch of that might take too long, its regions."""
+        whole, most = Region.whole(a), self._launches.max_scores(a)
         (queries, keys), reach = whole.lengths, self._options.before + self._options.after + 1
         if queries * min(keys, reach) <= most:
             return [whole]
         if by_keys:
-            return parts.by_keys(whole, most, configs.PART_STEP)
-        return [*parts.by_queries(self._options, whole, most, configs.PART_STEP)]
+            return regions.by_keys(whole, most, configs.REGION_STEP)
+        return [*regions.by_queries(self._options, whole, most, configs.REGION_STEP)]
 
     def _output_and_state(self, a: Named, needs_state: bool = True) -> Arrays:
         """The output, and each query's max and sum as `(B, L, heads, 2)`."""
-        each = self._parts(a)
+        each = self._regions(a)
         output, *state = _joined(
-            [self._part_of_forward(a, part, needs_state or len(each) > 1) for part in each]
+            [self._forward_of(a, region, needs_state or len(each) > 1) for region in each]
         )
         return [output if a["q"].shape[2] == 1 else output.swapaxes(1, 2), *state]
 
@@ -174,7 +165,7 @@ class Flash:
         output, state = self._output_and_state(self._options.named(arrays))
         if not self._options.logsumexp:
             return [output, output, state]
-        logsumexp = state[..., 0] * self._to_natural + mx.log(state[..., 1])
+        logsumexp = apply(lambda x: x[..., 0] * self._to_natural + mx.log(x[..., 1]), state)
         return [output, logsumexp.swapaxes(1, 2), output, state]
 
     def _backward_inputs(self, arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Named:
@@ -182,7 +173,7 @@ class Flash:
         output, state = saved or self._output_and_state(a)
         inputs = {"output": output, "cotangent": cotangents[0], "state": state}
         if self._options.logsumexp:
-            inputs["logsumexp_cotangent"] = mx.contiguous(cotangents[1].swapaxes(1, 2))
+            inputs["logsumexp_cotangent"] = contiguous(cotangents[1].swapaxes(1, 2))
         lanes = configs.statistics_lanes(s.sizes[1] * s.dtype.size)
         statistics = launch(
             self._context,
@@ -194,18 +185,18 @@ class Flash:
         return a | {"cotangent": cotangents[0]} | statistics
 
     def _input_gradients(self, a: Named) -> Arrays:
-        """Those of q, k and v, as `(B, length, heads, features)`."""
+        """The gradients of q, k and v, as `(B, length, heads, features)`."""
         s, found = self._signature, []
         if not (passes := cached(configs.backward_passes, s.units, s.sizes, s.dtype.size)):
             return sliced_gradients.gradients(self._launches, a)
         for kernel in passes:
             by_keys, results = kernel in configs.BY_KEYS, []
-            for part in self._parts(a, by_keys):
+            for region in self._regions(a, by_keys):
                 outputs = {
-                    f"d{name}": ((len(x), part.lengths[by_keys], x.shape[1], x.shape[3]), s.dtype)
+                    f"d{name}": ((len(x), region.lengths[by_keys], x.shape[1], x.shape[3]), s.dtype)
                     for name, x in ((name, a[name]) for name in _GRADIENTS[kernel])
                 }
-                results.append([*self._launches.run(kernel, a, part, outputs).values()])
+                results.append([*self._launches.run(kernel, a, region, outputs).values()])
             found += _joined(results)
         return found
 
@@ -214,17 +205,16 @@ class Flash:
         a = self._backward_inputs(arrays, cotangents, saved)
         found = [gradient.swapaxes(1, 2) for gradient in self._input_gradients(a)]
         if "sinks" in a:
-            row_max, normalizer, delta = (a["statistics"][..., i] for i in range(3))
-            sinks = a["sinks"].astype(mx.float32) * (1 / self._to_natural)
-            weights = mx.exp((sinks - row_max) * self._to_natural) * normalizer
-            found.append(-mx.sum(weights * delta, (0, 1)).astype(a["sinks"].dtype))
+            found.append(apply(self._sinks_gradient, a["sinks"], a["statistics"]))
         return found
 
+    def _sinks_gradient(self, sinks: mx.array, statistics: mx.array) -> mx.array:
+        row_max, normalizer, delta = (statistics[..., i] for i in range(3))
+        scores = sinks.astype(mx.float32) * (1 / self._to_natural)
+        weights = mx.exp((scores - row_max) * self._to_natural) * normalizer
+        return -mx.sum(weights * delta, (0, 1)).astype(sinks.dtype)
+
     def _mask_gradient(self, arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
-        s = self._signature
-        if not cached(configs.takes_whole_heads, s.units, ("mask",), s.sizes, s.dtype.size):
-            in_blocks = partial(reference.in_blocks, self._context, self._options)
-            return pull_back(in_blocks, arrays, cotangents, [len(arrays) - 1])
         a = self._backward_inputs(arrays, cotangents, saved)
         mask = a["mask"]
         tiling, tile_rows = self._launches.config("mask"), self._launches.rows("mask")
@@ -234,7 +224,7 @@ class Flash:
         results = self._launches.run(
             "mask",
             a,
-            Part.whole(a),
+            Region.whole(a),
             {"dmask": (shape, mask.dtype if shape == mask.shape else mx.float32)},
             groups=batch * heads * ceil_div(rows, tile_rows) * ceil_div(columns, tiling.block),
             one_batch=batch == 1,

@@ -84,11 +84,11 @@ def _whole_heads(
 def _sliced(
     s: Signature, kernel: Any, config: Slicing
 ) -> tuple[str, tuple[str, ...], dict[str, int]]:
-    """The same for one that takes them in slices."""
+    """The entry point, the files and the own choices of a kernel that takes heads in slices."""
     choices = {
         "DEPTH": config.depth,
         "TERMS": config.terms,
-        "OUT_COLUMNS": config.parts(slicing.result_size(kernel, s.sizes))[1],
+        "OUT_COLUMNS": config.column_tiles(slicing.result_size(kernel, s.sizes))[1],
         "MEMORY_WORDS": slicing.memory_words(s.units, kernel, config, s.sizes, s.dtype),
     }
     if kernel in FORWARD:

@@ -49,7 +49,7 @@ METAL_FRAGMENT_WORDS = 96
 # The most multiplications that one launch's forward products may have. macOS ends a dispatch after
 # about 5 s, and the smallest Macs make about 2^39 in a second.
 MAX_PRODUCTS = {"metal": 1 << 37, "cuda": 1 << 50}
-PART_STEP = 128  # A part of a call has a multiple of this many queries or keys.
+REGION_STEP = 128  # A region of a call has a multiple of this many queries or keys.
 
 _METAL_THREADS_PER_CORE = 1024  # that keep an Apple GPU's core busy
 _MIN_SPLIT_KEYS = 256

@@ -45,7 +45,7 @@ def merge_attention(a: Pair, b: Pair, *, stream: StreamOrDevice = None) -> Pair:
 
     Args:
         a: `(output, logsumexp)`, from `attention(..., return_logsumexp=True)`.
-        b: The same for the other keys.
+        b: That pair for the other keys.
         stream: The stream or device to run on.
 
     Returns:

@@ -1,27 +1,26 @@
 """`quantized_attention`: attention over keys and values from `mx.quantize`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
-from mlx_ops.ops.attention import arguments, attention, visibility
-from mlx_ops.ops.attention.arguments import UNLIMITED, Options
+from mlx_ops.ops.attention import arguments, attention
+from mlx_ops.ops.attention.arguments import Options, Request
 from mlx_ops.ops.attention.flash import Flash, units_for
 from mlx_ops.ops.attention.kernels import SCALES_AND_BIASES
 from mlx_ops.ops.checks import Mask
-from mlx_ops.runtime.autodiff import differentiable, one_by_one
-from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.internals import may_be_transformed
-from mlx_ops.runtime.launch import Arrays, Function, Named
+from mlx_ops.runtime.autodiff import one_by_one
+from mlx_ops.runtime.backends import Context, StreamOrDevice
+from mlx_ops.runtime.cache import cached, plan_for
+from mlx_ops.runtime.internals.transforms import may_be_transformed
+from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.plan import Op, plan_of, run
 
 _OP = "quantized_attention"
-_BITS = (2, 3, 4, 5, 6, 8)
-_GROUP_SIZES = (32, 64, 128)
-_MAX_STEPS = 64
+_CHOICES = (2, 3, 4, 5, 6, 8), (32, 64, 128)  # of bits, and of group sizes
+_SEQUENCES = tuple, list
 
 
 def quantized_attention(
@@ -44,7 +43,7 @@ def quantized_attention(
         q: The queries, `(B, heads, L, D)`.
         k: The codes, scales and biases that `mx.quantize` gives for keys of shape
             `(B, KV heads, S, D)`. They may be views into a longer cache.
-        v: The same for values of shape `(B, KV heads, S, Dv)`.
+        v: The codes, scales and biases for values of shape `(B, KV heads, S, Dv)`.
         scale: Multiplies the scores; usually `D ** -0.5`.
         group_size: The elements that share a scale and a bias: 32, 64 or 128.
         bits: The bits of a code: 2, 3, 4, 5, 6 or 8.
@@ -63,92 +62,32 @@ def quantized_attention(
         >>> mlx_ops.quantized_attention(q, cache, cache, scale=0.125, bits=4)[0, 0, 0, :2]
         array([2, 2], dtype=float32)
     """
-    context, q = context_of(stream), check.array(_OP, "q", q)
-    step = None
-    if mask is None and sinks is None and q.shape[2:3] == (1,) and not may_be_transformed():
-        step = _step(q, k, v, (scale, group_size, bits, window_size, softcap))
-    steps: dict[Any, Callable[[Named], Arrays]] = cached(_recent_steps, context)
-    if step and (attend := steps.get(step.key)):
-        return attend(step.arrays)[0]
-
-    quantization = _choice("bits", bits, _BITS), _choice("group_size", group_size, _GROUP_SIZES)
-    (k_codes, *k_floats), (v_codes, *v_floats) = _triple("k", k), _triple("v", v)
-    value_size = v_floats[0].shape[3] * group_size
-    sizes = q.shape[-1] if q.ndim else 0, value_size
-    arguments.check_shapes(
-        _OP, q.shape, (*k_codes.shape[:3], sizes[0]), (*v_codes.shape[:3], sizes[1])
-    )
-    _check_widths(k_codes, k_floats[0], v_codes, sizes, *quantization)
-    dtype = mx.result_type(q, *k_floats, *v_floats)
-    with mx.stream(context.stream):
-        floats = zip(SCALES_AND_BIASES, k_floats + v_floats, strict=True)
-        options, arrays = arguments.checked(
-            _OP,
-            {"q": q.astype(dtype), "k": k_codes, "v": v_codes}
-            | {name: array.astype(dtype) for name, array in floats},
-            scale=scale,
-            window_size=window_size,
-            mask=mask,
-            sinks=sinks,
-            softcap=softcap,
-        )
-        arrays = visibility.within_window(options, arrays)
-        if 0 in (q.size, k_codes.size, v_codes.size):
-            return _dequantized(context, options, quantization, arrays)[0]
-        dtypes, group = tuple([array.dtype for array in arrays]), q.shape[1] // k_codes.shape[1]
-        run, flash = cached(_plan, context, options, dtypes, sizes, group, quantization)
-        as_given = options.before == UNLIMITED and {x.dtype for x in (q, *k[1:], *v[1:])} == {dtype}
-        if not (step and flash and as_given):
-            return run(arrays)[0]
-    if len(steps) >= _MAX_STEPS:
-        steps.clear()
-    attend = steps[step.key] = flash.decode_step(step.arrays)
-    return attend(step.arrays)[0]
+    named = {"q": q}
+    for name, triple in (("k", k), ("v", v)):
+        if not isinstance(triple, _SEQUENCES) or len(triple) != 3:
+            raise TypeError(f"{_must_be_a_triple(name)}, got {type(triple).__name__}.")
+        if triple[2] is None:
+            raise TypeError(
+                f"{_must_be_a_triple(name)} in its affine mode, got None for the biases."
+            )
+        named[name] = triple[0]
+    named["k_scales"], named["k_biases"], named["v_scales"], named["v_biases"] = *k[1:], *v[1:]
+    request, arrays = arguments.collected(_OP, named, scale, window_size, mask, sinks, softcap)
+    quantization = check.integer(_OP, "bits", bits), check.integer(_OP, "group_size", group_size)
+    return run(_plan, stream, arrays, request, quantization)[0]
 
 
-class _Step(NamedTuple):
-    """A call with one query. The host's time decides its speed, and every layer makes the same."""
-
-    key: tuple[Any, ...]
-    arrays: Named
+def _must_be_a_triple(name: str) -> str:
+    return f"[{_OP}] {name} must be the codes, scales and biases from mx.quantize"
 
 
-def _step(q: mx.array, k: Any, v: Any, options: tuple[Any, ...]) -> _Step | None:
-    """None for arguments that the checks will refuse."""
-    a = {"q": q}
-    try:
-        a["k"], a["k_scales"], a["k_biases"] = k
-        a["v"], a["v_scales"], a["v_biases"] = v
-        hash(key := (options, *[(array.shape, array.dtype) for array in a.values()]))
-    except (AttributeError, TypeError, ValueError):
-        return None
-    return _Step(key, a)
-
-
-def _recent_steps(context: Context) -> dict[Any, Callable[[Named], Arrays]]:
-    """The launches of calls that have passed the checks, by their keys."""
-    return {}
-
-
-def _choice(name: str, value: Any, choices: tuple[int, ...]) -> int:
-    if (number := check.integer(_OP, name, value)) not in choices:
-        raise ValueError(f"[{_OP}] {name} must be one of {choices}, got {number}.")
-    return number
-
-
-def _triple(name: str, value: Any) -> Arrays:
-    what = f"[{_OP}] {name} must be the codes, scales and biases from mx.quantize"
-    if not isinstance(value, tuple | list) or len(value) != 3:
-        raise TypeError(f"{what}, got {type(value).__name__}.")
-    if value[2] is None:
-        raise TypeError(f"{what} in its affine mode, got None for the biases.")
-    codes, scales, biases = arrays = [check.array(_OP, name, array) for array in value]
+def _check_triple(name: str, *arrays: mx.array) -> None:
+    (codes, scales, biases), what = arrays, _must_be_a_triple(name)
     floats = all(mx.issubdtype(array.dtype, mx.floating) for array in (scales, biases))
     if codes.dtype != mx.uint32 or not floats:
         raise TypeError(f"{what}, got types {[array.dtype for array in arrays]}.")
     if codes.ndim != 4 or scales.shape != biases.shape or scales.shape[:-1] != codes.shape[:-1]:
         raise ValueError(f"{what}, each of four axes, got {[array.shape for array in arrays]}.")
-    return arrays
 
 
 def _check_widths(
@@ -193,19 +132,43 @@ def _dequantized(
     k = _dequantize(k_codes, k_scales, k_biases, *quantization)
     v = _dequantize(v_codes, v_scales, v_biases, *quantization)
     names = tuple(name for name in options.names if name not in SCALES_AND_BIASES)
-    return attention.run(context, options._replace(names=names), [q, k, v, *more])
+    given, plain = [q, k, v, *more], options._replace(names=names)
+    return plan_for(attention.route, context, given, plain, may_be_transformed())(given)
 
 
-def _plan(
+def _op(
     context: Context,
     options: Options,
     dtypes: tuple[mx.Dtype, ...],
     sizes: tuple[int, int],
     group: int,
     quantization: tuple[int, int],
-) -> tuple[Function, Flash | None]:
+) -> Function:
     definition = partial(_dequantized, context, options, quantization)
     if (units := units_for(context, dtypes, sizes)) is None:
-        return definition, None
+        return definition
     flash = Flash(context, options, units, dtypes, sizes, group, quantization)
-    return differentiable(context.stream, flash.output, definition, batching=one_by_one), flash
+    return Op(context, flash.output, definition, batching=one_by_one)
+
+
+def _plan(
+    context: Context, arrays: Arrays, request: Request, quantization: tuple[int, int]
+) -> Function:
+    for name, value, choices in zip(("bits", "group_size"), quantization, _CHOICES, strict=True):
+        if value not in choices:
+            raise ValueError(f"[{_OP}] {name} must be one of {choices}, got {value}.")
+    q, k, v, *floats = arrays[:7]
+    _check_triple("k", k, *floats[:2])
+    _check_triple("v", v, *floats[2:])
+    sizes = q.shape[-1] if q.ndim else 0, floats[2].shape[3] * quantization[1]
+    arguments.check_shapes(_OP, q.shape, (*k.shape[:3], sizes[0]), (*v.shape[:3], sizes[1]))
+    _check_widths(k, floats[0], v, sizes, *quantization)
+    options, group = arguments.checked(_OP, request, arrays), q.shape[1] // k.shape[1]
+
+    def build(conformed: Arrays) -> Function:
+        if 0 in (array.size for array in conformed[:3]):
+            return partial(_dequantized, context, options, quantization)
+        dtypes = tuple([array.dtype for array in conformed])
+        return plan_of(cached(_op, context, options, dtypes, sizes, group, quantization))
+
+    return arguments.conforming(options, mx.result_type(q, *floats), arrays, build)

@@ -1,4 +1,4 @@
-"""Attention in plain MLX: the definition, and the same a block of queries at a time."""
+"""Attention in plain MLX, whole or a block of queries at a time."""
 
 import math
 from functools import partial
@@ -10,10 +10,11 @@ from mlx_ops.ops.attention import visibility
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.scores import Scoring, scores, weights_and_logsumexp, widen
 from mlx_ops.ops.tiling import accumulate, blocks
-from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.autodiff import Pullback, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import Pacer
-from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.pacing import Pacer
+from mlx_ops.runtime.plan import Op, Plan
 
 TILE_ELEMENTS = 1 << 22
 MIN_QUERIES = 16  # in a block. The scores of so few take no more memory than the keys.
@@ -94,15 +95,15 @@ def _backward(
     return [total.astype(arrays[i].dtype) for i, total in zip(of, totals, strict=True)]
 
 
-def in_blocks(context: Context, options: Options, arrays: Arrays) -> Arrays:
-    """The definition, in memory that grows only linearly with the lengths."""
+def in_blocks(context: Context, options: Options, arrays: Arrays) -> Function:
+    """The definition for arrays like these, in memory that grows only linearly with the lengths."""
     (batch, heads, queries, _), keys = arrays[0].shape, arrays[1].shape[2]
     all_rows = blocks(queries, max(TILE_ELEMENTS // (batch * heads * keys), MIN_QUERIES))
     if len(all_rows) == 1:
-        return definition(options, arrays)
+        return partial(definition, options)
     pullbacks = [
         Pullback(of, partial(_backward, context, options, all_rows, of))
         for of in options.gradient_groups(tuple(array.dtype for array in arrays))
     ]
     forward, whole = partial(_forward, context, options, all_rows), partial(definition, options)
-    return differentiable(context.stream, forward, whole, pullbacks, batching=one_by_one)(arrays)
+    return Plan(Op(context, forward, whole, pullbacks, batching=one_by_one, binds=False))

@@ -49,7 +49,7 @@ class Slicing(NamedTuple):
     columns: int
     terms: int
 
-    def parts(self, size: int) -> tuple[int, int]:
+    def column_tiles(self, size: int) -> tuple[int, int]:
         """How many threadgroups share a result of this size, and the columns of each."""
         width = matrix.padded_width(max(ceil_div(size, ceil_div(size, self.columns)), 32))
         width = ceil_div(width, 32) * 32  # Quantized values come in runs of 32.
@@ -93,7 +93,7 @@ def memory_words(
         units.shared_words,
     )
     pair = words(rows, s.depth, dtype.size) + words(s.block, s.depth, dtype.size)
-    factor = words(s.terms, s.parts(result_size(kernel, sizes))[1], dtype.size)
+    factor = words(s.terms, s.column_tiles(result_size(kernel, sizes))[1], dtype.size)
     if kernel in FORWARD:
         return s.stages * max(pair, factor)
     if kernel == "sliced_scores":
@@ -104,6 +104,6 @@ def memory_words(
 
 def live_words(kernel: Pass, s: Slicing, sizes: tuple[int, int]) -> int:
     """The 32-bit words of the fragments that a thread holds at once on Metal."""
-    result = s.parts(result_size(kernel, sizes))[1]
+    result = s.column_tiles(result_size(kernel, sizes))[1]
     scores = s.block * (2 if kernel == "sliced_scores" else kernel in FORWARD)
     return (scores + result * (kernel != "sliced_scores")) // 4

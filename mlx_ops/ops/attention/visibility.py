@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlx_ops.ops.attention import shared_prompts
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
-from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.launch import Named
 
 
 def part_of_mask(mask: mx.array, rows: slice, columns: slice) -> mx.array:
@@ -65,16 +65,3 @@ def seen_keys(shown: mx.array, kv_heads: int) -> mx.array:
 
 def seeing_queries(shown: mx.array) -> mx.array:
     return mx.any(shown, 3, keepdims=True)
-
-
-def within_window(options: Options, arrays: Arrays) -> Arrays:
-    """A call's arrays without the keys that lie before the first query's window."""
-    if (first := arrays[1].shape[2] - arrays[0].shape[2] - options.before) <= 0:
-        return arrays
-
-    def cut(name: str, array: mx.array) -> mx.array:
-        if name in ("segments", "mask"):
-            return array[..., first:] if array.shape[-1] > 1 else array
-        return array if name in ("q", "sinks") else array[:, :, first:]
-
-    return [cut(name, array) for name, array in options.named(arrays).items()]

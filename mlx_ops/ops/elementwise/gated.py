@@ -1,5 +1,7 @@
 """Gated activations: `swiglu` and `geglu`, on `kernels/elementwise/activations.h`."""
 
+from typing import Any
+
 import mlx.core as mx
 
 from mlx_ops.ops.elementwise import activations
@@ -21,6 +23,8 @@ def _gated(name: str, activation: Unary, msl: str) -> MapOp:
 
 _swiglu = _gated("swiglu", activations.silu, "silu(gate, TO_HALF)")
 _geglu = _gated("geglu", activations.gelu_approx, "gelu_approx(gate)")
+# The gated maps, by the names that `Activation` has for their functions.
+GATED_MAPS: dict[str, Any] = {"silu": _swiglu, "gelu_approx": _geglu}
 
 
 def swiglu(gate: mx.array, x: mx.array, *, stream: StreamOrDevice = None) -> mx.array:

@@ -1,6 +1,5 @@
 """Launches elementwise expressions, on the loop of `kernels/elementwise/map.h`."""
 
-from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -8,7 +7,9 @@ import mlx.core as mx
 from mlx_ops.ops.elementwise.launch_configs import FILES, config_for, prefetch_bytes
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import KERNEL_FLOATS, Context
+from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Launcher, Settings
+from mlx_ops.runtime.passes import apply
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 _MAX_AXES = 4  # `Layout::AXES`
@@ -85,27 +86,26 @@ class MapKernel:
         packs = max(loads // len(formula.variables), 1)
         self._context, self._threads, self._dtype = context, threads, dtype
         self._settings = Settings(**settings) if settings else None
-        self._inputs = _numbered("in", len(formula.variables))
-        self._outputs = _numbered("out", len(formula.results))
+        self._formula, self._packs = formula, packs
         self._group_elements = threads * packs * 16 // dtype.size
-        self._describe = partial(_kernel, context.backend, formula, dtype, packs)
-        self._launchers: dict[bool, Launcher] = {}
+
+    def _launcher(self, large_array: bool) -> Launcher:
+        context, formula, dtype = self._context, self._formula, self._dtype
+        return Launcher.of(
+            context,
+            _kernel(context.backend, formula, dtype, self._packs, large_array),
+            dict.fromkeys(_numbered("in", len(formula.variables)), dtype),
+            dict.fromkeys(_numbered("out", len(formula.results)), dtype),
+            self._settings,
+        )
 
     def __call__(self, arrays: Arrays) -> Arrays:
         """The formula's results, from an array for each of its variables."""
-        shape, size, stream = arrays[0].shape, arrays[0].size, self._context.stream
+        shape, size, count = arrays[0].shape, arrays[0].size, len(self._formula.results)
         if size == 0:
-            return [mx.zeros(shape, self._dtype, stream=stream) for _ in self._outputs]
+            return [apply(mx.zeros_like, arrays[0]) for _ in range(count)]
         if not 0 < len(shape) <= _MAX_AXES:
-            arrays = [mx.reshape(a, (-1, *shape[1 - _MAX_AXES :]), stream=stream) for a in arrays]
-        inputs, outputs, large = {}, {}, size >= launch.LARGE_ARRAY
-        for k, name in enumerate(self._inputs):
-            inputs[name] = arrays[k]
-        for name in self._outputs:
-            outputs[name] = shape, self._dtype
-        if (launcher := self._launchers.get(large)) is None:
-            launcher = self._launchers[large] = launch.launcher_for(
-                self._context, self._describe(large), inputs, outputs, self._settings
-            )
+            arrays = [a.reshape(-1, *shape[1 - _MAX_AXES :]) for a in arrays]
+        launcher = cached(MapKernel._launcher, self, size >= launch.LARGE_ARRAY)
         grid = launch.linear_grid(-(-size // self._group_elements), self._threads)
-        return [*launcher(inputs, outputs, grid, self._settings).values()]
+        return launcher(arrays, [shape] * count, grid, self._settings)

@@ -11,10 +11,12 @@ import mlx.core as mx
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.elementwise.kernel import Formula, MapKernel
 from mlx_ops.ops.elementwise.launch_configs import FILES
-from mlx_ops.runtime.autodiff import Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import Plan, run
+from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.passes import apply
+from mlx_ops.runtime.plan import Op, plan_of, run
 from mlx_ops.runtime.tuned import Route, size_bucket
 
 Unary = Callable[[mx.array], mx.array]
@@ -70,8 +72,7 @@ class Map:
             x, more = arrays[0], tuple(arrays[1:])
         elif type(x) is not mx.array:
             x = check.array(self.name, "the input", x)
-        result: mx.array = run(_plan, (self, *values), stream, x, *more)
-        return result
+        return run(_plan, stream, [x, *more], self, values)[0]
 
     def _promoted_and_broadcast(self, *given: Any) -> Arrays:
         named = {n: check.real(self.name, n, a) for n, a in zip(self.inputs, given, strict=True)}
@@ -142,37 +143,46 @@ def _alike(x: Any, more: tuple[Any, ...]) -> bool:
     return all(type(a) is mx.array and a.shape == x.shape and a.dtype == x.dtype for a in more)
 
 
-def _plan(
-    context: Context, rank: int, dtypes: tuple[mx.Dtype, ...], given: Map, *values: float
-) -> Plan:
-    stream, dtype, entry = context.stream, dtypes[0], given.bound(values)
+def _plan(context: Context, arrays: Arrays, entry: Map, values: tuple[float, ...]) -> Function:
+    return plan_of(cached(_function, context, arrays[0].dtype, entry, values))
 
-    def plan(function: Function, only_kernels: bool) -> Plan:
-        return Plan(lambda *arrays: function(list(arrays))[0], only_kernels)
 
+def _on_floats(context: Context, dtype: mx.Dtype, entry: Map) -> Op:
+    kernel = entry.kernel(context, dtype, entry.msl)
+
+    def forward(arrays: Arrays) -> Arrays:
+        if entry.builtin and route(entry.name).prefers_builtin(
+            context, dtype, size_bucket(*arrays)
+        ):
+            return [apply(entry.builtin, *arrays)]
+        return kernel(arrays)
+
+    return Op(
+        context, forward, entry.float_reference, entry.pullbacks(context, dtype), replays=True
+    )
+
+
+def _function(context: Context, dtype: mx.Dtype, given: Map, values: tuple[float, ...]) -> Function:
+    entry = given.bound(values)
     if dtype == mx.complex64 and (on_complex := entry.on_complex) is not None:
-        return plan(lambda arrays: [on_complex(arrays[0])], False)
+        return lambda arrays: [on_complex(arrays[0])]
     check.real_type(entry.name, "the input", dtype)
-
     if mx.issubdtype(dtype, mx.floating):
-        if not context.has_kernels(dtype):
-            return plan(entry.float_reference, False)
-        forward: Function = entry.kernel(context, dtype, entry.msl)
-        if entry.builtin is not None:
-            forward = route(entry.name).either(context, dtype, forward, entry.builtin, size_bucket)
-        vjp = entry.pullbacks(context, dtype)
-        return plan(differentiable(stream, forward, entry.float_reference, vjp), True)
-
+        return (
+            _on_floats(context, dtype, entry)
+            if context.has_kernels(dtype)
+            else entry.float_reference
+        )
     if entry.integer is None:
-        floats = _plan(context, rank, (mx.float32,), given, *values)
-        return floats._replace(run=lambda x: floats.run(x.astype(mx.float32)))
+        on_floats = _function(context, mx.float32, given, values)
+        return lambda arrays: on_floats([arrays[0].astype(mx.float32)])
     if entry.integer == UNCHANGED:
         # The result is a new handle, so that assigning to it leaves the input alone.
-        return Plan(mx.array, False)
+        return lambda arrays: [mx.array(arrays[0])]
     if not context.has_kernels():
-        return plan(entry.integer_reference, False)
-    forward = entry.kernel(context, dtype, entry.integer)
-    return plan(differentiable(stream, forward, entry.integer_reference, []), True)
+        return entry.integer_reference
+    kernel = entry.kernel(context, dtype, entry.integer)
+    return Op(context, kernel, entry.integer_reference, [], replays=True)
 
 
 def publish(entry: Map, doc: str, example: str = "") -> MapOp:
@@ -183,13 +193,12 @@ def publish(entry: Map, doc: str, example: str = "") -> MapOp:
         + [Parameter("stream", Parameter.KEYWORD_ONLY, default=None)]
     )
     count, names = len(entry.inputs), set(entry.parameters)
-    unary, options = count == 1 and not names, (entry,)
+    unary = count == 1 and not names
 
     def op(*inputs: Any, stream: StreamOrDevice = None, **keywords: Any) -> mx.array:
         # The usual call has nothing to check or convert, and Python is much of its time.
         if unary and not keywords and len(inputs) == 1 and type(inputs[0]) is mx.array:
-            result: mx.array = run(_plan, options, stream, inputs[0])
-            return result
+            return run(_plan, stream, [inputs[0]], entry, ())[0]
         if len(inputs) != count or keywords.keys() != names:
             try:
                 inputs = signature.bind(*inputs, **keywords).args

@@ -79,5 +79,4 @@ def round(a: mx.array, /, decimals: int = 0, stream: StreamOrDevice = None) -> m
     integers = not mx.issubdtype(a.dtype, mx.inexact)
     if integers and decimals > 0:
         return _WHOLE.apply(stream, a)
-    entry: Map = cached(_to_decimals, decimals, integers)
-    return entry.apply(stream, a)
+    return cached(_to_decimals, decimals, integers).apply(stream, a)

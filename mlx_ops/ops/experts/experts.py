@@ -10,11 +10,12 @@ from mlx_ops.ops.experts.routing import Routing, sort_slots
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.product import units_for
 from mlx_ops.runtime import launch
-from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.autodiff import Pullback, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.internals import may_be_transformed
-from mlx_ops.runtime.launch import Arrays, Function, Named
+from mlx_ops.runtime.internals.transforms import may_be_transformed
+from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.plan import Op
 
 
 def supports(
@@ -62,17 +63,17 @@ def experts(
         a |= {} if scores is None else {"scores": scores}
         named = dict(zip((*activation.inputs, "down"), projections, strict=True))
         for name, projection in named.items():
-            for part, array in projection.arrays.items():
-                a[f"{name}_{part}"] = array.astype(mx.float32) if "lora" in part else array
+            for field, array in projection.arrays.items():
+                a[f"{name}_{field}"] = array.astype(mx.float32) if "lora" in field else array
         if firsts := [a.pop(f"{n}_lora_a") for n in activation.inputs if f"{n}_lora_a" in a]:
             a["first_lora_a"] = mx.concatenate(firsts, 1)
         bias = a.pop("down_bias", None)
 
         quantizations = tuple(each.quantization for each in projections)
         layer = Layer(activation, quantizations, tuple(float(p.scale) for p in projections))
-        trained = {f"{name}_{part}" for name, each in named.items() for part in each.trained}
+        trained = {f"{name}_{field}" for name, each in named.items() for field in each.trained}
         plan = context, layer, tuple(a), frozenset(trained & a.keys()), may_be_transformed()
-        out = cached(_with_rules, *plan)(list(a.values()))[0]
+        out = cached(_op, *plan)(list(a.values()))[0]
         return out if bias is None else _with_bias(out, bias, a["indices"], scores)
 
 
@@ -86,9 +87,9 @@ def _with_bias(
     return mx.addmm(out, shares.astype(out.dtype), bias.astype(out.dtype))
 
 
-def _with_rules(
+def _op(
     context: Context, layer: Layer, names: tuple[str, ...], trained: frozenset[str], keeps: bool
-) -> Function:
+) -> Op:
     lows = [f"{name}_low" for name in ("first", "down") if f"{name}_lora_a" in names]
     kept = (*layer.activation.inputs, *lows, *Routing._fields) if keeps else ()
 
@@ -99,10 +100,9 @@ def _with_rules(
         a = named(arrays)
         x, indices, outputs = a["x"], a["indices"], a["down_weight"].shape[1]
         shape = (*x.shape[:-1], outputs) if "scores" in a else (*indices.shape, outputs)
-        dtype = mx.result_type(x, a.get("scores", x))
-        with mx.stream(context.stream):
-            routing = sort_slots(context, indices, len(a["down_weight"]))
-            found = Passes(context, layer, a, routing).forward(shape, dtype, keeps)
+        dtype = mx.result_type(x.dtype, a.get("scores", x).dtype)
+        routing = sort_slots(context, indices, len(a["down_weight"]))
+        found = Passes(context, layer, a, routing).forward(shape, dtype, keeps)
         return [(found | routing._asdict())[name] for name in ("out", *kept)]
 
     def definition(arrays: Arrays) -> Arrays:
@@ -125,8 +125,6 @@ def _with_rules(
     frozen = [name for name in floats if name not in trained]
     pullbacks = [by_kernels(each) for each in (usual, frozen) if each]
     affine = [p for p in layer.projections if f"{p}_biases" in names]
-    if of := tuple(names.index(f"{p}_{part}") for p in affine for part in ("scales", "biases")):
-        pullbacks.append(Pullback(of, lambda a, g, _: pull_back(definition, a, g, of)))
-    return differentiable(
-        context.stream, forward, definition, pullbacks, saved=len(kept), batching=one_by_one
-    )
+    if of := tuple(names.index(f"{p}_{field}") for p in affine for field in ("scales", "biases")):
+        pullbacks.append(Pullback.by_mlx(of, definition))
+    return Op(context, forward, definition, pullbacks, saved=len(kept), batching=one_by_one)

@@ -5,8 +5,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_ops.ops.matmul import product
+from mlx_ops.ops.matmul.factors import block_depth
 from mlx_ops.ops.matmul.product import Tiling
-from mlx_ops.ops.matmul.terms import block_depth
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX, WGMMA, MatrixUnits
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL, Route, Tunable, require

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 import mlx.core as mx
 
 from mlx_ops.ops.matmul.activation import Activation
-from mlx_ops.ops.matmul.weight import WEIGHT_PARTS, Quantization, Weight
+from mlx_ops.ops.matmul.weight import WEIGHT_FIELDS, Quantization, Weight
 from mlx_ops.runtime.launch import Named
 
 
@@ -13,12 +13,12 @@ class Projection(NamedTuple):
     """One linear layer for each expert, as mlx-lm holds them.
 
     Attributes:
-        arrays: The parts of a `Weight` of shape `(experts, outputs, inputs)`, and any of `bias`
+        arrays: The arrays of a `Weight` of shape `(experts, outputs, inputs)`, and any of `bias`
             `(experts, outputs)`, `lora_a` `(experts, rank, inputs)` and `lora_b`
             `(experts, outputs, rank)`. For dropout, `kept` is a bool for each slot and input.
         quantization: None for a weight of floats.
-        scale: That of the adapter.
-        trained: Which of `weight` and `bias` are expected to need gradients. For the others, part
+        scale: The adapter's scale.
+        trained: Which of `weight` and `bias` are expected to need gradients. For the others, field
             of the backward pass would run twice.
     """
 
@@ -33,7 +33,7 @@ class Projection(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """All of a layer but its arrays, which are named `PROJECTION_PART`.
+    """All of a layer but its arrays, which are named `PROJECTION_FIELD`.
 
     The projections are `gate`, `up` if the activation is gated, and `down`. Those that read `x`
     have their `lora_a` in one array, `first_lora_a`. The bias of `down` is added outside.
@@ -48,8 +48,8 @@ class Layer(NamedTuple):
         return (*self.activation.inputs, "down")
 
     def weight(self, name: str, a: Named) -> Weight:
-        parts = {part: a[f"{name}_{part}"] for part in WEIGHT_PARTS if f"{name}_{part}" in a}
-        return Weight(parts, self.quantizations[self.projections.index(name)])
+        arrays = {field: a[f"{name}_{field}"] for field in WEIGHT_FIELDS if f"{name}_{field}" in a}
+        return Weight(arrays, self.quantizations[self.projections.index(name)])
 
     def scale(self, name: str) -> float:
         return self.scales[self.projections.index(name)]

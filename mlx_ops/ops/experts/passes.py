@@ -8,6 +8,7 @@ Where MLX makes the large products, they are the addends of the same kernels.
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 import mlx.core as mx
 
@@ -17,17 +18,17 @@ from mlx_ops.ops.experts.layer import Layer, gathered_product
 from mlx_ops.ops.experts.routing import Routing, sum_slots
 from mlx_ops.ops.lora.launch_configs import Kind
 from mlx_ops.ops.lora.launch_configs import tiling_for as adapter_tiling
+from mlx_ops.ops.matmul.factors import Factor, Term
 from mlx_ops.ops.matmul.product import Product, Tiling
-from mlx_ops.ops.matmul.terms import Factor, Term
-from mlx_ops.ops.matmul.weight import Weight
-from mlx_ops.runtime.autodiff import pull_back
+from mlx_ops.ops.matmul.weight import Quantization, Weight
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import MIN_PACED_ELEMENTS, after_buffers
-from mlx_ops.runtime.launch import Arrays, Named, after
+from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.pacing import flushed, is_paced
+from mlx_ops.runtime.passes import after, apply
 
 
 class Passes:
-    """Runs on the named arrays of one call. Its stream must be the default one."""
+    """Runs on the named arrays of one call. They may be placeholders."""
 
     def __init__(self, context: Context, layer: Layer, a: Named, routing: Routing) -> None:
         self._context, self._layer, self._a, self._routing = context, layer, a, routing
@@ -45,7 +46,7 @@ class Passes:
         return configs.tiling_for(self._context, self._dtype, self._quantized, each, first)
 
     def _tiling(self, kind: Kind, first: bool = False) -> Tiling:
-        """That of a product. Without its large term, it is bound by memory as an adapter's is."""
+        """The tiling of a product. Without its large term, it is bound by memory as an adapter's is."""
         if self._multiplies:
             return self._large_tiling(first)
         return adapter_tiling(self._context, kind, 1, self._dtype)
@@ -58,8 +59,8 @@ class Passes:
         return Factor(self._layer.weight(name, self._a), transposed, per_group=True)
 
     def _by_mlx(self, rows: mx.array, weight: Weight, transpose: bool = True) -> mx.array:
-        experts = self._routing.experts
-        return gathered_product(rows[:, None], weight, experts, transpose, True).squeeze(1)
+        product = partial(_sorted_product, tuple(weight.arrays), weight.quantization, transpose)
+        return apply(product, rows, self._routing.experts, *weight.arrays.values())
 
     def _sum_of(
         self, name: str, large: Sequence[Term], small: Sequence[Term], addends: Arrays
@@ -73,7 +74,7 @@ class Passes:
         if not small and not large:
             return inputs["addend"]
         product = self._product(columns, [*small, *large])
-        return product.plus(name, self._tiling("project_up"), inputs, product.size)
+        return product.plus(name, self._tiling("project_up"), inputs, product.size)["out"]
 
     def forward(self, shape: tuple[int, ...], dtype: mx.Dtype, keeps: bool) -> Named:
         """`out`, of this shape and type. With `keeps`, also all that `backward` needs."""
@@ -81,7 +82,7 @@ class Passes:
         inputs |= {f"{n}_bias": a[f"{n}_bias"] for n in self._halves if f"{n}_bias" in a}
         if self._ranks:
             low = kept["first_low"] = adapters.project_down("first", self._x)
-            # A half without an adapter gets the other's, moved past the end of the sum.
+            # If only one of gate and up has LoRA, offset the other's B so that it reads zeros.
             spare = adapters.b(next(iter(self._ranks)), shift=(0, low.shape[1]))
             halves = (
                 adapters.b(n, shift=(0, self._ranks[n].start)) if n in self._ranks else spare
@@ -155,8 +156,10 @@ class Passes:
             if f"{name}_weight" in trained:
                 found[f"{name}_weight"] = self._weight_gradient(name, half, self._x)
             if f"{name}_bias" in trained:
-                sums = adapters.summed(half, mx.ones((self._rows, 1)))
-                found[f"{name}_bias"] = sums.squeeze(2).astype(a[f"{name}_bias"].dtype)
+                sums = adapters.summed(
+                    half, apply(lambda slots: mx.ones((len(slots), 1)), self._routing.slots)
+                )
+                found[f"{name}_bias"] = sums[..., 0].astype(a[f"{name}_bias"].dtype)
 
         # The rows of the last product can take the memory of the forward pass's, once that is over.
         dgate = after(halves["gate"].as_array(), list(found.values()))
@@ -167,23 +170,41 @@ class Passes:
         return found | {"x": self._paced(dx)}
 
     def _paced(self, array: mx.array, wait: bool = False) -> mx.array:
-        """`array`. In a large layer on CUDA, the work so far is sent off. See `after_buffers`."""
-        if self._context.backend != "cuda" or self._rows * self._width < MIN_PACED_ELEMENTS:
+        """`array`. In a large layer on CUDA, a command buffer ends after it."""
+        if not is_paced(self._context, self._rows * self._width):
             return array
-        return after_buffers(self._context, array, self._a["gate_weight"], wait)
+        return flushed(self._context, array, self._a["gate_weight"], wait)
 
     def _weight_gradient(self, name: str, dy: Factor, x: Factor) -> mx.array:
         weight = self._a[f"{name}_weight"]
         if not self._multiplies:
             rows = x.after(cotangent := dy.as_array()).as_array()
-            return pull_back(
-                lambda w: [self._by_mlx(rows, Weight({"weight": w[0]}))], [weight], [cotangent], [0]
-            )[0]
+            return apply(_sorted_weight_gradient, rows, self._routing.experts, weight, cotangent)
         term = dy._replace(transposed=True), x._replace(transposed=True)
         product = self._product(0, [term])._replace(size=(weight.shape[1], weight.shape[2]))
         out = weight.shape, weight.dtype
         return product.stored("experts_weight_gradient", self._large_tiling(), out)
 
 
+def _sorted_product(
+    names: tuple[str, ...],
+    quantization: Quantization | None,
+    transpose: bool,
+    rows: mx.array,
+    experts: mx.array,
+    *arrays: mx.array,
+) -> mx.array:
+    """MLX's product of each row with its expert's weight, for rows in the order of their experts."""
+    weight = Weight(dict(zip(names, arrays, strict=True)), quantization)
+    return gathered_product(rows[:, None], weight, experts, transpose, True).squeeze(1)
+
+
+def _sorted_weight_gradient(
+    rows: mx.array, experts: mx.array, weight: mx.array, cotangent: mx.array
+) -> mx.array:
+    product = partial(_sorted_product, ("weight",), None, True, rows, experts)
+    return mx.vjp(product, [weight], [cotangent])[1][0]
+
+
 def _total(addends: Arrays) -> Named:
-    return {"addend": sum(addends[1:], addends[0])} if addends else {}
+    return {"addend": apply(lambda *each: sum(each[1:], each[0]), *addends)} if addends else {}

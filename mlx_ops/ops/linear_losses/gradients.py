@@ -4,8 +4,8 @@ import mlx.core as mx
 
 from mlx_ops.ops.linear_losses.heads import Projection
 from mlx_ops.ops.tiling import accumulate
-from mlx_ops.runtime.internals import Pacer
 from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.pacing import Pacer
 
 
 class Gradients:

@@ -1,6 +1,5 @@
 """A head as named arrays, which is how the linear losses take it."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import mlx.nn as nn
 import numpy as np
 
 from mlx_ops.ops import checks as check
+from mlx_ops.ops.layers import is_one_of, stock_class
 from mlx_ops.ops.matmul.weight import Quantization, Weight
 from mlx_ops.ops.quantized import matmul
 from mlx_ops.runtime.autodiff import pull_back
@@ -82,7 +82,7 @@ class Projection(NamedTuple):
 
 
 class Head(NamedTuple):
-    """A head in parts.
+    """A head, as the arrays and the numbers that make its logits.
 
     Attributes:
         arrays: Its arrays, by the names that `Projection` knows.
@@ -103,41 +103,68 @@ class Head(NamedTuple):
         return self.arrays["weight"].shape[0]
 
 
-def _dense(module: Any) -> Head:
-    names = (
-        name for name in ("weight", "scales", "biases", "bias") if module.get(name) is not None
+# The exact classes of the layers that we can read, since a subclass may compute something else.
+_LAYERS = (nn.Linear, nn.Embedding, nn.QuantizedLinear, nn.QuantizedEmbedding)
+# The fields of a LoRA layer, beside the layer that it adapts. DoRA has one more, and is no head.
+_ADAPTER = {"lora_a", "lora_b", "dropout"}
+_checked_adapters: dict[tuple[type, str], bool] = {}
+
+
+def _plain_head(layer: Any) -> Head:
+    names = ("weight", "scales", "biases", "bias")
+    arrays = {name: layer[name] for name in names if layer.get(name) is not None}
+    weight, trained = Weight.of(layer), frozenset(layer.trainable_parameters())
+    if weight.quantization is None:
+        return Head(arrays, layer.weight.shape[-1], trained, {})
+    return Head(arrays, weight.shape[1], trained, weight.quantization._asdict())
+
+
+def _adapted_head(layer: Any) -> Head | None:
+    """The head inside a LoRA layer, plus the product of the features `low_rank` and `lora`."""
+    if not is_one_of(base := layer.get("linear", layer.get("embedding")), _LAYERS):
+        return None
+    if "embedding" in layer:  # Used as a linear layer, an embedding applies its factors in reverse.
+        down, up, name = layer.lora_b.T, layer.lora_a, "lora_a"
+    else:
+        down, up, name = layer.lora_a, layer.lora_b.T, "lora_b"
+    head, trained = _plain_head(base), {"lora"} if name in layer.trainable_parameters() else set()
+    return head._replace(
+        arrays=head.arrays | {"lora": up},
+        trained=frozenset({*(head.trained or ()), *trained}),
+        features=lambda x: {"hidden": x, "low_rank": layer.scale * (layer.dropout(x) @ down)},
     )
-    arrays = {name: module[name] for name in names}
-    return Head(arrays, module.weight.shape[-1], frozenset(module.trainable_parameters()), {})
 
 
-def _quantized(module: Any) -> Head:
-    options = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
-    width = module.scales.shape[-1] * module.group_size
-    return _dense(module)._replace(width=width, quantization=options)
-
-
-# How to take a module apart, by its exact class, since a subclass may compute something else.
-# A reader may return None for a module that it cannot take after all.
-READERS: dict[type, Callable[[Any], Head | None]] = {
-    nn.Linear: _dense,
-    nn.Embedding: _dense,
-    nn.QuantizedLinear: _quantized,
-    nn.QuantizedEmbedding: _quantized,
-}
+def _has_the_lora_formula(layer: Any) -> bool:
+    """Whether a tiny copy of a layer with LoRA's fields computes what `_adapted_head` reads."""
+    cls, base = stock_class(type(layer)), "embedding" if "embedding" in layer else "linear"
+    if (cls, base) not in _checked_adapters:
+        tiny: Any = nn.Module.__new__(cls)
+        vars(tiny).update(vars(layer), scale=3.0, _no_grad=set())
+        with mx.stream(mx.cpu):
+            weight, a, b, x = mx.sin(mx.arange(16.0)).reshape(4, 2, 2)
+            inner = nn.Module.__new__(nn.Embedding if base == "embedding" else nn.Linear)
+            nn.Module.__init__(inner)
+            inner.weight = weight
+            dict.update(tiny, {base: inner, "lora_a": a, "lora_b": b, "dropout": nn.Dropout(0.0)})
+            update = (a @ b).T if base == "embedding" else a @ b
+            got = getattr(tiny, "as_linear", tiny)(x)
+            _checked_adapters[cls, base] = bool(
+                mx.allclose(got, x @ (weight.T + 3 * update), 0, 1e-4)
+            )
+    return _checked_adapters[cls, base]
 
 
 def read_module(module: Any) -> Head | None:
-    """A module in parts, or None if the linear losses do not take it."""
-    if type(module) not in READERS and type(module).__module__.startswith("mlx_lm."):
-        # Its layers' readers come with mlx_ops.lm, which the caller need not have imported.
-        importlib.import_module("mlx_ops.lm")
-    reader = READERS.get(type(module))
-    return reader(module) if reader else None
+    """A layer as a head, or None if the linear losses do not take it."""
+    if is_one_of(module, _LAYERS):
+        return _plain_head(module)
+    is_lora = isinstance(module, nn.Module) and module.keys() - {"linear", "embedding"} == _ADAPTER
+    return _adapted_head(module) if is_lora and _has_the_lora_formula(module) else None
 
 
 def as_head(op: str, name: str, value: Any, hidden: mx.array) -> Head:
-    """The argument `name` in parts, checked against its hidden states."""
+    """The argument `name` as a head, checked against its hidden states."""
     if isinstance(value, mx.array | np.ndarray):
         weight = check.array(op, name, value)
         head: Head | None = Head(

@@ -13,7 +13,8 @@ from mlx_ops.ops.linear_losses.rules import Rules
 from mlx_ops.ops.linear_losses.tiled import ASSUMED_COTANGENT, Side, Tiled
 from mlx_ops.ops.losses.objective import Objective, Tile, definition
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import is_traced, may_be_differentiated, may_be_transformed
+from mlx_ops.runtime.internals.gradients import may_be_differentiated
+from mlx_ops.runtime.internals.transforms import is_traced, may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Named
 
 

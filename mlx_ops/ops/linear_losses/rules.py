@@ -7,10 +7,12 @@ from functools import partial
 import mlx.core as mx
 
 from mlx_ops.ops.linear_losses.tiled import ASSUMED_COTANGENT, Tiled
-from mlx_ops.runtime.autodiff import Pullback, differentiable, in_turn, pull_back
+from mlx_ops.runtime.autodiff import Pullback, in_turn
 from mlx_ops.runtime.backends import fused_on_gpu
-from mlx_ops.runtime.internals import is_traced, watch_cotangent, watch_gradients
+from mlx_ops.runtime.internals.gradients import watch_cotangent, watch_gradients
+from mlx_ops.runtime.internals.transforms import is_traced
 from mlx_ops.runtime.launch import Arrays, Function, Named
+from mlx_ops.runtime.plan import Op
 
 
 @fused_on_gpu
@@ -41,19 +43,20 @@ class Rules:
                 elif name in self._floats and is_traced(arrays[name]):
                     trained = name.removeprefix(side.prefix) in side.trained
                     (self._wanted if trained else self._frozen).add(name)
-        self._pullbacks: list[Pullback] = []  # `differentiable` reads it when the VJP runs.
+        self._pullbacks: list[Pullback] = []  # The op reads this list when its VJP runs.
 
     def apply(self, forward: Callable[[Named], Arrays]) -> Arrays:
         """The results of one of the forward passes of `Tiled`, with these rules."""
         saved = 1 + len(self._made)
         self._choose_pullbacks()
-        function = differentiable(
-            self._tiled.context.stream,
+        function = Op(
+            self._tiled.context,
             self._by_position(forward),
             self._by_position(self._tiled.reference),
             self._pullbacks,
             saved=saved,
             batching=in_turn,
+            binds=False,
         )
         first, *more = watch_gradients(
             lambda arrays: function(arrays)[:-saved],
@@ -92,19 +95,15 @@ class Rules:
                 found[names] = partial(self._recomputed, number, names)
         # No gradient is expected for the rest, so they get the pullback that is cheapest to build.
         rest = tuple(name for name in self._floats if name not in self._wanted | self._frozen)
-        found[rest] = partial(self._from_reference, rest)
         self._pullbacks[:] = [Pullback(self._positions(of), run) for of, run in found.items() if of]
+        if rest:
+            reference = self._by_position(self._tiled.reference)
+            self._pullbacks.append(Pullback.by_mlx(self._positions(rest), reference))
 
     def _recomputed(
         self, side: int, of: tuple[str, ...], arrays: Arrays, cotangents: Arrays, saved: Arrays
     ) -> Arrays:
         return self._tiled.backward(side, of, self._named(arrays), cotangents, saved[0])
-
-    def _from_reference(
-        self, of: tuple[str, ...], arrays: Arrays, cotangents: Arrays, _: Arrays
-    ) -> Arrays:
-        reference = self._by_position(self._tiled.reference)
-        return pull_back(reference, arrays, cotangents, self._positions(of))
 
     def _rescaled(
         self, of: tuple[str, ...], arrays: Arrays, cotangents: Arrays, saved: Arrays

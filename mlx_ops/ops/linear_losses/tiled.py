@@ -14,8 +14,8 @@ from mlx_ops.ops.losses.likelihood import GAIN, Likelihood, Sums, corrected_sum
 from mlx_ops.ops.losses.objective import Objective, Tile, definition, whole_sums
 from mlx_ops.ops.tiling import blocks
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.internals import Pacer
 from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.pacing import Pacer
 
 ASSUMED_COTANGENT = "assumed_cotangent"  # the name of an array of `forward_and_gradients`
 

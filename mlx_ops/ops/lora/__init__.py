@@ -1,1 +1,1 @@
-"""The low-rank update of a LoRA layer."""
+"""Linear layers with LoRA or DoRA adapters."""

@@ -11,8 +11,8 @@ import mlx.core as mx
 
 from mlx_ops.ops.lora.launch_configs import Kind, tiling_for
 from mlx_ops.ops.matmul.activation import Activation
+from mlx_ops.ops.matmul.factors import Factor, Partials, Term
 from mlx_ops.ops.matmul.product import WHOLE_SUM, Epilogue, Product
-from mlx_ops.ops.matmul.terms import Factor, Term
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.device import gpu_cores
@@ -21,6 +21,7 @@ from mlx_ops.runtime.program import Kernel
 
 _THREADS = 128
 MIN_SPAN = 256  # the fewest terms for which a partial sum is worth its memory
+MAX_LOADED_PARTIALS = 192  # the most floats that a kernel sums for each row of a left factor
 
 
 def narrow_product(
@@ -31,14 +32,15 @@ def narrow_product(
     shape: Shape,
     offsets: mx.array | None = None,
     transpose: bool = False,
-) -> Arrays:
+    matrices: int = 1,
+) -> Partials:
     """The float32 sum of terms whose right factors are precise and `rank` wide.
 
-    There is a result of this shape for each of the arrays side by side in a right factor. `offsets`
-    is as in `Product`.
+    Its columns are cut into so many `matrices` of this shape. `offsets` is as in `Product`, and with
+    it the result is already summed.
     """
-    left, parts = terms[0][0], 1 + len(terms[0][1].beside)
-    (rows, depth), dtype = left.shape, left.weight.arrays["weight"].dtype
+    left, depth = terms[0][0], max(term[0].shape[1] for term in terms)
+    rows, dtype = left.shape[0], left.weight.arrays["weight"].dtype
     product = Product(context, dtype, (rows, rank), terms, offsets)
     tiling = tiling_for(context, kind, rank, dtype)
     column_tiles = ceil_div(rank, tiling.columns)
@@ -46,38 +48,53 @@ def narrow_product(
 
     # There are seldom enough tiles to fill the GPU, so the sum is split.
     tiles = ceil_div(rows, tiling.rows(product.units)) * column_tiles
-    splits = max(gpu_cores() * tiling.resident // tiles, 1) if offsets is None else 1
-    span = max(ceil_div(depth, 64 * splits) * 64, MIN_SPAN) if splits > 1 else WHOLE_SUM
-    is_whole = depth <= span and parts == 1
-    out = shape if is_whole else (ceil_div(depth, span), parts, math.prod(shape)), mx.float32
-    results = product.stored(f"lora_{kind}", tiling, out, transpose, span, parts)
-    return [results] if is_whole else sum_partials(context, results, shape)
+    wanted = max(gpu_cores() * tiling.resident // tiles, 1) if offsets is None else 1
+    span = max(ceil_div(depth, 64 * wanted) * 64, MIN_SPAN) if wanted > 1 else WHOLE_SUM
+    splits = ceil_div(depth, span)
+    out = shape if splits == matrices == 1 else (splits, matrices, math.prod(shape)), mx.float32
+    array = product.stored(f"lora_{kind}", tiling, out, transpose, span, matrices)
+    return Partials(array, shape, splits, matrices)
 
 
-def sum_partials(context: Context, partials: mx.array, shape: Shape) -> Arrays:
-    """The sum over the first axis, cut into arrays of this shape.
+def each_matrix(partials: Partials) -> list[Partials]:
+    return [partials._replace(matrix=k) for k in range(partials.matrices)]
 
-    MLX's sum and the views after it would take the host several times as long.
-    """
-    size = math.prod(shape)
-    width = 4 if size % 4 == 0 else 1
-    names = [f"out{k}" for k in range(partials.size // len(partials) // size)]
-    body = (
-        f"const decltype(args.out0) outputs[] = {{{', '.join(f'args.{n}' for n in names)}}};\n"
-        f"ops::sum_partials<{int(width > 1)}>(args, place, outputs);\n"
-    )
+
+def summed(context: Context, sums: Sequence[Partials]) -> Arrays:
+    """The sums of any number of partials, from at most one launch."""
+    jobs = {f"sum{k}": each for k, each in enumerate(sums) if not each.is_summed}
+    if not jobs:
+        return [each.array for each in sums]
+    sizes = {name: math.prod(each.shape) for name, each in jobs.items()}
+    is_wide = all(size % 4 == 0 for size in sizes.values())
+    body = f"ops::sum_partials<{int(is_wide)}>(place, {', '.join(f'args.{n}' for n in jobs)});\n"
+    settings = {name: each.settings() | {"size": sizes[name]} for name, each in jobs.items()}
     results = launch.launch(
         context,
-        Kernel("lora_sum_partials", ("lora/sums.h",), "", body),
-        {"partials": partials},
-        dict.fromkeys(names, (shape, mx.float32)),
-        launch.linear_grid(ceil_div(size, width * _THREADS), _THREADS),
-        settings_of(size=size, splits=len(partials)),
+        Kernel("lora_sum_partials", ("lora/sums.h",), "", body, structs=tuple(jobs)),
+        {f"{name}_partials": each.array for name, each in jobs.items()},
+        {f"{name}_out": (each.shape, mx.float32) for name, each in jobs.items()},
+        launch.split_grid(
+            len(jobs), ceil_div(max(sizes.values()), _THREADS * 4**is_wide), _THREADS
+        ),
+        settings_of(**{f"{n}_{key}": x for n in jobs for key, x in settings[n].items()}),
     )
-    return list(results.values())
+    return [results.get(f"sum{k}_out", each.array) for k, each in enumerate(sums)]
 
 
-def project_up(context: Context, term: Term, like: mx.array, **inputs: mx.array) -> mx.array:
+def as_left_factors(context: Context, partials: Partials) -> list[Partials]:
+    """Each matrix of a narrow product, for the kernels that take it back up to a layer's width.
+
+    Those kernels sum a few partials as they load them. But every column tile does that again, so
+    many partials get a launch of their own.
+    """
+    matrices = each_matrix(partials)
+    if partials.splits * partials.shape[-1] <= MAX_LOADED_PARTIALS:
+        return matrices
+    return [Partials(array, partials.shape) for array in summed(context, matrices)]
+
+
+def project_up(context: Context, term: Term, like: mx.array, **inputs: mx.array) -> Named:
     """`Product.plus` for two precise factors or none, with the shape and type of `like`."""
     size = like.size // like.shape[-1], like.shape[-1]
     product = Product(context, like.dtype, size, [term] if term else [])
@@ -86,18 +103,12 @@ def project_up(context: Context, term: Term, like: mx.array, **inputs: mx.array)
 
 
 def activation_gradients(
-    context: Context,
-    term: Term,
-    activation: Activation,
-    addend: mx.array,
-    gate: mx.array,
-    up: mx.array,
+    context: Context, term: Term, activation: Activation, inputs: Named
 ) -> Named:
-    """As `Activation.gradients`, where that of `hidden` is what `project_up` would give."""
-    rows, rank = term[0].shape
+    """As `Activation.gradients`, where the gradient of `hidden` is what `project_up` would give."""
+    (rows, rank), gate = term[0].shape, inputs["gate"]
     product = Product(context, gate.dtype, (rows, gate.shape[-1]), [term])
     tiling = tiling_for(context, "activation_gradient", rank, gate.dtype)
-    inputs = {"addend": addend, "gate": gate, "up": up}
     return activation.gradients(product, "lora_activation_gradient", tiling, inputs, keeps=True)
 
 
@@ -116,4 +127,6 @@ def squared_norms(
         {"addend": weight},
         outputs,
     )
-    return sum_partials(context, partials["out"], (rows,))[0]
+    return summed(context, [Partials(partials["out"], (rows,), len(partials["out"]))])[0].reshape(
+        rows
+    )

@@ -11,11 +11,13 @@ from mlx_ops.ops.losses.likelihood import Likelihood
 from mlx_ops.ops.losses.objective import Tile, definition, whole_sums
 from mlx_ops.ops.rows.launch_configs import FILES, row_bucket
 from mlx_ops.ops.scores import Scoring
-from mlx_ops.runtime.autodiff import Pullback, differentiable, pull_back
+from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function
-from mlx_ops.runtime.tuned import BUILTIN, Route
+from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.passes import apply
+from mlx_ops.runtime.plan import Op
+from mlx_ops.runtime.tuned import Route
 
 ROUTE = Route("cross_entropy", ("losses/cross_entropy.h", FILES["split"]))
 
@@ -112,9 +114,10 @@ def checked_objective(
 
 def _goes_to_mlx(context: Context, objective: Likelihood, logits: mx.array) -> bool:
     """Whether tuning has found MLX's fused loss, which has no options, to be faster here."""
-    chosen = ROUTE.choices(context, logits.dtype)
-    plain = bool(chosen) and objective == Likelihood(objective.classes, Scoring())
-    return plain and logits.size > 0 and chosen.get(row_bucket(logits)) == BUILTIN
+    if not ROUTE.choices(context, logits.dtype) or logits.size == 0:
+        return False
+    plain = objective == Likelihood(objective.classes, Scoring())
+    return plain and ROUTE.prefers_builtin(context, logits.dtype, row_bucket(logits))
 
 
 def _builtin(logits: mx.array, targets: mx.array) -> mx.array:
@@ -128,7 +131,7 @@ def _builtin(logits: mx.array, targets: mx.array) -> mx.array:
 
 def _with_kernels(
     context: Context, objective: Likelihood, group: mx.distributed.Group | None, first: int
-) -> Function:
+) -> Op:
     def tile(arrays: Arrays) -> Tile:
         return Tile(arrays[:1], arrays[1:], first)
 
@@ -137,16 +140,12 @@ def _with_kernels(
         if group is None:
             return [loss, sums]
         whole = whole_sums(objective, lambda _: [sums], group)
-        return [*objective.results(whole, arrays[1:]), whole]
+        return [*apply(lambda s, t: objective.results(s, [t]), whole, arrays[1]), whole]
 
     def of_logits(arrays: Arrays, g: Arrays, saved: Arrays) -> Arrays:
         return [objective.gradient(context, tile(arrays), 0, g, saved[0])]
 
-    def of_targets(arrays: Arrays, g: Arrays, _: Arrays) -> Arrays:
-        """The loss is linear in the targets, so their gradient needs no other rank."""
-        return pull_back(lambda a: definition(objective, tile(a)), arrays, g, (1,))
-
-    pullbacks = [Pullback((0,), of_logits)] + [Pullback((1,), of_targets)] * objective.soft
-    return differentiable(
-        context.stream, forward, lambda a: definition(objective, tile(a), group), pullbacks, saved=1
-    )
+    # The loss is linear in the targets, so their gradient needs no other rank.
+    of_targets = Pullback.by_mlx([1], lambda arrays: definition(objective, tile(arrays)))
+    pullbacks = [Pullback((0,), of_logits)] + [of_targets] * objective.soft
+    return Op(context, forward, lambda a: definition(objective, tile(a), group), pullbacks, saved=1)

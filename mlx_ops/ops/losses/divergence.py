@@ -110,7 +110,7 @@ class Divergence(NamedTuple):
     def _run(self, context: Context, role: str, logits: Arrays, **rows: mx.array) -> mx.array:
         arrays = {"x": logits[0], "y": logits[1], **rows}
         inputs = tuple([(name, array.dtype) for name, array in arrays.items()])
-        kernel: RowKernel = cached(_kernel, context, self, role, inputs)
+        kernel = cached(_kernel, context, self, role, inputs)
         (result,) = kernel(arrays).values()
         return result
 

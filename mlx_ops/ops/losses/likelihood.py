@@ -83,7 +83,7 @@ class Likelihood(NamedTuple):
         names = ("x", "y" if self.soft else "targets")
         arrays = dict(zip(names, tile.logits + tile.targets, strict=False)) | rows
         inputs = tuple([(name, array.dtype) for name, array in arrays.items()])
-        kernel: RowKernel = cached(_kernel, context, self, role, inputs, tile.first)
+        kernel = cached(_kernel, context, self, role, inputs, tile.first)
         return list(kernel(arrays).values())
 
     def loss_and_sums(self, context: Context, tile: Tile) -> Arrays:
@@ -178,7 +178,7 @@ def corrected_sum(
     """`total * correction + part` in float32, with the correction of a `step`."""
     if total is None or part.size == 0:
         return part.astype(mx.float32)
-    kernel: RowKernel = cached(_corrected_sum, context, part.dtype)
+    kernel = cached(_corrected_sum, context, part.dtype)
     return kernel({"x": part, "y": total, "correction": correction})["out"]
 
 

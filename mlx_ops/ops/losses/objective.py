@@ -10,10 +10,12 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 
 from mlx_ops.ops.scores import Scoring, widen
-from mlx_ops.runtime.autodiff import Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context, context_of
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.passes import apply
+from mlx_ops.runtime.plan import Op
 
 
 class Tile(NamedTuple):
@@ -90,14 +92,17 @@ def whole_sums(
 ) -> mx.array:
     """The sums of the whole vocabulary, where `of_slices(earlier)` makes a pass over its slices."""
 
+    def gathered(*found: mx.array) -> mx.array:
+        stacked = mx.stack([*found])
+        return stacked if group is None else mx.distributed.all_gather(stacked, group=group)
+
     def after_pass(earlier: mx.array | None) -> mx.array:
         found = of_slices(earlier)
-        if len(found) == 1 and group is None and earlier is None:
+        if earlier is not None:
+            return apply(objective.merged, apply(gathered, *found), earlier)
+        if len(found) == 1 and group is None:
             return found[0]
-        stacked = mx.stack(found)
-        if group is not None:
-            stacked = mx.distributed.all_gather(stacked, group=group)
-        return objective.merged(stacked, earlier)
+        return apply(lambda *each: objective.merged(gathered(*each), None), *found)
 
     sums = after_pass(None)
     for _ in range(objective.passes - 1):
@@ -115,19 +120,19 @@ def definition(
     return objective.results(sums, tile.targets)
 
 
-def _with_kernels(context: Context, objective: Objective, sides: int) -> Function:
+def _with_kernels(context: Context, objective: Objective, sides: int) -> Op:
     def forward(logits: Arrays) -> Arrays:
         tile = Tile(logits, [])
         sums = whole_sums(objective, lambda earlier: [objective.sums(context, tile, earlier)])
-        return [*objective.results(sums, []), sums]
+        return [*apply(lambda x: objective.results(x, []), sums), sums]
 
     def pullback(side: int) -> Pullback:
         return Pullback(
             (side,), lambda x, g, saved: [objective.gradient(context, Tile(x, []), side, g, *saved)]
         )
 
-    return differentiable(
-        context.stream,
+    return Op(
+        context,
         forward,
         lambda logits: definition(objective, Tile(logits, [])),
         [pullback(side) for side in range(sides)],
@@ -138,6 +143,5 @@ def _with_kernels(context: Context, objective: Objective, sides: int) -> Functio
 def on_whole_rows(context: Context, objective: Objective, logits: Arrays) -> Arrays:
     """The results of a loss that has no targets."""
     if context.has_kernels(*(side.dtype for side in logits)) and logits[0].size:
-        function: Function = cached(_with_kernels, context, objective, len(logits))
-        return function(logits)[:-1]
+        return cached(_with_kernels, context, objective, len(logits))(logits)[:-1]
     return definition(objective, Tile(logits, []))

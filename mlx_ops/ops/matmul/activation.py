@@ -10,6 +10,7 @@ from mlx_ops.ops.elementwise import activations
 from mlx_ops.ops.matmul.product import Epilogue, Product, Tiling
 from mlx_ops.ops.scores import widen
 from mlx_ops.runtime.launch import Named, ceil_div
+from mlx_ops.runtime.passes import apply
 
 # They are in the order of the enum in kernels/matmul/activation.h.
 FUNCTIONS: dict[str, Callable[[mx.array, "Activation"], mx.array]] = {
@@ -98,5 +99,5 @@ class Activation(NamedTuple):
             outputs["dscores"] = (*inputs["scores"].shape, shares), mx.float32
         results = product.run(name, tiling, epilogue, inputs, outputs, self._settings)
         if "scores" in inputs:
-            results["dscores"] = mx.sum(results["dscores"], -1, stream=product.context.stream)
+            results["dscores"] = apply(lambda x: x.sum(-1), results["dscores"])
         return results

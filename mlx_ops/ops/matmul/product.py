@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.ops.matmul.terms import RANK_BLOCK, Blocking, Forms, Term
+from mlx_ops.ops.matmul.factors import OPTIONAL_FIELDS, RANK_BLOCK, Blocking, Forms, Term
 from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
@@ -14,7 +14,7 @@ from mlx_ops.runtime.matrix import WGMMA, MatrixUnits
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 from mlx_ops.runtime.tuned import max_threads, require, require_counts
 
-FILE = "matmul/activation.h"  # It includes all the others.
+FILE = "matmul/matmul.h"  # It includes all the others.
 WHOLE_SUM = 1 << 30
 
 
@@ -75,8 +75,14 @@ class Epilogue(NamedTuple):
     loads_early: bool = False
 
 
-def _name(term: int, side: int) -> str:
-    return f"{('left', 'right', 'other')[side]}{term}"
+_SIDES = ("left", "right", "other")
+
+
+def _term_choices(number: int, blocking: Blocking, term: Forms, stages: int, lag: int) -> str:
+    """The structs of a term's compile-time choices."""
+    names = {side.title(): f"{side.title()}{number}Choices" for side in _SIDES[: len(term)]}
+    factors = (struct(name, *blocking.choices(term, k)) for k, name in enumerate(names.values()))
+    return "".join(factors) + struct(f"Term{number}", names, {"STAGES": stages, "LAG": lag})
 
 
 def _kernel(
@@ -88,39 +94,34 @@ def _kernel(
     epilogue: Epilogue,
     division: str,
 ) -> Kernel:
-    units, lines, ring = blocking.units, [], 0
+    units, definitions, arguments, factors, ring = blocking.units, "", "", [], 0
     for number, term in enumerate(terms):
         # A sum over the rank is too short for more stages.
         stages, lag = (1, 0) if term[0].precise else (tiling.stages, tiling.lag)
         ring = max(ring, stages * blocking.stage_words(term))
-        left, *rights = (
-            blocking.text(term, side, _name(number, side), division == "sum_over_a_group")
-            for side in range(len(term))
-        )
-        right = rights[0] if len(rights) == 1 else f"ops::stacked({', '.join(rights)})"
-        blocks = f"work.blocks(args.depth{number}, {blocking.depth(term)})"
-        lines.append(
-            f"ops::add_product<{stages}, {lag}, {int(term[0].precise)}>(c, {left},\n{right},\n"
-            f"{blocks}, wanted, place, memory);\n"
-        )
+        definitions += _term_choices(number, blocking, term, stages, lag)
+        factors += (own := [f"{side}{number}" for side in _SIDES[: len(term)]])
+        arguments += f", ops::term<ops::Term{number}>({', '.join(f'args.{each}' for each in own)})"
     tiles = epilogue.tiles * units.shared_words(blocking.rows, blocking.width, blocking.dtype.size)
     early = epilogue.loads_early and (ring + tiles) * tiling.resident <= units.memory_words
-    last = f"ops::{epilogue.name}<ops::Config>"
-    where = f"args, work, place, memory + {ring * early}"
-    lines.insert(0 if early else len(lines), f"{last}::load({where});\n")
-    columns = blocking.columns(terms[0]) if terms else blocking.width
-    sizes = {"ROWS": blocking.rows, "WIDTH": blocking.width, "THREADS": blocking.threads}
+    constants = {
+        "ROWS": blocking.rows,
+        "WIDTH": blocking.width,
+        "THREADS": blocking.threads,
+        "ACCUMULATOR_COLUMNS": blocking.columns(terms[0]) if terms else blocking.width,
+        "SUMS_GROUP_ROWS": division == "SumOverGroup",
+        "EPILOGUE_TILES": epilogue.tiles,
+        "EPILOGUE_OFFSET": ring * early,
+        **dict(epilogue.constants),
+    }
+    choices = f"ops::Config, ops::{division}, ops::{epilogue.name}<ops::Config>"
     return Kernel(
         name,
         (*("elementwise/cuda_math.h",) * (backend == "cuda"), units.header, FILE),
-        struct("Config", {"T": TYPE_NAMES[blocking.dtype]}, sizes | dict(epilogue.constants)),
-        f"const ops::Work work = ops::{division}<ops::Config>(args, place);\n"
-        "if (work.first_row >= work.end_row) return;\n"
-        "const bool wanted = ops::has_wanted_rows(work.end_row - work.first_row, place);\n"
-        f"ops::Accumulator<{columns}> c;\nc.clear();\n{''.join(lines)}"
-        + "ops::wait_for_tiles();\n" * bool(epilogue.tiles)
-        + f"{last}::finish(c, {where});\n",
-        optional=epilogue.optional,
+        definitions + struct("Config", {"T": TYPE_NAMES[blocking.dtype]}, constants),
+        f"ops::matmul<{choices}>(args, place, memory{arguments});\n",
+        optional=(*epilogue.optional, *(f"{a}_{b}" for a in factors for b in OPTIONAL_FIELDS)),
+        structs=tuple(factors),
         contiguous=True,
         memory_words=ring + tiles if early else max(ring, tiles),
         threads=blocking.threads,
@@ -176,28 +177,32 @@ class Product(NamedTuple):
         settings: Mapping[str, float] = {},
         span: int = WHOLE_SUM,
     ) -> Named:
-        """Launch it. Without groups, each `span` terms of the sum make a result of their own."""
+        """Launch it. Without groups, each `span` terms of the sum make a result of their own.
+
+        If the first factor is `Partials`, the results also have `left0_sum`, which is their sum.
+        """
         (rows, columns), units, inputs = self.size, self.units, dict(inputs)
         values: dict[str, float] = {"rows": rows, "columns": columns, **settings}
         for number, term in enumerate(self.terms):
-            values[f"depth{number}"] = term[0].shape[1]
-            for side, factor in enumerate(term):
-                inputs |= factor.inputs(_name(number, side))
-                values |= factor.settings(_name(number, side))
-
+            values[f"left{number}_depth"] = term[0].shape[1]
+            for side, factor in zip(_SIDES, term, strict=False):
+                inputs |= {f"{side}{number}_{key}": x for key, x in factor.inputs().items()}
+                values |= {f"{side}{number}_{key}": x for key, x in factor.settings().items()}
+        if self.terms and (partials := self.terms[0][0].partials):
+            outputs = {**outputs, "left0_sum": (partials.shape, mx.float32)}
         tile_rows, width = tiling.rows(units), self.width(tiling)
         if self.offsets is None:
-            results = ceil_div(int(values.get("depth0", 1)), span)
-            division, tiles = "part_of_a_sum", results * ceil_div(rows, tile_rows)
+            results = ceil_div(max((term[0].shape[1] for term in self.terms), default=1), span)
+            division, tiles = "SplitSum", results * ceil_div(rows, tile_rows)
             values |= {"results": results, "span": span}
         elif self.terms and self.terms[0][0].transposed:
             division, tiles = (
-                "sum_over_a_group",
+                "SumOverGroup",
                 (len(self.offsets) - 1) * ceil_div(rows, tile_rows),
             )
             values |= {"results": len(self.offsets) - 1, "span": 0}
         else:
-            division, tiles = "rows_of_a_group", rows // tile_rows + len(self.offsets) - 1
+            division, tiles = "RowsOfGroup", rows // tile_rows + len(self.offsets) - 1
             values["groups"] = len(self.offsets) - 1
         if self.offsets is not None:
             inputs["offsets"] = self.offsets
@@ -210,10 +215,10 @@ class Product(NamedTuple):
         grid = launch.linear_grid(tiles * ceil_div(columns, width), blocking.threads)
         return launch.launch(self.context, kernel, inputs, outputs, grid, settings_of(**values))
 
-    def plus(self, name: str, tiling: Tiling, inputs: Named, shape: Shape) -> mx.array:
-        """The sum plus `addend`, times the columns' `factors`, as far as `inputs` has those."""
+    def plus(self, name: str, tiling: Tiling, inputs: Named, shape: Shape) -> Named:
+        """`out`: the sum plus `addend`, times the columns' `factors`, as far as `inputs` has those."""
         epilogue = Epilogue("AddAndRound", 1, ("addend", "factors"), (), "addend" in inputs)
-        return self.run(name, tiling, epilogue, inputs, {"out": (shape, self.dtype)})["out"]
+        return self.run(name, tiling, epilogue, inputs, {"out": (shape, self.dtype)})
 
     def stored(
         self,
@@ -222,12 +227,12 @@ class Product(NamedTuple):
         out: tuple[Shape, mx.Dtype],
         transpose: bool = False,
         span: int = WHOLE_SUM,
-        parts: int = 1,
+        matrices: int = 1,
     ) -> mx.array:
         """The results, one after another, in an array of this shape and type.
 
-        The columns of each are cut into `parts` matrices, which `transpose` transposes.
+        The columns of each are cut into so many `matrices`, which `transpose` transposes.
         """
         epilogue = Epilogue("StoreFragments", constants=(("TRANSPOSE", transpose),))
-        settings = {"part": self.size[1] // parts}
+        settings = {"matrix_columns": self.size[1] // matrices}
         return self.run(name, tiling, epilogue, {}, {"out": out}, settings, span)["out"]

@@ -7,9 +7,9 @@ import mlx.core as mx
 
 from mlx_ops.runtime.launch import Named
 
-WEIGHT_PARTS = ("weight", "scales", "biases", "global_scale")
+WEIGHT_FIELDS = ("weight", "scales", "biases", "global_scale")
 RUN = 32  # The kernels dequantize this many columns at a time.
-_NVFP4_RANGE = 6 * 448  # the largest code times the largest scale
+_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")  # in the order of kernels/matrix/dequantize.h
 
 
 class Quantization(NamedTuple):
@@ -18,6 +18,10 @@ class Quantization(NamedTuple):
     group_size: int
     bits: int
     mode: str
+
+    def choices(self) -> dict[str, int]:
+        """The compile-time choices of a kernel that dequantizes."""
+        return {"BITS": self.bits, "GROUP_SIZE": self.group_size, "MODE": _MODES.index(self.mode)}
 
 
 class Weight(NamedTuple):
@@ -33,9 +37,16 @@ class Weight(NamedTuple):
 
     @classmethod
     def among(cls, arrays: Mapping[str, Any], quantization: Quantization | None) -> "Weight":
-        """The weight whose parts are among other arrays, as they are in a layer."""
-        parts = {name: arrays[name] for name in WEIGHT_PARTS if arrays.get(name) is not None}
-        return cls(parts, quantization)
+        """The weight whose arrays are among other arrays, as they are in a layer."""
+        own = {name: arrays[name] for name in WEIGHT_FIELDS if arrays.get(name) is not None}
+        return cls(own, quantization)
+
+    @classmethod
+    def of(cls, layer: Any) -> "Weight":
+        """The weight of a linear layer of any kind, dense or quantized."""
+        if layer.get("scales") is None:
+            return cls({"weight": layer["weight"]})
+        return cls.among(layer, Quantization(layer.group_size, layer.bits, layer.mode))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -61,20 +72,3 @@ class Weight(NamedTuple):
         if self.quantization is None:
             return self.arrays["weight"]
         return mx.dequantize(self.arrays["weight"], **self.arguments(), dtype=dtype)
-
-
-def matrix_text(
-    name: str, parts: tuple[str, ...], quantization: Quantization | None, index: str, rows: str
-) -> str:
-    """The expression for matrix number `index`, whose arrays a kernel has as `NAME_PART`."""
-    size = f"{index}, {rows}, args.{name}_columns"
-    if quantization is None:
-        return f"ops::matrix_at(args.{name}_weight, {size})"
-    biases = "biases" if "biases" in parts else "scales"
-    has_factor = "global_scale" in parts
-    factor = f"args.{name}_global_scale[{index}] / {_NVFP4_RANGE}.0f" if has_factor else "1.0f"
-    group_size, bits, mode = quantization
-    return (
-        f"ops::quantized_at<{bits}, {group_size}, ops::{mode.upper()}>("
-        f"args.{name}_weight, args.{name}_scales, args.{name}_{biases}, {size}, {factor})"
-    )

@@ -7,29 +7,29 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlx_ops.ops.matmul.weight import Quantization, Weight, matrix_text
+from mlx_ops.ops.matmul.weight import WEIGHT_FIELDS, Quantization, Weight
 from mlx_ops.ops.quantized import launch_configs as configs
 from mlx_ops.runtime import launch, matrix
-from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.autodiff import Pullback, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.internals import MIN_PACED_ELEMENTS, end_buffer
-from mlx_ops.runtime.launch import Arrays, Function, after, ceil_div, settings_of
+from mlx_ops.runtime.launch import Arrays, ceil_div, settings_of
 from mlx_ops.runtime.matrix import MatrixUnits
-from mlx_ops.runtime.program import TYPE_NAMES, Kernel
+from mlx_ops.runtime.pacing import flushed, is_paced
+from mlx_ops.runtime.passes import after, apply
+from mlx_ops.runtime.plan import Op
+from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 
-def _kernel(
-    units: MatrixUnits, dtype: mx.Dtype, parts: tuple[str, ...], quantization: Quantization
-) -> Kernel:
+def _kernel(units: MatrixUnits, dtype: mx.Dtype, quantization: Quantization) -> Kernel:
     rows, columns, threads = configs.TILE
-    tile = f"ops::SharedTile<{TYPE_NAMES[dtype]}, {rows}, {columns}, {threads}>"
-    source = matrix_text("w", parts, quantization, "0", "args.w_rows")
+    constants = {"ROWS": rows, "COLUMNS": columns, "THREADS": threads} | quantization.choices()
     return Kernel(
         "dequantize",
         (units.header, configs.FILE),
-        "",
-        f"ops::dequantize<{tile}>({source}, args.out, place, memory);\n",
+        struct("Config", {"T": TYPE_NAMES[dtype]}, constants),
+        "ops::dequantize<ops::Config>(args, place, memory);\n",
+        optional=WEIGHT_FIELDS,
         contiguous=True,
         memory_words=units.shared_words(rows, columns, dtype.size),
         threads=threads,
@@ -53,11 +53,11 @@ def dequantize(context: Context, weight: Weight, dtype: mx.Dtype) -> mx.array:
     tile_rows, tile_columns, threads = configs.TILE
     return launch.launch(
         context,
-        cached(_kernel, units, dtype, tuple(weight.arrays), weight.quantization),
-        {f"w_{part}": array for part, array in weight.arrays.items()},
+        cached(_kernel, units, dtype, weight.quantization),
+        weight.arrays,
         {"out": (weight.shape, dtype)},
         launch.split_grid(ceil_div(rows, tile_rows), ceil_div(columns, tile_columns), threads),
-        settings_of(w_rows=rows, w_columns=columns),
+        settings_of(rows=rows, columns=columns),
     )["out"]
 
 
@@ -67,40 +67,45 @@ def dequantizes_first(context: Context, weight: Weight, dtype: mx.Dtype, rows: i
 
 
 def builtin(x: mx.array, weight: Weight, transpose: bool = True) -> mx.array:
-    call = cast(Any, mx.quantized_matmul)
-    return cast(
-        mx.array, call(x, weight.arrays["weight"], transpose=transpose, **weight.arguments())
+    """MLX's product. It may be a step of a pass."""
+    assert weight.quantization is not None
+    call, options, names = (
+        cast(Any, mx.quantized_matmul),
+        weight.quantization._asdict(),
+        [*weight.arrays][1:],
     )
+
+    def product(x: mx.array, codes: mx.array, *others: mx.array) -> mx.array:
+        named = dict(zip(names, others, strict=True))
+        return cast(mx.array, call(x, codes, transpose=transpose, **named, **options))
+
+    return apply(product, x, *weight.arrays.values())
 
 
 def dequantized_for(context: Context, weight: Weight, x: mx.array) -> mx.array:
-    """The weight in the type of `x`, without a gradient.
-
-    It waits for `x`, or else MLX could make it long before it is needed.
-    """
-    arrays = {name: mx.stop_gradient(array) for name, array in weight.arrays.items()}
-    arrays["scales"] = after(arrays["scales"], [x])
+    """The weight in the type of `x`. It waits for `x`, or MLX could make it long before its use."""
+    arrays = weight.arrays | {"scales": after(weight.arrays["scales"], [x])}
     return dequantize(context, weight._replace(arrays=arrays), x.dtype)
+
+
+def freeing(context: Context, y: mx.array, floats: mx.array) -> mx.array:
+    """`y`, a product with the dequantized weight `floats`, which MLX can free soon afterwards."""
+    return flushed(context, y, floats) if is_paced(context, floats.size) else y
 
 
 def _ours(context: Context, x: mx.array, weight: Weight, transpose: bool) -> mx.array:
     floats = dequantized_for(context, weight, x)
-    y = x @ (floats.T if transpose else floats)
-    if context.backend != "cuda" or floats.size < MIN_PACED_ELEMENTS:
-        return y
-    # The buffers that the host encodes ahead would keep the weights of ten layers. See `Pacer`.
-    return after(y, end_buffer(context, after(floats, [y])))
+    return freeing(context, apply(lambda x, w: x @ (w.T if transpose else w), x, floats), floats)
 
 
-def _with_rules(
-    context: Context, parts: tuple[str, ...], quantization: Quantization, transpose: bool
-) -> Function:
+def _op(
+    context: Context, names: tuple[str, ...], quantization: Quantization, transpose: bool
+) -> Op:
     def weight_in(arrays: Arrays) -> Weight:
-        return Weight(dict(zip(parts, arrays[1:], strict=True)), quantization)
+        return Weight(dict(zip(names, arrays[1:], strict=True)), quantization)
 
     def forward(arrays: Arrays) -> Arrays:
-        with mx.stream(context.stream):
-            return [_ours(context, arrays[0], weight_in(arrays), transpose)]
+        return [_ours(context, arrays[0], weight_in(arrays), transpose)]
 
     def definition(arrays: Arrays) -> Arrays:
         return [builtin(arrays[0], weight_in(arrays), transpose)]
@@ -108,14 +113,28 @@ def _with_rules(
     def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
         return [_ours(context, cotangents[0], weight_in(arrays), not transpose)]
 
+    def of_scales_and_biases(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+        return affine_gradients(arrays[0], weight_in(arrays), cotangents[0], transpose)
+
     pullbacks = [Pullback((0,), backward, unread=(0,))]
-    if "biases" in parts:
-        of = 1 + parts.index("scales"), 1 + parts.index("biases")
-        pullbacks.append(Pullback(of, lambda a, g, _: pull_back(definition, a, g, of)))
-    return differentiable(context.stream, forward, definition, pullbacks, batching=one_by_one)
+    if "biases" in names:
+        of = 1 + names.index("scales"), 1 + names.index("biases")
+        pullbacks.append(Pullback(of, of_scales_and_biases, plain=True))
+    return Op(context, forward, definition, pullbacks, batching=one_by_one)
+
+
+def affine_gradients(x: mx.array, weight: Weight, g: mx.array, transpose: bool = True) -> Arrays:
+    """The gradients of the scales and the biases, by MLX's own rule."""
+
+    def product(x: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
+        arrays = weight.arrays | {"scales": scales, "biases": biases}
+        return builtin(x, weight._replace(arrays=arrays), transpose)
+
+    # If `x` were not an argument, MLX would walk the whole graph behind it.
+    return mx.vjp(product, [x, weight.arrays["scales"], weight.arrays["biases"]], [g])[1][1:]
 
 
 def matmul(context: Context, x: mx.array, weight: Weight, transpose: bool = True) -> mx.array:
     """As `mx.quantized_matmul`, by dequantizing first. `can_dequantize` must hold."""
-    function = cached(_with_rules, context, tuple(weight.arrays), weight.quantization, transpose)
-    return function([x, *weight.arrays.values()])[0]
+    op = cached(_op, context, tuple(weight.arrays), weight.quantization, transpose)
+    return op([x, *weight.arrays.values()])[0]

@@ -8,10 +8,11 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.elementwise import activations
 from mlx_ops.ops.recurrent import convolution_kernel, documents
 from mlx_ops.ops.scores import widen
-from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one
+from mlx_ops.runtime.autodiff import Pullback, one_by_one
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function, Named
+from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.plan import Op
 
 _OP = "causal_conv1d"
 
@@ -38,7 +39,7 @@ def _definition(a: Named, silu: bool) -> mx.array:
     return mx.take_along_axis(mx.where(a["depth"][..., None] < 0, 0, y), back[..., None], 1)
 
 
-def _function(context: Context, names: tuple[str, ...], silu: bool) -> Function:
+def _function(context: Context, names: tuple[str, ...], silu: bool) -> Op:
     def named(arrays: Arrays) -> Named:
         return dict(zip(names, arrays, strict=True))
 
@@ -49,8 +50,8 @@ def _function(context: Context, names: tuple[str, ...], silu: bool) -> Function:
 
         return Pullback(tuple(names.index(name) for name in wanted if name in names), run)
 
-    return differentiable(
-        context.stream,
+    return Op(
+        context,
         lambda arrays: [convolution_kernel.output(context, named(arrays), silu)],
         lambda arrays: [_definition(named(arrays), silu)],
         [

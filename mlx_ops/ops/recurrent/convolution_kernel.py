@@ -6,6 +6,7 @@ from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import SIMD, Named, Outputs, ceil_div, settings_of
+from mlx_ops.runtime.passes import apply, contiguous
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 THREAD_CHANNELS = 4
@@ -43,7 +44,7 @@ def _run(context: Context, mode: str, a: Named, silu: bool, outputs: Outputs) ->
     return launch.launch(
         context,
         cached(_kernel, context.backend, mode, a["x"].dtype, a["weight"].shape[1], silu),
-        {name: x if name in ("x", "cotangent") else mx.contiguous(x) for name, x in a.items()},
+        {name: x if name in ("x", "cotangent") else contiguous(x) for name, x in a.items()},
         outputs,
         launch.linear_grid(groups, threads),
         settings_of(
@@ -70,5 +71,5 @@ def weight_gradients(context: Context, a: Named, silu: bool, cotangent: mx.array
     (batch, length, channels), taps, mode = a["x"].shape, a["weight"].shape[1], "weight_gradient"
     shape = batch * ceil_div(length, _run_length(mode, a)), taps + 1, channels
     partials = _run(context, mode, a | {"cotangent": cotangent}, silu, {"out": (shape, mx.float32)})
-    sums = partials["out"].sum(0).astype(a["x"].dtype)
-    return {"weight": sums[:taps].T[..., None], "bias": sums[taps]}
+    sums = apply(lambda x: x.sum(0), partials["out"]).astype(a["x"].dtype)
+    return {"weight": sums[:taps].swapaxes(0, 1)[..., None], "bias": sums[taps]}

@@ -8,7 +8,7 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.recurrent import launch_configs as configs
 from mlx_ops.ops.recurrent import scan
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.internals import may_be_transformed
+from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Named, Shape
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL
 

@@ -5,10 +5,12 @@ import mlx.core as mx
 from mlx_ops.ops.elementwise import activations
 from mlx_ops.ops.scores import widen
 from mlx_ops.runtime import launch
-from mlx_ops.runtime.autodiff import Pullback, differentiable, one_by_one, pull_back
+from mlx_ops.runtime.autodiff import Pullback, one_by_one
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import SIMD, Arrays, Function, Named, ceil_div, settings_of
+from mlx_ops.runtime.launch import SIMD, Arrays, Named, ceil_div, settings_of
+from mlx_ops.runtime.passes import broadcast
+from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 _THREADS = 256
@@ -57,7 +59,7 @@ def _run(context: Context, a: Named, eps: float, scale: float) -> Arrays:
     results = launch.launch(
         context,
         cached(_kernel, context.backend, x.dtype, lanes, gated, backward),
-        {name: mx.broadcast_to(each, shape) for name, each in a.items()},
+        {name: broadcast(each, shape) for name, each in a.items()},
         dict.fromkeys(("out", "dgate")[: 1 + (gated and backward)], (x.shape, x.dtype)),
         launch.linear_grid(ceil_div(x.size // size * lanes, _THREADS), _THREADS),
         settings_of(batch=batch, length=length, heads=heads, size=size, eps=eps, scale=scale),
@@ -65,20 +67,27 @@ def _run(context: Context, a: Named, eps: float, scale: float) -> Arrays:
     return [*results.values()]
 
 
-def _function(context: Context, names: tuple[str, ...], eps: float, scale: float) -> Function:
+def _function(context: Context, names: tuple[str, ...], eps: float, scale: float) -> Op:
     def named(arrays: Arrays) -> Named:
         return dict(zip((*names, "cotangent"), arrays, strict=False))
 
     def reference(arrays: Arrays) -> Arrays:
         return [definition(named(arrays), eps, scale)]
 
+    def weight_gradient(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+        a = named(arrays)
+        terms = cotangents[0].astype(mx.float32) * mx.fast.rms_norm(
+            a["x"].astype(mx.float32), None, eps
+        )
+        terms = terms * activations.silu(a["gate"]) if "gate" in a else terms
+        return [(terms.flatten(0, -2).sum(0) * scale).astype(a["weight"].dtype)]
+
     inputs = tuple(names.index(name) for name in ("x", "gate") if name in names)
     pullbacks = [Pullback(inputs, lambda a, g, _: _run(context, named(a + g), eps, scale))]
     if "weight" in names:  # It is seldom trained.
-        weight = (names.index("weight"),)
-        pullbacks.append(Pullback(weight, lambda a, g, _: pull_back(reference, a, g, weight)))
-    return differentiable(
-        context.stream,
+        pullbacks.append(Pullback((names.index("weight"),), weight_gradient, plain=True))
+    return Op(
+        context,
         lambda arrays: _run(context, named(arrays), eps, scale),
         reference,
         pullbacks,

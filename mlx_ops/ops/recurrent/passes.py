@@ -9,7 +9,8 @@ from mlx_ops.ops.recurrent.launch_configs import CHUNK_TOKENS, SLICE, Layout, ti
 from mlx_ops.runtime import launch, matrix
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Named, Outputs, Shape, after, ceil_div, settings_of
+from mlx_ops.runtime.launch import Arrays, Named, Outputs, Shape, ceil_div, settings_of
+from mlx_ops.runtime.passes import after, apply, contiguous
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 MIN_BETA = 2.0**-30  # In the backward pass, a smaller beta counts as this.
@@ -68,8 +69,8 @@ class Passes:
         units = matrix.units_for(context.backend, self._dtype)
         assert units is not None
         self._units, self._by_channel = units, a["gamma"].ndim == 4
-        self._a = {name: x if name in _STRIDED else mx.contiguous(x) for name, x in a.items()}
-        self._real = {"real": _as_bits(a["real"])} if "real" in a else {}
+        self._a = {name: x if name in _STRIDED else contiguous(x) for name, x in a.items()}
+        self._real = {"real": apply(_as_bits, a["real"])} if "real" in a else {}
         batch, length, heads, value_size = a["v"].shape
         key_heads, key_size = a["k"].shape[2:]
         self._key_width = matrix.padded_width(key_size)
@@ -168,7 +169,7 @@ class Passes:
         self._a["beta"] = after(self._a["beta"], [cotangent])
         prepared = self._prepared()
         forward = self._walk("states", prepared, self._a["v"], self._a.get("initial"))
-        backward = self._walk("backward", prepared, cotangent, mx.contiguous(dlast))
+        backward = self._walk("backward", prepared, cotangent, contiguous(dlast))
         inputs = {"cotangent": cotangent, "updates": forward["out"], "dv": backward["out"]}
         inputs |= {
             "states": forward["states"],
@@ -197,7 +198,9 @@ class Passes:
             outputs | {"dbeta": (self._tokens, mx.float32)},
             {"VALUE_SLICES": value_slices, "DELTA": self._delta},
         )
-        return {name[1:]: x for name, x in found.items()} | {"gamma": found["dgamma"].sum(0)}
+        return {name[1:]: x for name, x in found.items()} | {
+            "gamma": apply(lambda x: x.sum(0), found["dgamma"])
+        }
 
     def _channel_gradients(self, inputs: Named) -> Named:
         (value_slices, key_slices), keys = self._slices, (*self._tokens, self._state[1])
@@ -223,5 +226,7 @@ class Passes:
         )
         if (group := int(self._settings["group"])) > 1:
             for name in ("dq", "dk"):
-                found[name] = mx.unflatten(found[name], 2, (-1, group)).astype(mx.float32).sum(3)
+                found[name] = apply(
+                    lambda x: mx.unflatten(x, 2, (-1, group)).astype(mx.float32).sum(3), found[name]
+                )
         return {name[1:]: x for name, x in found.items()} | {"beta": dbeta}

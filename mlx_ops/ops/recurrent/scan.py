@@ -5,10 +5,11 @@ import mlx.core as mx
 from mlx_ops.ops.recurrent import documents, reference
 from mlx_ops.ops.recurrent.passes import MIN_BETA, Passes
 from mlx_ops.runtime import matrix
-from mlx_ops.runtime.autodiff import Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function, Named
+from mlx_ops.runtime.plan import Op
 
 LARGEST_HEAD = matrix.WIDTHS[-1]
 
@@ -30,7 +31,7 @@ def _widened(x: mx.array) -> mx.array:
     return x.astype(mx.float32) if x.dtype == mx.float16 else x
 
 
-def _function(context: Context, names: tuple[str, ...], delta: bool) -> Function:
+def _function(context: Context, names: tuple[str, ...], delta: bool) -> Op:
     floats = [name for name in names if name != "real"]
 
     def named(arrays: Arrays) -> Named:
@@ -45,8 +46,8 @@ def _function(context: Context, names: tuple[str, ...], delta: bool) -> Function
         found = passes.backward(*map(_widened, cotangents))
         return [found[name].astype(x.dtype) for name, x in zip(floats, arrays, strict=False)]
 
-    return differentiable(
-        context.stream,
+    return Op(
+        context,
         forward,
         lambda arrays: reference.recurrence(named(arrays), delta),
         [Pullback(tuple(range(len(floats))), backward)],

@@ -13,7 +13,9 @@ from mlx_ops.ops.rows.program import MAKE_TAG, RowOp, Variant, row_kernel
 from mlx_ops.ops.scores import Axes, Scoring
 from mlx_ops.runtime import launch
 from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.launch import MAX_RANK, Launcher, Named, Outputs, Settings, Shape
+from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.launch import MAX_RANK, Launcher, Named, Settings, Shape
+from mlx_ops.runtime.passes import after, apply, broadcast, contiguous
 from mlx_ops.runtime.program import TYPE_NAMES
 
 LAST, STRIDED = (-1,), (-2,)
@@ -21,6 +23,7 @@ _FULL_SIZE = ("x", "y", "mask", "out")
 
 # The axes of a row, and whether offsets into the array and into one row need 64 bits.
 _Indexing = tuple[int, bool, bool]
+_Shapes = dict[str, Shape]
 
 # The engine's function for each schedule, for ops that reduce their rows and for those that do not.
 _REDUCE = {
@@ -80,9 +83,9 @@ class RowKernel:
         self._variant = Variant(op, x, y, mask, "out" in dtypes, capped, scoring.causal, self._pack)
         self._settings = Settings(**scoring.settings(), **settings)
         self._context, self._axes, self._outputs = context, axes, outputs
+        self._dtypes = dtypes | {"workspace": mx.float32, "tag": mx.uint64}
         self._entries, self._masked = _REDUCE if op.floats else _MAP, "mask" in inputs
         self._may_stage = len(full_size) == 1 and not self._masked and not scoring.causal
-        self._launchers: dict[Any, Launcher] = {}
 
         table, kind = table_for(context.backend, widest.size), self._kind()
         split = TUNABLES["split"].choices(context, widest).get("any", table.split)
@@ -136,8 +139,8 @@ class RowKernel:
         if self._masked or not rows_shape or len(shape) > MAX_RANK:
             arrays, row_axes = self._adapted(arrays, columns)
         outputs = {}
-        for name, dtype, each in self._outputs:
-            outputs[name] = shape if name == "out" else rows_shape + each, dtype
+        for name, _, each in self._outputs:
+            outputs[name] = shape if name == "out" else rows_shape + each
         indexing = row_axes, size >= launch.LARGE_ARRAY, columns >= launch.LARGE_ARRAY
 
         entry = self._entries[config.tier.schedule]
@@ -147,32 +150,47 @@ class RowKernel:
             return self._in_two_launches(config, indexing, arrays, outputs)
         return self._launch(entry, config, indexing, arrays, outputs)
 
+    def _launcher(
+        self, inputs: tuple[str, ...], outputs: tuple[str, ...], entry: str, *choices: Any
+    ) -> Launcher:
+        dtypes = self._dtypes | ({"workspace": mx.uint64} if "tag" in inputs else {})
+        kernel = row_kernel(self._variant, entry, *choices)
+        read, written = ({name: dtypes[name] for name in each} for each in (inputs, outputs))
+        return Launcher.of(self._context, kernel, read, written, self._settings)
+
     def _launch(
-        self, entry: str, config: LaunchConfig, indexing: _Indexing, inputs: Named, outputs: Outputs
+        self, entry: str, config: LaunchConfig, indexing: _Indexing, inputs: Named, shapes: _Shapes
     ) -> Named:
         tier, width, height, groups, splits, looped, staging = config
-        key = entry, tier, looped, staging, indexing
-        if (launcher := self._launchers.get(key)) is None:
-            kernel = row_kernel(self._variant, *key[:-1], *indexing)
-            launcher = launch.launcher_for(self._context, kernel, inputs, outputs, self._settings)
-            self._launchers[key] = launcher
+        launcher = cached(
+            RowKernel._launcher,
+            self,
+            (*inputs,),
+            (*shapes,),
+            entry,
+            tier,
+            looped,
+            staging,
+            *indexing,
+        )
         if tier.splits > 1:
             threads = launch.split_grid(groups, splits, width)
         else:
             threads = launch.linear_grid(groups, width, height)
-        return launcher(inputs, outputs, threads, self._settings)
+        results = launcher([*inputs.values()], [*shapes.values()], threads, self._settings)
+        return dict(zip(shapes, results, strict=False))
 
     def _in_two_launches(
-        self, config: LaunchConfig, indexing: _Indexing, inputs: Named, outputs: Outputs
+        self, config: LaunchConfig, indexing: _Indexing, inputs: Named, outputs: _Shapes
     ) -> Named:
-        partials = (config.groups, config.splits, self._variant.op.floats), mx.float32
+        partials = (config.groups, config.splits, self._variant.op.floats)
         workspace = self._launch("reduce_splits", config, indexing, inputs, {"workspace": partials})
         if "out" not in outputs:
             config = config._replace(splits=1)
         return self._launch("merge_splits", config, indexing, inputs | workspace, outputs)
 
     def _cooperatively(
-        self, config: LaunchConfig, indexing: _Indexing, inputs: Named, outputs: Outputs
+        self, config: LaunchConfig, indexing: _Indexing, inputs: Named, outputs: _Shapes
     ) -> Named:
         """One launch whose splits exchange their partials, after a small one that makes its tag.
 
@@ -183,12 +201,12 @@ class RowKernel:
         tag = launch.launch(
             self._context,
             MAKE_TAG,
-            {"after": launch.after(self._settings.array, list(inputs.values()))},
+            {"after": apply(lambda *all: after(self._settings.array, all), *inputs.values())},
             {"tag": ((launch.SMALLEST_WORDS // 2,), mx.uint64)},
             launch.ONE_THREAD,
         )
         messages = (config.groups, config.splits, -(-self._variant.op.floats // 2), 2)
-        outputs = {**outputs, "workspace": (messages, mx.uint64)}
+        outputs = {**outputs, "workspace": messages}
         results = self._launch("reduce_cooperatively", config, indexing, inputs | tag, outputs)
         del results["workspace"]
         return results
@@ -204,13 +222,12 @@ class RowKernel:
         if len(shape) > MAX_RANK:
             keeps_two = self._axes == STRIDED or self._variant.causal
             folded, row_axes = (-1, *shape[-2:]) if keeps_two else (-1, columns), 1
-        with mx.stream(self._context.stream):
-            for name, array in arrays.items():
-                if folded and name in _FULL_SIZE:
-                    array = mx.broadcast_to(array, shape).reshape(folded)
-                if name == "mask" and row_axes > 1:
-                    array = mx.broadcast_to(array, array.shape[:-row_axes] + shape[-row_axes:])
-                if self._masked and (name != "mask" or row_axes > 1):
-                    array = mx.contiguous(array)
-                adapted[name] = array if array.ndim else array[None]
+        for name, array in arrays.items():
+            if folded and name in _FULL_SIZE:
+                array = broadcast(array, shape).reshape(folded)
+            if name == "mask" and row_axes > 1:
+                array = broadcast(array, array.shape[:-row_axes] + shape[-row_axes:])
+            if self._masked and (name != "mask" or row_axes > 1):
+                array = contiguous(array)
+            adapted[name] = array if array.ndim else array[None]
         return adapted, row_axes

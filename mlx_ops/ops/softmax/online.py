@@ -17,10 +17,11 @@ from mlx_ops.ops.rows.kernel import Output, RowKernel
 from mlx_ops.ops.rows.program import RowOp
 from mlx_ops.ops.scores import Scoring, finite, largest, sum_to, widen
 from mlx_ops.ops.scores import scores as scored
-from mlx_ops.runtime.autodiff import Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context, StreamOrDevice
-from mlx_ops.runtime.cache import Plan, run
+from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function, Shape
+from mlx_ops.runtime.plan import Op, Plan, run
 
 _STEP = RowOp("softmax_step", "softmax/softmax_step.h", "SoftmaxStep<Config>")
 _STEP_BACKWARD = RowOp("softmax_step_backward", _STEP.file, "SoftmaxStepBackward<Config>", floats=4)
@@ -126,7 +127,7 @@ def softmax_step(
         arrays = [x, *_checked(op, fields, x.shape[:-1], stream)]
     mask, causal = check.mask(op, mask, x.shape, stream)
     arrays += [] if mask is None else [mask]
-    p, correction, *new = run(_step_plan, (scale, softcap, causal, dtype), stream, *arrays)
+    p, correction, *new = run(_step_plan, stream, arrays, scale, softcap, causal, dtype)
     return p, correction, SoftmaxState(*new)
 
 
@@ -146,40 +147,33 @@ def _step_reference(arrays: Arrays, scoring: Scoring, dtype: mx.Dtype) -> Arrays
 
 def _step_plan(
     context: Context,
-    rank: int,
-    dtypes: tuple[mx.Dtype, ...],
+    arrays: Arrays,
     scale: float,
     cap: float | None,
     causal: bool,
     wanted: mx.Dtype | None,
-) -> Plan:
-    op, x_dtype = "softmax_step", dtypes[0]
-    check.real_type(op, "scores", x_dtype)
-    if rank == 0:
-        raise ValueError(f"[{op}] scores must have a last axis of columns, got shape ().")
-    scoring, dtype = check.scoring(op, scale, cap, causal), check.result_dtype(op, wanted, x_dtype)
-    inputs = {"x": check.promoted(x_dtype), "old_max": mx.float32, "old_sum": mx.float32}
-    inputs |= {"mask": dtypes[3]} if len(dtypes) > 3 else {}
-    reference = partial(_step_reference, scoring=scoring, dtype=dtype)
-    has_kernels = context.has_kernels(dtype, *(t for t in inputs.values() if t != mx.bool_))
-    step = _step_kernels(context, inputs, scoring, dtype, reference) if has_kernels else reference
-
-    def on_arrays(x: mx.array, old_max: mx.array, old_sum: mx.array, *mask: mx.array) -> Arrays:
-        # The state is checked here, which a replay skips. A new shape or type is traced anew.
-        state = _checked(op, _fields(op, "state", (old_max, old_sum)), x.shape[:-1])
-        arrays = [x.astype(inputs["x"]), *state, *mask]
-        return (step if x.size else reference)(arrays)
-
-    return Plan(on_arrays, has_kernels)
-
-
-def _step_kernels(
-    context: Context,
-    inputs: dict[str, mx.Dtype],
-    scoring: Scoring,
-    dtype: mx.Dtype,
-    reference: Function,
 ) -> Function:
+    op, (x, old_max, old_sum, *mask) = "softmax_step", arrays
+    check.real_type(op, "scores", x.dtype)
+    if x.ndim == 0:
+        raise ValueError(f"[{op}] scores must have a last axis of columns, got shape ().")
+    _checked(op, _fields(op, "state", (old_max, old_sum)), x.shape[:-1])
+    scoring, dtype = check.scoring(op, scale, cap, causal), check.result_dtype(op, wanted, x.dtype)
+    dtypes = check.promoted(x.dtype), mx.float32, mx.float32, *(each.dtype for each in mask)
+    step: Function = partial(_step_reference, scoring=scoring, dtype=dtype)
+    if x.size and context.has_kernels(dtype, *(each for each in dtypes if each != mx.bool_)):
+        step = Plan(cached(_step_op, context, dtypes, scoring, dtype))
+    if dtypes == tuple(array.dtype for array in arrays):
+        return step
+    return lambda given: step([*map(mx.array.astype, given, dtypes)])
+
+
+def _step_op(
+    context: Context, dtypes: tuple[mx.Dtype, ...], scoring: Scoring, dtype: mx.Dtype
+) -> Op:
+    inputs = dict(zip(("x", "old_max", "old_sum", "mask"), dtypes, strict=False))
+    reference = partial(_step_reference, scoring=scoring, dtype=dtype)
+
     def for_each_row(*names: str) -> list[Output]:
         return [Output(name, mx.float32) for name in names]
 
@@ -202,7 +196,7 @@ def _step_kernels(
     if "mask" in inputs and inputs["mask"] != mx.bool_:
         of_z = gradients(mx.float32, True)
         pullbacks.append(Pullback((3,), lambda a, g, saved: [sum_to(of_z(a, g, saved)[0], a[3])]))
-    return differentiable(context.stream, forward, reference, pullbacks)
+    return Op(context, forward, reference, pullbacks, replays=True)
 
 
 def merge_states(
@@ -226,7 +220,7 @@ def merge_states(
     op = "merge_states"
     fields = _fields(op, "a", a) | _fields(op, "b", b)
     shape = next((field.shape for field in fields.values() if hasattr(field, "shape")), ())
-    return SoftmaxState(*run(_merge_plan, (), stream, *_checked(op, fields, shape, stream)))
+    return SoftmaxState(*run(_merge_plan, stream, _checked(op, fields, shape, stream)))
 
 
 def _merge_reference(arrays: Arrays) -> Arrays:
@@ -261,10 +255,11 @@ _MERGE_BACKWARD = Formula(
 )
 
 
-def _merge_plan(context: Context, rank: int, dtypes: tuple[mx.Dtype, ...]) -> Plan:
-    if not context.has_kernels():
-        return Plan(lambda *arrays: _merge_reference(list(arrays)), only_kernels=False)
+def _merge_op(context: Context) -> Op:
     forward, backward = (MapKernel(context, f, mx.float32) for f in (_MERGE, _MERGE_BACKWARD))
     pullback = Pullback((0, 1, 2, 3), lambda arrays, g, _: backward(arrays + g))
-    merge = differentiable(context.stream, forward, _merge_reference, [pullback])
-    return Plan(lambda *arrays: merge(list(arrays)), only_kernels=True)
+    return Op(context, forward, _merge_reference, [pullback], replays=True)
+
+
+def _merge_plan(context: Context, arrays: Arrays) -> Function:
+    return Plan(cached(_merge_op, context)) if context.has_kernels() else _merge_reference

@@ -24,11 +24,13 @@ from mlx_ops.ops.scores import (
     widen,
 )
 from mlx_ops.ops.softmax.axes import as_strided_rows, moved_to_the_end
-from mlx_ops.runtime.autodiff import Pullback, differentiable
+from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context, StreamOrDevice
-from mlx_ops.runtime.cache import Plan, run
-from mlx_ops.runtime.internals import may_be_transformed
+from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Function, Named
+from mlx_ops.runtime.passes import apply
+from mlx_ops.runtime.plan import Op, plan_of, run
 from mlx_ops.runtime.tuned import Route
 
 Axis = int | Sequence[int] | None
@@ -90,8 +92,7 @@ def softmax(
     # The usual call has nothing to convert, and Python is much of its time.
     plain = softcap is None and mask is None and sinks is None and dtype is None
     if plain and type(a) is mx.array and type(axis) is int and type(scale) is float:
-        result: mx.array = run(_plan, ("softmax", axis, scale, None, None), stream, a)
-        return result
+        return run(_plan, stream, [a], "softmax", axis, scale, None, None)[0]
     return normalize("softmax", stream, a, axis, scale, softcap, mask, sinks, dtype)
 
 
@@ -179,7 +180,7 @@ def normalize(
     """Check the arguments of one of the three ops, and run it.
 
     Python is much of a small call's time. So this checks only that the options can be a cache key,
-    and leaves their values to `_plan`, which runs once for each.
+    and leaves their values to `_function`, which runs once for each.
     """
     if type(x) is not mx.array:
         x = check.array(op, "the input", x)
@@ -189,10 +190,8 @@ def normalize(
         axis = check.axes(op, axis, x.ndim)
     if dtype is not None:
         check.result_dtype(op, dtype, x.dtype)
-    result: mx.array
     if mask is None and sinks is None:
-        result = run(_plan, (op, axis, scale, softcap, dtype), stream, x)
-        return result
+        return run(_plan, stream, [x], op, axis, scale, softcap, dtype)[0]
 
     mask, causal = check.mask(op, mask, x.shape, stream)
     if sinks is not None:
@@ -202,14 +201,19 @@ def normalize(
         sinks = mx.broadcast_to(sinks, x.shape[:-1], stream=stream)
     given = {name: a for name, a in (("x", x), ("mask", mask), ("sinks", sinks)) if a is not None}
     options = (op, axis, scale, softcap, dtype, causal, tuple(given))
-    result = run(_plan, options, stream, *given.values())
-    return result
+    return run(_plan, stream, [*given.values()], *options)[0]
 
 
-def _plan(
+def _plan(context: Context, arrays: Arrays, *options: Any) -> Function:
+    x, dtypes = arrays[0], tuple([array.dtype for array in arrays])
+    return plan_of(cached(_function, context, x.ndim, dtypes, x.size == 0, *options))
+
+
+def _function(
     context: Context,
     rank: int,
     dtypes: tuple[mx.Dtype, ...],
+    is_empty: bool,
     op: str,
     axis: Any,
     scale: float,
@@ -217,7 +221,7 @@ def _plan(
     dtype: mx.Dtype | None,
     causal: bool = False,
     names: tuple[str, ...] = ("x",),
-) -> Plan:
+) -> Function:
     scoring = check.scoring(op, scale, cap, causal)
     axes = tuple(each - rank for each in check.axes(op, axis, rank))
     if (causal or "sinks" in names) and axes != LAST:
@@ -226,15 +230,13 @@ def _plan(
     promoted = check.promoted(dtypes[0])
     inputs = dict(zip(names, (promoted, *dtypes[1:]), strict=True))
     task = _Normalization(op, scoring, inputs, check.result_dtype(op, dtype, dtypes[0]), axes)
-    if not context.has_kernels(task.dtype, *(t for t in inputs.values() if t != mx.bool_)):
-        return Plan(lambda *arrays: task.reference(list(arrays))[0], only_kernels=False)
-    kernels, convert = task.along_any_axes(context, rank), promoted != dtypes[0]
-
-    def on_arrays(x: mx.array, *rest: mx.array) -> mx.array:
-        function = kernels if x.size else task.reference
-        return function([x.astype(promoted) if convert else x, *rest])[0]
-
-    return Plan(on_arrays, only_kernels=True)
+    floats = (each for each in inputs.values() if each != mx.bool_)
+    if is_empty or not context.has_kernels(task.dtype, *floats):
+        return task.reference
+    kernels = task.along_any_axes(context, rank)
+    if promoted == dtypes[0]:
+        return kernels
+    return lambda arrays: kernels([arrays[0].astype(promoted), *arrays[1:]])
 
 
 class _Normalization(NamedTuple):
@@ -303,29 +305,28 @@ class _Normalization(NamedTuple):
 
     def with_rules(self, context: Context) -> Function:
         kernel, alone = self.forward(context), len(self.inputs) == 1
+        plain = (self.scoring, self.axes, self.inputs) == (Scoring(), LAST, {"x": self.dtype})
+        route = ROUTES.get(self.op) if plain else None
+        is_tuned = route is not None and bool(route.choices(context, self.dtype))
 
-        def ours(arrays: Arrays) -> Arrays:
+        def goes_to_mlx(x: mx.array) -> bool:
+            return x.ndim > 0 and ROUTES[self.op].prefers_builtin(context, x.dtype, row_bucket(x))
+
+        def forward(arrays: Arrays) -> Arrays:
+            if is_tuned and self.op == "softmax" and goes_to_mlx(arrays[0]):
+                return [apply(partial(mx.softmax, axis=-1, precise=True), arrays[0])]
             return [*kernel({"x": arrays[0]} if alone else self.named(arrays)).values()]
 
-        forward: Function = ours
-        plain = (self.scoring, self.axes, self.inputs) == (Scoring(), LAST, {"x": self.dtype})
-        if plain and self.op == "softmax":
-            builtin = partial(mx.softmax, axis=-1, precise=True)
-            forward = ROUTES[self.op].either(context, self.dtype, ours, builtin, row_bucket)
         saved = int(self.op == "logsumexp")
-        function = differentiable(
-            context.stream, forward, self.reference, self.pullbacks(context), saved=saved
-        )
-        if not plain or self.op != "logsumexp":
-            return function
-        # MLX's kernel saves nothing for our VJP, so it serves only where none can follow.
-        builtin = partial(mx.logsumexp, axis=-1)
-        either = ROUTES[self.op].either(context, self.dtype, function, builtin, row_bucket)
-        return (
-            function
-            if either is function
-            else lambda x: (function if may_be_transformed() else either)(x)
-        )
+        op = Op(context, forward, self.reference, self.pullbacks(context), saved, replays=True)
+
+        def logsumexp(arrays: Arrays) -> Arrays:
+            """MLX's kernel saves nothing for our VJP, so it serves only where none can follow."""
+            if goes_to_mlx(arrays[0]) and not may_be_transformed():
+                return [mx.logsumexp(arrays[0], -1)]
+            return op(arrays)
+
+        return logsumexp if is_tuned and self.op == "logsumexp" else op
 
     def along_any_axes(self, context: Context, rank: int) -> Function:
         """The kernels, which take rows along the last axes or the last but one, for `axes`."""

@@ -10,7 +10,7 @@ import mlx.core as mx
 from platformdirs import user_cache_path
 
 from mlx_ops.runtime import backends
-from mlx_ops.runtime.internals import compile_is_enabled
+from mlx_ops.runtime.internals.transforms import compile_is_enabled
 from mlx_ops.testing.emulator.device import Emulator
 
 

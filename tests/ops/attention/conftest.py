@@ -3,7 +3,6 @@ import pytest
 
 from mlx_ops.ops.attention import builtin, kernels, slicing
 from mlx_ops.ops.attention import launch_configs as configs
-from mlx_ops.runtime import cache
 from tests.metal import Mac
 
 
@@ -31,19 +30,16 @@ def handed_over(backend, monkeypatch):
 
 @pytest.fixture
 def sliced(monkeypatch):
-    """Takes even narrow heads in slices, and the backward pass in the smallest parts."""
+    """Takes even narrow heads in slices, and the backward pass in the smallest regions."""
     monkeypatch.setattr(configs, "takes_whole_heads", lambda *_: False)
     monkeypatch.setattr(slicing, "MIN_WORKSPACE_BYTES", 0)
     monkeypatch.setattr(slicing, "WORKSPACE_RATIO", 1)
-    cache.clear()
-    yield
-    cache.clear()
 
 
 @pytest.fixture
-def in_parts(monkeypatch):
+def in_regions(monkeypatch):
     monkeypatch.setattr(configs, "MAX_PRODUCTS", {"metal": 1, "cuda": 1})
-    monkeypatch.setattr(configs, "PART_STEP", 48)
+    monkeypatch.setattr(configs, "REGION_STEP", 48)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Calls that `attention` hands to MLX's own fused kernel."""
 
-from contextvars import copy_context
+from functools import partial
 
 import mlx.core as mx
 import pytest
@@ -8,7 +8,7 @@ import pytest
 import mlx_ops
 from mlx_ops.families.attention.oracle import Attention
 from mlx_ops.families.oracle import exact, numpy_options
-from mlx_ops.ops.attention import builtin
+from mlx_ops.ops.attention import attention, builtin
 from tests.helpers import normal
 from tests.ops.attention.checking import assert_sum_close, check, qkv
 
@@ -49,16 +49,11 @@ def test_a_plain_forward_pass_is_handed_over(handed_over):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("queries", "keys", "mask", "padded"),
-    [(200, 200, "causal", [256]), (200, 328, "causal", [256]), (200, 200, None, [])],
-)
-def test_ragged_lengths_are_padded_for_cudnn(handed_over, monkeypatch, queries, keys, mask, padded):
+def test_ragged_lengths_train_on_our_kernels(handed_over):
     if mlx_ops.backend() != "cuda":
         pytest.skip("needs an NVIDIA GPU")
-    monkeypatch.setattr(builtin, "MIN_PADDED_LENGTH", 200)
-    check(qkv(queries, keys, 2, 1, 64, mx.float16, 1), mask=mask)
-    assert [length for length in handed_over if length != builtin.CUDNN_MULTIPLE] == padded
+    check(qkv(200, 200, 2, 1, 64, mx.float16, 1), mask="causal")
+    assert set(handed_over) <= {builtin.CUDNN_MULTIPLE}
 
 
 @pytest.mark.gpu
@@ -80,7 +75,7 @@ def test_short_windows_train_on_our_kernels(handed_over, window, lengths):
     if mlx_ops.backend() != "cuda":
         pytest.skip("needs an NVIDIA GPU")
     check(qkv(640, 640, 2, 1, 64, mx.float16, 1), mask="causal", window_size=window)
-    assert handed_over == lengths
+    assert sorted(set(handed_over)) == lengths
 
 
 # Each makes a view of shape (2, heads, 128, 64), at which MLX has kernels for both passes.
@@ -99,7 +94,7 @@ LAYOUTS = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_layout_can_be_handed_over(handed_over, layout):
+def test_any_layout_can_be_handed_over(handed_over, layout, monkeypatch):
     *arrays, cotangent = (
         LAYOUTS[layout](lambda shape, seed=seed: normal(shape, mx.float16, 0.5, seed), heads)
         for seed, heads in enumerate((4, 2, 2, 4))
@@ -110,8 +105,8 @@ def test_any_layout_can_be_handed_over(handed_over, layout):
         assert_sum_close(mlx_ops.attention(q, k, v, scale=0.1, mask="causal"), want, mx.float16)
     for adjacent in (True, False):
         handed_over.clear()
-        (context := copy_context()).run(builtin.heads_are_adjacent.set, adjacent)
-        context.run(check, arrays, cotangent, mask="causal")
+        monkeypatch.setattr(mlx_ops, "attention", partial(attention.in_a_model, training=adjacent))
+        check(arrays, cotangent, mask="causal")
         assert handed_over[-1] == 128
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from mlx_ops.ops.attention import shared_prompts
-from mlx_ops.ops.attention.attention import with_shared_prompts
+from mlx_ops.ops.attention.attention import in_a_model
 from tests.helpers import normal
 from tests.ops.attention.checking import check, qkv
 
@@ -33,7 +33,8 @@ def check_row(backend, window, size=16, **options):
 
     def ours(q, k, v, *, scale, sinks=None, softcap=None, **_):
         size = window * n if window > 0 else -1
-        return with_shared_prompts(q, k, v, ids, size, scale=scale, sinks=sinks, softcap=softcap)
+        options = {"scale": scale, "sinks": sinks, "softcap": softcap, "window_size": size}
+        return in_a_model(q, k, v, mask="causal", segments=ids, shared_prompts=True, **options)
 
     arrays = qkv(length, length, 2, 1, size, mx.float16, 1)
     check(arrays, attention=ours, mask=mx.array(mask), **options)
@@ -45,7 +46,7 @@ def test_a_completion_sees_itself_and_its_prompt(backend, window):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("way", ["sliced", "in_parts"])
+@pytest.mark.parametrize("way", ["sliced", "in_regions"])
 def test_with_sinks_and_a_cap(backend, request, way):
     request.getfixturevalue(way)
     check_row(backend, 100, sinks=normal((2,)), softcap=2.0)

@@ -78,7 +78,7 @@ def test_the_units_of_cards_before_hopper(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["causal", "bool"])
-def test_every_option_in_parts(backend, in_parts, programs, kind):
+def test_every_option_in_regions(backend, in_regions, programs, kind):
     every_option(kind, 101)
     names = [each.name for each in programs]
     assert (names.count("attention_queries"), names.count("attention_keys_and_values")) == (3, 3)
@@ -86,13 +86,13 @@ def test_every_option_in_parts(backend, in_parts, programs, kind):
 
 @pytest.mark.parametrize("size", [128, 512])
 def test_no_launch_on_a_mac_grows_with_the_length(mac, monkeypatch, size):
-    scores, run = [], Launches.prepare
+    scores, run = [], Launches.run
 
     def noting(launches, kernel, a, part, *others, **options):
         scores.append(math.prod(part.lengths))
         return run(launches, kernel, a, part, *others, **options)
 
-    monkeypatch.setattr(Launches, "prepare", noting)
+    monkeypatch.setattr(Launches, "run", noting)
     q = mx.zeros((1, 8, 65536, size), mx.bfloat16)
     mx.vjp(lambda q: mlx_ops.attention(q, q, q, scale=1.0, softcap=9.0), [q], [q])
     assert max(scores) * 8 * 2 * size <= configs.MAX_PRODUCTS["metal"]

@@ -1,0 +1,1 @@
+"""The commands of `python -m mlx_ops.lm`, and their data files."""

@@ -1,0 +1,208 @@
+"""Times a model as stock, patched, and patched without each part."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.tuner import trainer, utils
+from tqdm import tqdm
+
+from mlx_ops.lm import loss
+from mlx_ops.lm.cli import phases
+from mlx_ops.lm.layers.table import GATED_DELTA, PARTS
+from mlx_ops.lm.model_patch import patch_parts
+from mlx_ops.measure import timing
+from mlx_ops.patching.copies import arrays_in, rebuilt
+from mlx_ops.patching.patcher import parts_in
+from mlx_ops.patching.subclasses import labels_in
+from mlx_ops.patching.table import Parts
+from mlx_ops.patching.verification import coarsest_type
+from mlx_ops.patching.watcher import largest_distance
+from mlx_ops.runtime.backends import backend
+
+TRAINING, PREFILL, DECODING = PHASES = ("LoRA step", "Prefill", "Decoding")
+LOSS = "lm.loss"  # It is no part of the patch, but a variant can go without it.
+DECODED_TOKENS = 16
+MAX_LOOPED_TOKENS = 32  # With more, mlx-lm's loop over tokens takes minutes to compile or to run.
+MARGIN = 1.02  # Times closer than this are level.
+
+# Each phase is timed for at least `MIN_ROUNDS`, and then until its seconds or rounds run out.
+MIN_ROUNDS, MAX_ROUNDS, SECONDS = 3, 60, 5.0
+
+# How far whole results may differ, by the coarsest type among the weights. Rounding errors add up
+# over the layers, and a token that is routed to another expert moves a gradient by more.
+TOLERANCES = {mx.bfloat16: 0.25, mx.float16: 0.1, mx.float32: 0.02}
+
+
+class Result(NamedTuple):
+    """One variant in one phase. `difference` is from stock's results, relative to their size."""
+
+    seconds: float
+    peak_bytes: int
+    difference: float
+
+
+Results = dict[Parts, Result]  # by the parts that are ours, among them `LOSS`
+
+
+def _with_adapters(model: nn.Module) -> nn.Module:
+    """A copy to train, with its own adapters or else mlx-lm's default ones."""
+    copy: nn.Module = rebuilt(model).freeze()
+    if any("lora_a" in module for module in copy.modules()):
+        return copy.unfreeze(keys=["lora_a", "lora_b", "m"])
+    layers = min(phases.LORA_LAYERS, len(copy.layers))
+    utils.linear_to_lora_layers(copy, layers, phases.LORA)
+    mx.eval(copy.parameters())
+    return copy
+
+
+def _times(calls: list[Callable[[], Any]], bar: "tqdm[Any]") -> list[float]:
+    """The median seconds of each call. They take turns, so that drift falls on all alike."""
+    times: list[list[float]] = [[] for _ in calls]
+    start = time.perf_counter()
+    for done in range(MAX_ROUNDS):
+        if done >= MIN_ROUNDS and time.perf_counter() > start + SECONDS:
+            break
+        for k in range(len(calls)):
+            turn, before = (k + done) % len(calls), time.perf_counter()
+            mx.eval(calls[turn]())
+            times[turn].append(time.perf_counter() - before)
+        bar.refresh()
+    return [statistics.median(each) for each in times]
+
+
+def _looped_phases(patched: nn.Module, tokens: int) -> tuple[str, ...]:
+    """The phases that stock would take too long over. On Metal it has a kernel for prefill."""
+    loops = any(GATED_DELTA in labels_in(type(module)) for module in patched.modules())
+    if not loops or tokens <= MAX_LOOPED_TOKENS:
+        return ()
+    return (TRAINING,) if backend() == "metal" else (TRAINING, PREFILL)
+
+
+class Comparison:
+    """The variants of one model, which share its weights. The model itself is not changed.
+
+    Attributes:
+        report: What `patch` says of the model with its adapters.
+        parts: The parts that the patch replaces in it.
+        looped: The phases in which every variant has our recurrent layers, even the stock one.
+        tolerance: The largest difference that counts as agreement.
+        results: For each phase that has run, the results of each variant.
+    """
+
+    def __init__(
+        self, model: nn.Module, tokens: mx.array, skip: Collection[str], verify: bool = True
+    ) -> None:
+        self._models = {TRAINING: _with_adapters(model), PREFILL: model, DECODING: model}
+        self._tokens = tokens
+        patched = rebuilt(self._models[TRAINING])
+        self.report = patch_parts(patched, Parts(skip), (), verify)
+        self.parts = [part for part in PARTS if part in parts_in(patched)]
+        self.tolerance = TOLERANCES[coarsest_type(model)]
+        self.results: dict[str, Results] = {}
+        self._calls: dict[tuple[str, Parts], Callable[[], Any]] = {}
+        self._applies = {TRAINING: Parts([*self.parts, LOSS])}
+        patch_parts(untrained := rebuilt(model), Parts(PARTS) - Parts(self.parts), (), verify=False)
+        self._applies |= dict.fromkeys((PREFILL, DECODING), parts_in(untrained))
+        self.looped = _looped_phases(patched, tokens.shape[1] - 1)
+        self._needed = Parts(["recurrent"] if self.looped else [])
+        self._applies |= {phase: self._applies[phase] - self._needed for phase in self.looped}
+
+    def variant(self, phase: str, without: Collection[str] = ()) -> Parts:
+        return self._applies[phase] - Parts(without)
+
+    def variants(self, phase: str) -> list[Parts]:
+        """Stock, the patched model, and that without each of its parts."""
+        others = (self.variant(phase, [part]) for part in (*self.parts, LOSS))
+        return list(dict.fromkeys([Parts(), self.variant(phase), *others]))
+
+    def _call(self, phase: str, parts: Parts) -> Callable[[], Any]:
+        if (phase, parts) not in self._calls:
+            ours = parts | self._needed if phase in self.looped else parts
+            patch_parts(
+                model := rebuilt(self._models[phase]), Parts(PARTS) - ours, (), verify=False
+            )
+            if phase == TRAINING:
+                step = phases.lora_step(
+                    model.train(), loss if LOSS in parts else trainer.default_loss
+                )
+                call = partial(phases.train, step, self._tokens)
+            elif phase == PREFILL:
+                call = partial(phases.prefill, model, self._tokens[:, 1:])
+            else:
+                call = partial(phases.decode, model, self._tokens[:, :DECODED_TOKENS])
+            self._calls[phase, parts] = call
+        return self._calls[phase, parts]
+
+    def run_once(self, phase: str) -> None:
+        """Run the patched model, which compiles its kernels."""
+        mx.eval(self._call(phase, self.variant(phase))())
+
+    def why_stock_fails(self, phase: str, bar: "tqdm[Any]") -> str | None:
+        """What stock raises, as it does out of memory or on a model that it cannot train."""
+        bar.set_description(f"{phase}: compiling")
+        try:
+            mx.eval(self._call(phase, Parts())())
+        except (RuntimeError, ValueError, AttributeError) as error:
+            bar.update(len(self.variants(phase)) + 1)
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def run(self, phase: str, variants: list[Parts], bar: "tqdm[Any]") -> Results:
+        """Measure variants. Their differences are from the first."""
+        calls, outputs, peaks = [self._call(phase, parts) for parts in variants], [], []
+        for call in calls:
+            bar.set_description(f"{phase}: compiling")
+            outputs.append(arrays_in([call()]))
+            mx.eval(outputs[-1])
+            peaks.append(max(timing.peak_bytes(call, []) for _ in range(2)))
+            bar.update()
+        bar.set_description(f"{phase}: timing")
+        differences = [largest_distance(each, outputs[0]) for each in outputs]
+        results = map(Result, _times(calls, bar), peaks, differences)
+        bar.update()
+        timing.release()
+        return dict(zip(variants, results, strict=True))
+
+    def gain(self, phase: str, part: str) -> float:
+        """The time without a part over the time with it."""
+        results = self.results[phase]
+        return results[self.variant(phase, [part])].seconds / results[self.variant(phase)].seconds
+
+    def losing_parts(self, bar: "tqdm[Any]") -> list[str]:
+        """The parts that only cost time, and then more until no phase is slower than stock."""
+        optional = [part for part in self.parts if part not in self._needed]
+        losing = [part for part in optional if self._only_costs_time(part, bar)]
+        while (phase := self._slow_phase(losing, bar)) is not None:
+            left = self.variant(phase, [*losing, LOSS, *self._needed])
+            losing.append(min(sorted(left), key=partial(self.gain, phase)))
+        return losing
+
+    def _is_slower(self, phase: str, parts: Parts, than: Parts, bar: "tqdm[Any]") -> bool:
+        """Whether one variant is slower than another. It may be noise, so it must show twice."""
+
+        def shows(results: Results) -> bool:
+            return results[parts].seconds > MARGIN * results[than].seconds
+
+        if parts == than or (parts in self.results[phase] and not shows(self.results[phase])):
+            return False
+        bar.total = bar.n + 3
+        return shows(self.run(phase, [than, parts], bar))
+
+    def _only_costs_time(self, part: str, bar: "tqdm[Any]") -> bool:
+        return all(self.gain(phase, part) < MARGIN for phase in self.results) and any(
+            self._is_slower(phase, self.variant(phase), self.variant(phase, [part]), bar)
+            for phase in self.results
+        )
+
+    def _slow_phase(self, without: list[str], bar: "tqdm[Any]") -> str | None:
+        """A phase that is slower than stock, and still has a part to give up."""
+        for phase in self.results:
+            parts = self.variant(phase, without)
+            if parts - {LOSS} - self._needed and self._is_slower(phase, parts, Parts(), bar):
+                return phase
+        return None

@@ -1,0 +1,1 @@
+"""What replaces mlx-lm's layers and functions. `table.py` lists them."""

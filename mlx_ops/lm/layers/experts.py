@@ -1,0 +1,150 @@
+"""mlx-lm's `SwitchGLU` and `SwitchMLP` on our kernels."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from mlx_ops.lm.layers import adapters, quantized
+from mlx_ops.lm.layers.expert_activations import identify
+from mlx_ops.ops.experts import experts
+from mlx_ops.ops.experts.layer import Projection
+from mlx_ops.ops.lora.linear import MAX_RANK
+from mlx_ops.ops.matmul.weight import Weight
+from mlx_ops.patching import forward
+from mlx_ops.patching.copies import stock_of
+from mlx_ops.patching.notes import Noted
+from mlx_ops.patching.table import find
+from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of
+
+# With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
+MIN_SLOTS = 256
+_MIN_SORTED_SLOTS = 64  # as in mlx-lm
+LIMITS = "layers of experts stay stock, as our kernels do not have their activation, or do not take their layers"
+
+_gather_qmm: Any = mx.gather_qmm
+_DENSE, _ADAPTED = "mlx_lm.models.switch_layers.SwitchLinear", "mlx_lm.tuner.lora.LoRASwitchLinear"
+
+
+def _projection(layer: Any) -> Projection | None:
+    """One of the experts' linear layers as the op takes it, if it is of a kind that we know."""
+    if type(layer) is find(_ADAPTED):
+        base, a, b = _projection(layer.linear), layer.lora_a, layer.lora_b
+        fits = a.ndim == 3 and a.shape[1] <= MAX_RANK and isinstance(layer.scale, int | float)
+        fits = fits and stock_of(layer.dropout) is nn.Dropout
+        if base is None or "lora_a" in base.arrays or not fits:
+            return None
+        return base._replace(arrays=base.arrays | {"lora_a": a, "lora_b": b}, scale=layer.scale)
+    if stock_of(layer) not in (find(_DENSE), find(quantized.SWITCH_LINEAR)):
+        return None
+    arrays, quantization = Weight.of(layer)
+    if quantization and not {"scales", "biases"} & arrays.keys() <= layer._no_grad:
+        return None  # MLX makes the gradients of these, and is faster at that in mlx-lm's layer.
+    arrays |= {"bias": layer["bias"]} if "bias" in layer else {}
+    trained = {"bias"} if quantization else {"weight", "bias"}
+    return Projection(arrays, quantization, trained=frozenset(trained - layer._no_grad))
+
+
+def _layers(module: Any) -> list[Any]:
+    names = ("gate_proj", "up_proj", "down_proj") if "gate_proj" in module else ("fc1", "fc2")
+    return [module.get(name) for name in names]
+
+
+def supports(module: Any) -> bool:
+    """Whether the kernels take the layers and the activation that a module has now."""
+    layers = _layers(module)
+    return all(map(_projection, layers)) and bool(identify(module.activation, len(layers) == 3))
+
+
+class _Unsummed(NamedTuple):
+    """The note on the results of each token's experts, perhaps times the router's `scores`.
+
+    `run(scores)` gives their weighted sum, and `run(None)` the results themselves.
+    """
+
+    run: Callable[[mx.array | None], mx.array]
+    scores: mx.array | None = None
+
+
+class _Results(Noted):
+    """A model multiplies these by the router's scores and sums them, which needs no such array."""
+
+    def __mul__(self, other: Any) -> Any:
+        product = mx.multiply(self, other)
+        are_scores = isinstance(other, mx.array) and other.shape == (*self.shape[:-1], 1)
+        if self.note and self.note.scores is None and are_scores and other.dtype in KERNEL_FLOATS:
+            return _Results(product, self.note._replace(scores=other.squeeze(-1)))
+        return product
+
+    def sum(self, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
+        over_choices = axis in (-2, self.ndim - 2) and not keepdims and not options
+        if self.note and self.note.scores is not None and over_choices:
+            return self.note.run(self.note.scores)
+        return mx.sum(self, axis, keepdims, **options)
+
+
+def _with_dropout(projection: Projection, dropout: Any, indices: mx.array) -> Projection:
+    """The layer draws the mask, so that gradient checkpointing can repeat it."""
+    ones = mx.broadcast_to(mx.array(1, mx.bfloat16), (*indices.shape, projection.weight.shape[1]))
+    arrays = projection.arrays | {"kept": dropout(ones) != 0}
+    return projection._replace(arrays=arrays, scale=projection.scale / dropout._p_1)
+
+
+def _ours(module: Any, x: mx.array, indices: mx.array) -> Any:
+    """The module's result, or None if this call is for mlx-lm."""
+    layers, context = _layers(module), context_of(None)
+    projections = [each for each in map(_projection, layers) if each]
+    if len(projections) < len(layers) or not experts.supports(context, x, indices, projections):
+        return None
+    if (activation := identify(module.activation, len(layers) == 3)) is None:
+        return None
+    for number, layer in enumerate(layers):
+        if type(layer) is find(_ADAPTED) and adapters.drops(layer):
+            projections[number] = _with_dropout(projections[number], layer.dropout, indices)
+
+    # The model may change its own arrays in place before it asks for the result.
+    arguments = context, mx.array(x), mx.array(indices)
+    run = partial(experts.experts, *arguments, projections=projections, activation=activation)
+    return _Results(run(None), _Unsummed(run))
+
+
+@lru_cache(256)
+def _numbered(shape: tuple[int, ...], repeats: int) -> mx.array:
+    """The elements of this shape in order, each repeated along the last axis."""
+    return mx.array(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape).repeat(repeats, -1))
+
+
+def _chosen(layer: Any, x: mx.array, indices: mx.array) -> Any:
+    """`layer(x, indices)`. MLX would launch a kernel for each product to number the rows of `x`."""
+    kind, rows = type(layer), _numbered(x.shape[:-2], indices.shape[-1] // x.shape[-3])
+    if kind is find(_DENSE):
+        y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rows, indices)
+    elif kind is find(quantized.SWITCH_LINEAR) and layer.get("global_scale") is None:
+        weight = layer["weight"], layer["scales"], layer.get("biases")
+        y = _gather_qmm(x, *weight, rows, indices, True, layer.group_size, layer.bits, layer.mode)
+    else:
+        return layer(x, indices)
+    return y + mx.expand_dims(layer["bias"][indices], -2) if "bias" in layer else y
+
+
+def _decode(module: Any, x: mx.array, indices: mx.array) -> Any:
+    """mlx-lm's `SwitchGLU` for a few tokens, with three launches fewer."""
+    x = mx.expand_dims(x, (-2, -3))
+    up, gate = _chosen(module["up_proj"], x, indices), _chosen(module["gate_proj"], x, indices)
+    return _chosen(module["down_proj"], module.activation(up, gate), indices).squeeze(-2)
+
+
+class Experts(nn.Module):
+    def __call__(self, x: mx.array, indices: mx.array) -> Any:
+        if (
+            forward.current().decoding
+            and "gate_proj" in self
+            and 0 < indices.size < _MIN_SORTED_SLOTS
+        ):
+            return _decode(self, x, indices)
+        result = _ours(self, x, indices) if forward.routed_size(indices.size) >= MIN_SLOTS else None
+        return super().__call__(x, indices) if result is None else result

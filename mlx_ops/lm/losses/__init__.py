@@ -1,0 +1,1 @@
+"""Losses and log-probabilities of a model, without its logits."""

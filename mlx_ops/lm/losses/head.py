@@ -1,0 +1,164 @@
+"""Finds a model's head and what follows it, so that a loss can take the place of both."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+import mlx_ops
+from mlx_ops.lm.layers.examples import logits_of, some_tokens
+from mlx_ops.lm.layers.groups import Segments, with_positions
+from mlx_ops.lm.losses.dropout import repeatable
+from mlx_ops.ops.linear_losses.heads import read_module
+from mlx_ops.patching import forward as forward_pass
+from mlx_ops.patching.copies import copied, intercepted, remembered, without_weights
+from mlx_ops.runtime.internals.transforms import without_compile
+from mlx_ops.runtime.launch import Arrays
+
+_TINY, _HUGE = 2.0**-20, 2.0**40
+
+
+class BeforeHead(NamedTuple):
+    """A forward pass whose logits are `softcap(scale * head(hidden))`."""
+
+    hidden: mx.array
+    head: nn.Module
+    scale: float
+    softcap: float | None
+
+
+class Found(NamedTuple):
+    """The name of a model's head, or else why the model must make its own logits."""
+
+    name: str | None
+    reason: str = ""
+
+
+def classes_of(module: nn.Module) -> int:
+    head = read_module(module)
+    assert head is not None
+    return head.classes
+
+
+def _intercepting(head: nn.Module, project: Callable[[mx.array], mx.array]) -> nn.Module:
+    """A copy of `head` that makes logits by `project`. An embedding still looks up tokens."""
+    return intercepted(
+        head,
+        "as_linear" if hasattr(head, "as_linear") else "__call__",
+        lambda _, hidden: project(hidden),
+    )
+
+
+@cache
+def _test_logits(classes: int) -> np.ndarray:
+    """A tiny logit shows the scale, and a huge one the cap. The others check both."""
+    return np.r_[_TINY, _HUGE, 20 * np.sin(np.arange(classes))][:classes].astype(np.float32)
+
+
+def _scale_and_cap(output: Any, classes: int) -> tuple[float, float | None] | None:
+    """The scale and cap that turn the test logits into `output`, if any do."""
+    if not isinstance(output, mx.array) or output.shape != (1, 1, classes) or classes < 3:
+        return None
+    given = _test_logits(classes).astype(np.float64)
+    got = np.array(output.astype(mx.float32), np.float64).ravel()
+    scale, limit = float(got[0] / _TINY), abs(float(got[1]))
+    cap = limit if limit < abs(scale) * _HUGE / 2 else None
+    if not np.isfinite(got).all() or cap == 0:
+        return None
+    want = given * scale if cap is None else cap * np.tanh(given * scale / cap)
+    return (scale, cap) if np.allclose(got, want, rtol=1e-5, atol=1e-7) else None
+
+
+def _with_test_logits(
+    model: nn.Module, head: nn.Module, tokens: mx.array, **inputs: Any
+) -> tuple[Any, Arrays]:
+    """The model's output when `head` gives the test logits, and what the head was called on."""
+    logits, seen = mx.array(_test_logits(classes_of(head)))[None, None], []
+
+    def project(hidden: mx.array) -> mx.array:
+        seen.append(hidden)
+        return logits
+
+    spy = _intercepting(head, project)
+    return logits_of(
+        copied(model, lambda node: spy if node is head else None)(tokens, **inputs)
+    ), seen
+
+
+def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
+    """The last Linear or Embedding that the model calls with as many outputs as it has logits."""
+    calls = []
+
+    def recording(node: Any) -> nn.Module | None:
+        def project(hidden: mx.array) -> Any:
+            calls.append(node)
+            return getattr(node, "as_linear", node)(hidden)
+
+        return _intercepting(node, project) if read_module(node) else None
+
+    classes = logits_of(copied(model, recording)(tokens)).shape[-1]
+    return next((head for head in reversed(calls) if classes_of(head) == classes), None)
+
+
+def _find(model: nn.Module) -> Found:
+    """The copy's weights are NaN, so a result that needs more than the test logits is NaN too."""
+    tokens, probe = some_tokens(2), without_weights(model)
+    try:
+        # A shapeless function that MLX first traces under a gradient keeps the shape of that call.
+        with mlx_ops.use_backend("reference"), forward_pass.apart(), without_compile():
+            if (head := _last_projection(probe, tokens)) is None:
+                return Found(None, "its logits do not come from a Linear or an Embedding")
+            scoring = _scale_and_cap(_with_test_logits(probe, head, tokens)[0], classes_of(head))
+    except Exception as error:  # The model's own call will raise it, if it is a real fault.
+        return Found(None, f"it could not be run on two tokens ({type(error).__name__})")
+    if scoring is None:
+        return Found(None, "more than a scale or a softcap follows its head")
+    return Found(next(name for name, module in probe.named_modules() if module is head))
+
+
+def find_head(model: Any) -> Found:
+    if not isinstance(model, nn.Module):
+        return Found(None, "it is not an nn.Module")
+    return remembered(model, _find)
+
+
+def _child(node: Any, key: str) -> Any:
+    return node[key] if isinstance(node, dict) else node[int(key)]
+
+
+def _say_why(model: nn.Module) -> None:
+    warnings.warn(
+        f"[mlx_ops.lm] this model makes all its logits for the loss: {find_head(model).reason}.",
+        stacklevel=1,
+    )
+
+
+def forward(
+    model: Any, tokens: mx.array, inputs: dict[str, Any], segments: Segments | None
+) -> BeforeHead | mx.array:
+    """The model's forward pass up to its head, or else its own logits.
+
+    The head is made to return the test logits, from which this call's scale and cap are read.
+    """
+    # The search for the head runs other tokens, so it must come before the segments are in force.
+    if (name := find_head(model).name) is not None:
+        with (
+            forward_pass.entered(segments=segments),
+            repeatable(with_positions(model, segments)) as copy,
+        ):
+            head = reduce(_child, name.split("."), copy)
+            output, seen = _with_test_logits(copy, head, tokens, **inputs)
+        if len(seen) == 1 and (scoring := _scale_and_cap(output, classes_of(head))) is not None:
+            return BeforeHead(seen[0], head, *scoring)
+    elif isinstance(model, nn.Module):
+        remembered(model, _say_why)
+    with (
+        forward_pass.entered(segments=segments),
+        repeatable(with_positions(model, segments)) as copy,
+    ):
+        own: mx.array = logits_of(copy(tokens, **inputs))
+    return own

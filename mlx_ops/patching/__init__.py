@@ -1,0 +1,1 @@
+"""Changes one instance of any `nn.Module`, by a table of replacements. It knows no model library."""

@@ -1,0 +1,146 @@
+"""Copies of a model in which modules are replaced or watched. They share its weights."""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from types import MethodType
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx.utils import tree_flatten
+
+from mlx_ops.ops.layers import stock_class
+from mlx_ops.patching.subclasses import subclass
+
+T = TypeVar("T")
+Rebuild = Callable[[nn.Module, nn.Module], nn.Module]
+
+# Some models keep these from their last call, and they fit no other input.
+_KEPT_FROM_A_CALL = {"_position_ids", "_rope_deltas"}
+
+
+def copied(node: Any, replacement: Callable[[Any], Any]) -> Any:
+    """A tree of modules, with each `replacement(node)` that is not None in that node's place.
+
+    All that holds no replacement is shared with the original, which is left as it is.
+    """
+    if (new := replacement(node)) is not None:
+        return new
+    if not isinstance(node, (dict, list, tuple)):
+        return node
+    changes = {}
+    for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+        if (new := copied(child, replacement)) is not child:
+            changes[key] = new
+    if not changes:
+        return node
+    if not isinstance(node, dict):
+        return type(node)([changes.get(i, child) for i, child in enumerate(node)])
+    new = as_class(node, type(node)) if isinstance(node, nn.Module) else dict(node)
+    dict.update(new, changes)
+    return new
+
+
+def modules_of(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in a tenth of the time, which counts in a step that is not compiled."""
+    nodes: list[Any] = [model]
+    for node in nodes:
+        for child in node.values() if isinstance(node, dict) else node:
+            if isinstance(child, (dict, list)):
+                nodes.append(child)
+    return [node for node in nodes if isinstance(node, nn.Module)]
+
+
+def as_class(module: nn.Module, cls: type) -> Any:
+    """A shallow copy of `module`, of another class."""
+    new: Any = nn.Module.__new__(cls)
+    vars(new).update(vars(module))
+    dict.update(new, module)
+    return new
+
+
+def _unchanged(original: nn.Module, copy: nn.Module) -> nn.Module:
+    return copy
+
+
+def rebuilt(
+    model: nn.Module,
+    module: Rebuild = _unchanged,
+    array: Callable[[str, mx.array], mx.array] = lambda name, array: array,
+) -> Any:
+    """A copy of every module, in evaluation mode so that dropout uses no random numbers.
+
+    Args:
+        model: What is copied.
+        module: Gives what takes a module's place, from the original and its finished copy.
+        array: Gives what takes an array's place, from its name in its module and the array.
+    """
+
+    def replacement(name: str, node: Any) -> Any:
+        if isinstance(node, mx.array):
+            return array(name, node)
+        if not isinstance(node, nn.Module):
+            return None
+        new = as_class(node, type(node))
+        for key, child in node.items():
+            new[key] = copied(child, partial(replacement, key))
+        for key in _KEPT_FROM_A_CALL & new.keys():
+            setattr(new, key, None)
+        vars(new).update(_training=False, _no_grad=set(vars(node).get("_no_grad", ())))
+        return module(node, new)
+
+    return replacement("", model)
+
+
+@cache
+def _intercepting(cls: type, method: str) -> type:
+    """One class serves all calls. A class that held the function would keep its arrays alive."""
+    key = f"_mlx_ops_{method}_of_{id(cls)}"
+
+    def call(self: nn.Module, *args: Any, **options: Any) -> Any:
+        return vars(self)[key](MethodType(getattr(cls, method), self), *args, **options)
+
+    return subclass(cls, **{method: call}, _intercepted=_plain(cls), _key=key)
+
+
+def _plain(cls: type) -> type:
+    found: type = vars(cls).get("_intercepted", cls)
+    return found
+
+
+def intercepted(module: nn.Module, method: str, function: Callable[..., Any]) -> Any:
+    """A copy of `module` that calls `function` for one method, with that method as first argument."""
+    cls: Any = _intercepting(type(module), method)
+    new = as_class(module, cls)
+    vars(new)[cls._key] = function
+    return new
+
+
+def stock_of(module: nn.Module) -> type:
+    """The class that a module had before it was patched or intercepted."""
+    return stock_class(_plain(type(module)))
+
+
+def without_weights(model: nn.Module, module: Rebuild = _unchanged) -> Any:
+    """A copy whose arrays take no memory. Floats are NaN, so any result that uses one shows it."""
+
+    def blank(_: str, array: mx.array) -> mx.array:
+        value = math.nan if mx.issubdtype(array.dtype, mx.inexact) else 0
+        return mx.broadcast_to(mx.array(value, array.dtype), array.shape)
+
+    return rebuilt(model, module, blank)
+
+
+def arrays_in(tree: Any) -> list[mx.array]:
+    """The arrays of a tree. A model's state holds other values too."""
+    return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
+
+
+def remembered(model: nn.Module, find: Callable[[nn.Module], T]) -> T:
+    """`find(model)`, found once for each set of kinds that its modules have had."""
+    key = find.__name__, hash(tuple(map(type, modules_of(model))))
+    known: dict[tuple[str, int], T] = vars(model).setdefault("_mlx_ops_probes", {})
+    if key not in known:
+        known[key] = find(model)
+    return known[key]

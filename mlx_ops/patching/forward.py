@@ -1,0 +1,70 @@
+"""What a forward pass knows. Every replacement reads it from here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import mlx.nn as nn
+
+from mlx_ops.runtime.internals.transforms import may_be_transformed
+
+NEVER = 1 << 60  # a size that no call reaches outside verification
+
+
+class Forward(NamedTuple):
+    """The state of the forward pass under way.
+
+    Gradient checkpointing runs a layer again after the pass has ended. So what a layer's result
+    depends on must come with its arguments, and not from an outer module's state.
+
+    Attributes:
+        training: Whether a gradient may follow, or None if no module has asked yet.
+        decoding: True in a decode step, where only attention and adapters are replaced.
+        segments: The documents of a packed row, for the module that makes the masks.
+        mixer_segments: The segments that came with the mask of the recurrent module that is running.
+        mask_maker: The module that makes the masks for its layers.
+        masks: If it is a list, attention adds to it each mask that it is given.
+        any_size: Whether even a few tokens go to the kernels, as they do in verification.
+    """
+
+    training: bool | None = None
+    decoding: bool = False
+    segments: Any = None
+    mixer_segments: Any = None
+    mask_maker: nn.Module | None = None
+    masks: list[Any] | None = None
+    any_size: bool = False
+
+
+_OUTSIDE = Forward()
+_current = ContextVar("forward", default=_OUTSIDE)
+current = _current.get
+
+
+@contextmanager
+def entered(**changes: Any) -> Iterator[None]:
+    """Inside it, the forward pass has these fields."""
+    token = _current.set(current()._replace(**changes))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def apart(**fields: Any) -> Any:
+    """As `entered`, for a run that has nothing to do with any forward pass around it."""
+    return entered(**Forward(**fields)._asdict())
+
+
+def is_training() -> bool:
+    known = current().training
+    return may_be_transformed() if known is None else known
+
+
+def routed_size(size: int) -> int:
+    """The size by which a replacement chooses between a kernel and the stock code.
+
+    This is the one place where verification differs from use: its few tokens count as many.
+    """
+    return NEVER if current().any_size else size

@@ -1,0 +1,43 @@
+"""Lets one layer hand the next more than its result, through model code that knows only arrays.
+
+A noted array is an ordinary lazy array, with a note of how it was made. A layer that understands the
+note can do the two layers' work in one kernel, and MLX then never computes the array. Any other
+code just uses the array. A change in place drops the note, so a note is never out of date.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+T = TypeVar("T")
+
+
+class Noted(mx.array):
+    """An array with a note. The arrays in a note must be copies, which no model can change."""
+
+    note: Any
+
+    def __init__(self, array: mx.array, note: Any) -> None:
+        super().__init__(array)
+        self.note = note
+
+
+def _dropping_the_note(method: Callable[..., Any]) -> Callable[..., Any]:
+    def changed(self: Noted, *arguments: Any) -> Any:
+        self.note = None
+        return method(self, *arguments)
+
+    return changed
+
+
+_IN_PLACE = (
+    "iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor ilshift irshift setitem"
+)
+for _name in (f"__{name}__" for name in _IN_PLACE.split()):
+    setattr(Noted, _name, _dropping_the_note(getattr(mx.array, _name)))
+
+
+def note_on(value: Any, kind: type[T]) -> T | None:
+    """The value's note, if it has one of this kind."""
+    return value.note if isinstance(value, Noted) and type(value.note) is kind else None

@@ -1,0 +1,126 @@
+"""Chooses the replacements for each module of a model, and makes those that verification allows."""
+
+import warnings
+from collections import Counter
+from typing import NamedTuple
+
+import mlx.nn as nn
+
+from mlx_ops.ops.layers import stock_class
+from mlx_ops.patching import verification
+from mlx_ops.patching.discovery import find_calls
+from mlx_ops.patching.subclasses import Replacements, labels_in, patched_class, replacements_in
+from mlx_ops.patching.table import Layer, Parts, Table, find
+
+
+class Outcome(NamedTuple):
+    """How many modules each label is new in, and notes on what stays stock."""
+
+    changes: Counter[str]
+    notes: list[str]
+
+
+def parts_in(model: nn.Module, recurse: bool = True) -> Parts:
+    """The parts that are ours in a model, or only in its outermost module."""
+    classes = set(map(type, model.modules() if recurse else [model]))
+    return Parts(each.part for cls in classes for each in replacements_in(cls))
+
+
+def _become(module: nn.Module, cls: type) -> None:
+    object.__setattr__(module, "__class__", cls)  # nn.Module's own __setattr__ is for parameters.
+
+
+def unpatch(model: nn.Module) -> None:
+    for module in model.modules():
+        _become(module, stock_class(type(module)))
+
+
+class Patcher:
+    """Knows which of a table's replacements each module of one model can have."""
+
+    def __init__(self, model: nn.Module, table: Table) -> None:
+        self._model, self._table, self._modules = model, table, model.modules()
+        self._calls = find_calls(model, [each.path for each in table.functions], table.example)
+        self._names = {id(child): name for each in self._modules for name, child in each.items()}
+        self._classes = {each.path: find(each.path) for each in table.layers if each.path}
+        self._shared = [*map(find, table.shared)]
+        self._possible = {id(module): self._replacements_for(module) for module in self._modules}
+
+    def _is_of_kind(self, module: nn.Module, layer: Layer) -> bool:
+        is_named = not layer.names or self._names.get(id(module)) in layer.names
+        if layer.path is None:
+            return is_named and callable(module)
+        return is_named and stock_class(type(module)) is self._classes[layer.path]
+
+    def _replacements_for(self, module: nn.Module) -> Replacements:
+        if (stock := stock_class(type(module))) in self._shared:
+            return ()
+        functions, paths = self._table.functions, self._calls.paths.get(stock, ())
+        # A module may reach one function on this device, and another with its label elsewhere.
+        called = {(each.part, each.label) for each in functions if each.path in paths}
+        layers = (each for each in self._table.layers if self._is_of_kind(module, each))
+        return (
+            *(each for each in layers if each.supports is None or each.supports(module)),
+            *(each for each in functions if (each.part, each.label) in called),
+        )
+
+    def _changes(self, parts: Parts) -> dict[int, type]:
+        """The new class of each module that must change, by its `id`, for exactly these parts."""
+        found = {}
+        for module in self._modules:
+            wanted = tuple(each for each in self._possible[id(module)] if each.part in parts)
+            if wanted != replacements_in(type(module)):
+                found[id(module)] = patched_class(stock_class(type(module)), wanted)
+        return found
+
+    def _verify(self, parts: Parts, rejected: dict[str, str]) -> None:
+        """Try each part by itself, and add those that fail to `rejected`, with the cause."""
+        table, present = self._table, parts_in(self._model)
+        added = self._changes(present)  # These layers are new since an earlier patch.
+        for part in (each for each in table.parts if each in parts and each not in rejected):
+            helpers = parts.intersection(table.verified_with.get(part, ())) - rejected.keys()
+            changes = self._changes(present | helpers | {part})
+            own = {
+                key
+                for key, cls in changes.items()
+                if part in (r.part for r in replacements_in(cls))
+            }
+            classes = {key: cls for key, cls in changes.items() if key in own or key not in added}
+            if own and (why := verification.find_mismatch(self._model, table, classes, part)):
+                rejected[part] = why
+
+    def _left_stock(self, parts: Parts) -> list[str]:
+        """Notes on the layers that a part has no kernels for."""
+        counts = Counter(
+            layer.limits
+            for layer in self._table.layers
+            if layer.limits and layer.part in parts
+            for module in self._modules
+            if self._is_of_kind(module, layer) and layer not in self._possible[id(module)]
+        )
+        return [f"{count} {limits}" for limits, count in counts.items()]
+
+    def patch(self, parts: Parts, verify: bool) -> Outcome:
+        """Make these parts ours and all others stock, but for parts that do not fit the model."""
+        table, notes = self._table, []
+        known = table.mismatches({type(module).__module__ for module in self._modules})
+        rejected = {part: why for part, why in known.items() if part in parts}
+        try:
+            if self._calls.error is not None:
+                raise verification.CannotRunError(type(self._calls.error).__name__)
+            if verify:
+                self._verify(parts, rejected)
+        except verification.CannotRunError as error:
+            notes.append(
+                f"it was not verified, and may keep stock functions, as it does not run on tokens ({error})"
+            )
+        for part, why in rejected.items():
+            warnings.warn(f"[{table.name}] {part} stays stock, as {why}.", stacklevel=4)
+            notes.append(f"{part} stays stock, as it does not suit this model's code")
+        parts -= rejected.keys()
+        classes, changes = self._changes(parts), Counter[str]()
+        for module in self._modules:
+            if (new := classes.get(id(module))) is not None:
+                changes.update(labels_in(new) - labels_in(type(module)) - {""})
+                _become(module, new)
+        return Outcome(changes, notes + self._left_stock(parts))

@@ -1,0 +1,96 @@
+"""Gives a function other meanings for some of its global names, and changes no module.
+
+Models reach attention, masks and activations through global names. A rebound function has the same
+code over other globals. Those look each name up in the real globals as they are at that moment, and
+give our function wherever they find a stock one that is replaced. The functions and modules that
+they find are rebound in turn, so it does not matter by which name or helper a model gets there.
+"""
+
+import builtins
+import sys
+from collections.abc import Callable, Mapping
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from mlx_ops.patching.table import find
+
+# No model's code is in these packages.
+_LIBRARIES = {"mlx", "mlx_ops", "numpy", *sys.stdlib_module_names} - {"__main__"}
+_BUILTINS = vars(builtins)
+
+
+def is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+class _Globals(dict[str, Any]):
+    def __init__(self, real: dict[str, Any], rebinding: "Rebinding") -> None:
+        # Python reads these few without asking `__missing__`.
+        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
+        self._real, self._rebinding = real, rebinding
+
+    def __missing__(self, name: str) -> Any:
+        return self._rebinding(self._real[name]) if name in self._real else _BUILTINS[name]
+
+
+class _Module:
+    def __init__(self, real: ModuleType, rebinding: "Rebinding") -> None:
+        self.__real, self.__rebinding = real, rebinding
+
+    def __getattr__(self, name: str) -> Any:
+        value = self.__rebinding(getattr(self.__real, name))
+        if is_library(self.__real.__name__):  # A decode step looks up MLX's names in every layer.
+            setattr(self, name, value)
+        return value
+
+
+class Rebinding:
+    """Gives what a rebound function sees in place of a value.
+
+    Args:
+        functions: For the path of each stock function, ours, which takes the stock one first.
+    """
+
+    def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
+        self._functions = functions
+        # Each function or module that has been met, by its `id`, and what stands for it.
+        self._known: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if (known := self._known.get(id(value))) is not None:
+            return known[1]
+        if not callable(value) and not isinstance(value, ModuleType):
+            return value
+        self._known[id(value)] = value, value  # A function's closure may hold the function.
+        self._known[id(value)] = value, (found := self._in_place_of(value))
+        return found
+
+    def _in_place_of(self, value: Any) -> Any:
+        for path, ours in self._functions.items():
+            if value is find(path):
+                return MethodType(ours, value)  # Python calls a method faster than a partial.
+        if isinstance(value, ModuleType):
+            leads_to_one = any(path.startswith(f"{value.__name__}.") for path in self._functions)
+            return _Module(value, self) if leads_to_one else value
+        if isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__")):
+            return self._rebound(value)
+        return value
+
+    def _cell(self, cell: CellType) -> CellType:
+        try:
+            value = cell.cell_contents
+        except ValueError:  # The variable has no value yet.
+            return cell
+        return cell if (new := self(value)) is value else CellType(new)
+
+    def _rebound(self, function: FunctionType) -> FunctionType:
+        new = FunctionType(
+            function.__code__.replace(),  # Python specializes code for the globals that it sees.
+            _Globals(function.__globals__, self),
+            function.__name__,
+            function.__defaults__,
+            tuple(map(self._cell, function.__closure__ or ())),
+        )
+        new.__kwdefaults__ = function.__kwdefaults__
+        vars(new).update(vars(function))
+        return new

@@ -1,0 +1,90 @@
+"""Checks a patch on the user's own model, since its library may have changed under our table."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_ops.patching import forward
+from mlx_ops.patching.copies import arrays_in, as_class, intercepted, rebuilt
+from mlx_ops.patching.table import Table
+from mlx_ops.patching.watcher import Watcher, largest_distance
+
+# How far a module's output may move, by the coarsest type among the weights. Stock keeps some sums
+# in that type, and on CUDA it multiplies float32 with 10 bits.
+_TOLERANCES = {mx.bfloat16: 2**-4, mx.float16: 2**-6, mx.float32: 2**-8}
+
+
+class CannotRunError(Exception):
+    """The model does not run on tokens even as it is, as a single layer does not."""
+
+
+def coarsest_type(model: nn.Module) -> mx.Dtype:
+    """The least precise float type among a model's weights, or float32 if none is less precise."""
+    dtypes = {array.dtype for array in arrays_in(model.parameters())}
+    return max({*dtypes, mx.float32}, key=lambda dtype: _TOLERANCES.get(dtype, 0))
+
+
+def find_mismatch(
+    model: nn.Module, table: Table, classes: Mapping[int, type], part: str
+) -> str | None:
+    """What goes wrong if some modules take other classes, or None. The model is not changed.
+
+    Args:
+        model: The model.
+        table: Says how to run it.
+        classes: The new class of each module that changes, by the module's `id`.
+        part: The part that those classes bring.
+    """
+    coarsest = coarsest_type(model)
+    found = _compare(model, table, classes, coarsest)
+    if isinstance(found, float) and coarsest != mx.float32 and part not in table.one_type:
+        # It may be stock's own rounding, as of large scores. A real difference stays in float32.
+        found = _compare(model, table, classes, mx.float32, widen=True)
+    if isinstance(found, float):
+        return f"it changes the model's results by {found:.2g} of their size"
+    return None if found is None else f"it raises {type(found).__name__}: {found}"
+
+
+def _in_float32(call: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:
+    """MLX then promotes each weight as it is used, so no copy of them all is made."""
+    is_float = isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)
+    return call(x.astype(mx.float32) if is_float else x, *args, **options)
+
+
+def _compare(
+    model: nn.Module,
+    table: Table,
+    classes: Mapping[int, type],
+    dtype: mx.Dtype,
+    widen: bool = False,
+) -> Exception | float | None:
+    """What the new classes raise, or how far they move a result if that is too far for `dtype`."""
+    watcher = Watcher()
+
+    def watched(patched: bool, original: nn.Module, copy: nn.Module) -> nn.Module:
+        if id(original) not in classes:
+            return table.prepare(copy)
+        copy = table.prepare(as_class(copy, classes[id(original)]) if patched else copy)
+        return watcher.watch(intercepted(copy, "__call__", _in_float32) if widen else copy)
+
+    before, after = (rebuilt(model, partial(watched, patched)) for patched in (False, True))
+    for run in table.runs:
+        with forward.apart(any_size=True):
+            try:
+                want = watcher.run(partial(run, before))
+            except Exception as error:  # It is the model's own, which the patch cannot make worse.
+                if run is not table.runs[0]:
+                    continue
+                if widen:
+                    return error
+                raise CannotRunError(type(error).__name__) from error
+            try:
+                found = largest_distance(watcher.run(partial(run, after), want), want)
+            except Exception as error:
+                return error
+        if found > _TOLERANCES[dtype]:
+            return found
+    return None

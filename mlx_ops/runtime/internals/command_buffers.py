@@ -1,0 +1,39 @@
+"""Ends command buffers early, so that MLX frees the arrays of finished work.
+
+MLX frees an op's inputs only when the command buffer that holds the op has finished, and it encodes
+up to 11 buffers ahead of the GPU. Those may hold gigabytes. It ends a buffer once the arrays in it
+have enough elements, so a kernel that does nothing with a large input ends one.
+
+No result depends on this. If MLX counted otherwise, the peak memory would be higher.
+"""
+
+import mlx.core as mx
+
+from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Launcher
+from mlx_ops.runtime.program import Kernel
+
+BUFFERS_IN_FLIGHT = 11
+METAL_BUFFER_ELEMENTS = 51 << 20  # more than any Mac lets the arrays of a command buffer have
+_CUDA_BUFFER_ELEMENTS = 1 << 30
+_END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
+
+
+def _launcher(context: Context, repeats: int) -> Launcher:
+    inputs = {f"in{k}": mx.uint8 for k in range(repeats)}
+    return Launcher.of(context, _END_BUFFER, inputs, {"token": mx.uint32})
+
+
+def end_buffers(context: Context, results: Arrays, filler: mx.array, count: int = 1) -> Arrays:
+    """`results`, with the ends of `count` command buffers after the ops that make them.
+
+    `filler` is a large array that is alive anyway. CUDA counts an array each time it is passed, so
+    there 32 MiB are enough. Metal counts it once, so there it needs `METAL_BUFFER_ELEMENTS` bytes.
+    """
+    (filler,) = mx.depends([mx.view(filler, mx.uint8)], results)
+    enough = (n for n in (4, 8, 16) if n * filler.size >= _CUDA_BUFFER_ELEMENTS)
+    repeats = next(enough, 32) if context.backend == "cuda" else 1
+    launcher = cached(_launcher, context, repeats)
+    tokens = [launcher.run([(1,)], ONE_THREAD, None, [filler] * repeats)[0] for _ in range(count)]
+    return list(mx.depends(results, tokens))

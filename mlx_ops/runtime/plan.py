@@ -1,0 +1,147 @@
+"""An op with its options fixed, and its plan for arrays of given shapes and types."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_ops.runtime.autodiff import Batching, Pullback, all_at_once, custom_function, pull_back
+from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
+from mlx_ops.runtime.cache import plan_for
+from mlx_ops.runtime.internals.transforms import may_be_transformed, replay_of
+from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.passes import BoundPass
+
+# A trace costs about as much time as a few replays save, so a shape must recur before it gets one.
+CALLS_BEFORE_REPLAY = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A function of arrays with kernels for both passes. It takes any shapes and any transform.
+
+    Attributes:
+        context: Where it runs. That stream must be the default one when it is called.
+        forward: The forward pass, written as `passes.py` describes.
+        reference: The same function in plain MLX, without the saved outputs.
+        pullbacks: The backward passes. An input that none covers has zero gradient. If there are
+            None, all gradients come from `reference`.
+        saved: How many of the last outputs are only for the pullbacks.
+        batching: How to run on arrays with a new first axis.
+        binds: Whether its passes take placeholders. If not, they run anew on each call.
+        replays: Whether a trace of `forward` may stand for it, since `mx.compile` would find nothing
+            to fuse. That pays where a call is so small that the host sets the pace.
+    """
+
+    context: Context
+    forward: Function
+    reference: Function
+    pullbacks: Sequence[Pullback] | None = None
+    saved: int = 0
+    batching: Batching = all_at_once
+    binds: bool = True
+    replays: bool = False
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        plan = plan_for(_plan, self.context, arrays, self) if self.binds else Plan(self)
+        return plan(arrays)
+
+    def backward(self, pullback: Pullback, inputs: int, cotangents: int) -> "Op":
+        """A pullback as an op of inputs + cotangents + saved outputs, which can be transformed."""
+        end = inputs + cotangents
+        return Op(
+            self.context,
+            lambda a: pullback.run(a[:inputs], a[inputs:end], a[end:]),
+            lambda a: pull_back(self.reference, a[:inputs], a[inputs:end], pullback.of),
+            batching=self.batching,
+            binds=self.binds,
+        )
+
+
+def _plan(context: Context, arrays: Arrays, op: Op) -> "Plan":
+    return Plan(op)
+
+
+class Plan:
+    """An op for arrays of one set of shapes and types. It holds the bound launches of its passes.
+
+    Each pass is bound when it is first repeated or transformed. So a shape that comes only once, as
+    that of a growing row does, costs little more than its launches.
+    """
+
+    _calls = 0
+    _replay: Callable[..., Arrays | None] | None = None
+
+    def __init__(self, op: Op) -> None:
+        self._op = op
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        if self._replay is not None and (results := self._replay(*arrays)) is not None:
+            return results
+        return self.with_rules(arrays) if may_be_transformed() else self.without_rules(arrays)
+
+    def function(self, transformed: bool) -> Function:
+        """The plan, for a caller who has already asked whether a transform may be active."""
+        return self.with_rules if transformed else self.without_rules
+
+    def without_rules(self, arrays: Arrays) -> Arrays:
+        self._calls += 1
+        if self._calls == 1:
+            return self._op.forward(arrays)
+        if self._calls == CALLS_BEFORE_REPLAY and self._op.replays:
+            self._replay = replay_of(self._forward, arrays)
+        return self._forward(arrays)
+
+    @cached_property
+    def _forward(self) -> Function:
+        return BoundPass(self._op.forward) if self._op.binds else self._op.forward
+
+    @cached_property
+    def with_rules(self) -> Function:
+        op, planned = self._op, dict[Pullback, Pullback]()
+
+        def pullbacks(inputs: Arrays) -> list[Pullback]:
+            if op.pullbacks is None:
+                floats = [k for k, a in enumerate(inputs) if mx.issubdtype(a.dtype, mx.floating)]
+                return [Pullback.by_mlx(floats, op.reference)]
+            return [
+                planned.get(p) or planned.setdefault(p, _with_rules(op, p)) for p in op.pullbacks
+            ]
+
+        def batched(batches: Arrays) -> Arrays:
+            return op.batching(op, batches)
+
+        stream = op.context.stream
+        return custom_function(stream, self._forward, op.reference, pullbacks, op.saved, batched)
+
+
+def plan_of(function: Function) -> Function:
+    """A new plan if `function` is an `Op`. Any other function is its own plan."""
+    return Plan(function) if isinstance(function, Op) else function
+
+
+def _with_rules(op: Op, pullback: Pullback) -> Pullback:
+    """The pullback with a plan of its own, since a gradient may itself be transformed."""
+    if pullback.plain:
+        return pullback
+    backward: Function | None = None
+
+    def run(inputs: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
+        nonlocal backward
+        if backward is None:
+            backward = Plan(op.backward(pullback, len(inputs), len(cotangents))).with_rules
+        return backward([*inputs, *cotangents, *saved])
+
+    return pullback._replace(run=run)
+
+
+def run(
+    build: Callable[..., Function], stream: StreamOrDevice, arrays: Arrays, *options: Any
+) -> Arrays:
+    """Call the function `build(context, arrays, *options)`, which `plan_for` makes only once."""
+    if stream is None:
+        return plan_for(build, context_of(None), arrays, *options)(arrays)
+    with mx.stream(stream):
+        return run(build, None, arrays, *options)
