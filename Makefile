@@ -19,6 +19,7 @@ bench: $(VENV)/with-bench
 lint: $(VENV)/with-test $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(shell find mlx_ops/kernels -name '*.h')
 	$(BIN)/mypy
 
 # Needs an NVIDIA GPU and the CUDA toolkit.

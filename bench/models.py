@@ -130,6 +130,13 @@ def model_cases() -> Iterator[Case]:
             yield model_case(f"{name}, prefill", shape, (1, rows * length // cut), prefill, models)
             decoding = model_case(f"{name}, decoding", shape, (1, 16), decode, models)
             yield decoding._replace(repeats=max(96 // shape.layers, 10), memory=False)
+    qwen, adapted = SHAPES["Qwen 3 1.7B"], partial(pair, lora=True)
+    yield model_case("Qwen 3 1.7B, LoRA step", qwen, (1, 2048 // cut + 1), train, steps)
+    every_layer = qwen._replace(adapted_layers=qwen.layers)
+    decoding = model_case(
+        "Qwen 3 1.7B with adapters, decoding", every_layer, (1, 16), decode, adapted
+    )
+    yield decoding._replace(repeats=10, memory=False)
     yield model_case("Gemma 4 E2B, prefill", GEMMA_4, (1, 8192 // cut), prefill, models)
     longest = model_case("Gemma 4 E2B, LoRA step", GEMMA_4, (1, 16384 // cut + 1), train, steps)
     yield longest._replace(stock=None)

@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     quantization: Mapping[str, Any] | None = None
     rank: int = 8
     dora: bool = False
+    adapted_layers: int = LORA_LAYERS
 
 
 _FOUR_BITS = {"group_size": 64, "bits": 4}
@@ -126,7 +127,7 @@ def build(shape: Shape, lora: bool) -> nn.Module:
         nn.quantize(model, **shape.quantization)
     model.freeze()
     if lora:
-        layers = min(LORA_LAYERS, len(model.layers))
+        layers = min(shape.adapted_layers, len(model.layers))
         linear_to_lora_layers(model, layers, LORA | {"rank": shape.rank}, shape.dora)
     for array in arrays_in(model.parameters()):  # Each is made in float32, so one at a time.
         mx.eval(array)

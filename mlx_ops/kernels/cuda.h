@@ -44,12 +44,14 @@ inline To as_type(From from) {
 inline int ctz(int x) { return __ffs(x) - 1; }
 
 inline float simd_max(float x) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) x = fmax(x, simd_shuffle_xor(x, distance));
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) x = fmax(x, simd_shuffle_xor(x, distance));
   return x;
 }
 
 inline float simd_sum(float x) {
-  UNROLL for (int distance = 1; distance < 32; distance *= 2) x += simd_shuffle_xor(x, distance);
+  UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) x += simd_shuffle_xor(x, distance);
   return x;
 }
 
@@ -84,40 +86,50 @@ inline void load_packs(Pack<T, N> (&packs)[P], const T* from, I step, I limit) {
   const uint misalignment = size_t(from) % (4 * W);
   const T* base = from - misalignment / sizeof(T);
   if (misalignment == 0) {
-    UNROLL for (int p = 0; p < P; ++p) {
+    UNROLL
+    for (int p = 0; p < P; ++p) {
       if (p * step < limit) packs[p] = as_type<Pack<T, N>>(*(const Words<W>*)(from + p * step));
     }
     return;
   }
-  UNROLL for (int p = 0; p < P; ++p) {
+  UNROLL
+  for (int p = 0; p < P; ++p) {
     Words<W> low = {}, high = {};
     if (p * step < limit) low = *(const Words<W>*)(base + p * step);
     if (p * step < limit) high = *(const Words<W>*)(base + p * step + N);
     uint w[2 * W];
-    UNROLL for (int i = 0; i < W; ++i) w[i] = low.word[i], w[W + i] = high.word[i];
-    UNROLL for (int by = W / 2; by > 0; by /= 2) {
-      UNROLL for (int i = 0; i < W + by; ++i) w[i] = misalignment & 4 * by ? w[i + by] : w[i];
+    UNROLL
+    for (int i = 0; i < W; ++i) w[i] = low.word[i], w[W + i] = high.word[i];
+    UNROLL
+    for (int by = W / 2; by > 0; by /= 2) {
+      UNROLL
+      for (int i = 0; i < W + by; ++i) w[i] = misalignment & 4 * by ? w[i + by] : w[i];
     }
-    UNROLL for (int i = 0; i < W; ++i) packs[p].word[i] = __funnelshift_r(w[i], w[i + 1], 8 * misalignment);
+    UNROLL
+    for (int i = 0; i < W; ++i) packs[p].word[i] = __funnelshift_r(w[i], w[i + 1], 8 * misalignment);
   }
 }
 
 template <typename T, int N>
 inline void gather(Pack<T, N>& pack, const T* from, int64_t stride) {
   T items[N];
-  UNROLL for (int i = 0; i < N; ++i) items[i] = from[i * stride];
+  UNROLL
+  for (int i = 0; i < N; ++i) items[i] = from[i * stride];
   memcpy(pack.word, items, sizeof(pack));
 }
 
 template <typename T, typename U>
-inline void round_pair(T* to, U a, U b) { to[0] = T(a), to[1] = T(b); }
+inline void round_pair(T* to, U a, U b) {
+  to[0] = T(a), to[1] = T(b);
+}
 inline void round_pair(half* to, float a, float b) { *(half2*)to = __floats2half2_rn(a, b); }
 inline void round_pair(bfloat* to, float a, float b) { *(__nv_bfloat162*)to = __floats2bfloat162_rn(a, b); }
 
 template <typename T, typename U, int N>
 inline void store(T* to, const U (&values)[N]) {
   alignas(16) T items[N];
-  UNROLL for (int i = 0; i < N; i += 2) round_pair(items + i, values[i], values[i + 1]);
+  UNROLL
+  for (int i = 0; i < N; i += 2) round_pair(items + i, values[i], values[i + 1]);
   Words<sizeof(items) / 4> words;
   memcpy(&words, items, sizeof(items));
   *(decltype(words)*)to = words;
@@ -134,10 +146,13 @@ template <typename T, int N, int P, typename I>
 inline void start_copies(Pack<T, N> (&packs)[P], uint* to, int pitch, const T* from, I step, I limit) {
   const bool direct = sizeof(packs[0]) == 16 && size_t(from) % 16 == 0;
   if (!direct) load_packs(packs, from, step, limit);
-  UNROLL for (int p = 0; p < P; ++p) {
+  UNROLL
+  for (int p = 0; p < P; ++p) {
     const uint address = __cvta_generic_to_shared(to + p * pitch);
     if (p * step >= limit) continue;
-    if (direct) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from + p * step) : "memory");
+    if (direct)
+      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(address), "l"(from + p * step)
+                   : "memory");
     else *(Words<sizeof(T) * N / 4>*)(to + p * pitch) = as_type<Words<sizeof(T) * N / 4>>(packs[p]);
   }
 }
@@ -161,7 +176,8 @@ inline void load_copied(Pack<T, N>& pack, uint* from) {
 template <typename T>
 inline void prefetch(const T* from, int count) {
   const size_t end = size_t(from + count) / 16 * 16;
-  NO_UNROLL for (size_t at = (size_t(from) + 15) / 16 * 16; at < end; at += 8192) {
+  NO_UNROLL
+  for (size_t at = (size_t(from) + 15) / 16 * 16; at < end; at += 8192) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(min(uint(end - at), 8192u)));
   }
 }

@@ -27,17 +27,21 @@ inline T element(thread const Pack<T, N>& pack, int i) {
 // Packed vectors need only their element's alignment, so any offset loads wide.
 template <int N>
 inline void load(thread Pack<float, N>& pack, device const float* from) {
-  UNROLL for (int i = 0; i < N; i += 4) {
+  UNROLL
+  for (int i = 0; i < N; i += 4) {
     const packed_float4 four = *reinterpret_cast<device const packed_float4*>(from + i);
-    UNROLL for (int j = 0; j < 4; ++j) pack.item[i + j] = four[j];
+    UNROLL
+    for (int j = 0; j < 4; ++j) pack.item[i + j] = four[j];
   }
 }
 
 template <typename T, int N>
 inline void load_halves(thread Pack<T, N>& pack, device const T* from) {
-  UNROLL for (int i = 0; i < N; i += 4) {
+  UNROLL
+  for (int i = 0; i < N; i += 4) {
     const packed_ushort4 four = *reinterpret_cast<device const packed_ushort4*>(from + i);
-    UNROLL for (int j = 0; j < 4; ++j) pack.item[i + j] = as_type<T>(ushort(four[j]));
+    UNROLL
+    for (int j = 0; j < 4; ++j) pack.item[i + j] = as_type<T>(ushort(four[j]));
   }
 }
 
@@ -55,38 +59,44 @@ inline void load(thread Pack<bfloat, N>& pack, device const bfloat* from) {
 // gives an input of under 8 elements.
 template <typename T, int N, typename Pointer>
 inline void load(thread Pack<T, N>& pack, Pointer from) {
-  UNROLL for (int i = 0; i < N; ++i) pack.item[i] = from[i];
+  UNROLL
+  for (int i = 0; i < N; ++i) pack.item[i] = from[i];
 }
 
 // Loads pack p from `from + p * step` wherever p * step < limit.
 template <typename T, int N, int P, typename Pointer, typename I>
 inline void load_packs(thread Pack<T, N> (&packs)[P], Pointer from, I step, I limit) {
-  UNROLL for (int p = 0; p < P; ++p) {
+  UNROLL
+  for (int p = 0; p < P; ++p) {
     if (p * step < limit) load(packs[p], from + p * step);
   }
 }
 
 template <typename T, int N, typename Pointer>
 inline void gather(thread Pack<T, N>& pack, Pointer from, int64_t stride) {
-  UNROLL for (int i = 0; i < N; ++i) pack.item[i] = from[i * stride];
+  UNROLL
+  for (int i = 0; i < N; ++i) pack.item[i] = from[i * stride];
 }
 
 // Rounds N values to T and stores them. `to` is a multiple of N elements into an output.
 template <typename T, typename U, int N>
 inline void store(device T* to, thread const U (&values)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) to[i] = T(values[i]);
+  UNROLL
+  for (int i = 0; i < N; ++i) to[i] = T(values[i]);
 }
 
 // Copies N elements out of threadgroup memory, unchanged. Both addresses are multiples of N elements.
 template <int N, typename T>
 inline void copy_pack(device T* to, threadgroup const T* from) {
-  UNROLL for (int i = 0; i < N; ++i) to[i] = from[i];
+  UNROLL
+  for (int i = 0; i < N; ++i) to[i] = from[i];
 }
 
 // Starts to copy the packs that load_packs would read into threadgroup memory, where they take
 // 16 bytes each and lie `pitch` words apart. `packs` is scratch space.
 template <typename T, int N, int P, typename Pointer, typename I>
-inline void start_copies(thread Pack<T, N> (&packs)[P], threadgroup uint* to, int pitch, Pointer from, I step, I limit) {
+inline void start_copies(thread Pack<T, N> (&packs)[P], threadgroup uint* to, int pitch, Pointer from, I step,
+                         I limit) {
   for (int p = 0; p < P && p * step < limit; ++p) {
     for (int i = 0; i < N; ++i) reinterpret_cast<threadgroup T*>(to + p * pitch)[i] = from[p * step + i];
   }

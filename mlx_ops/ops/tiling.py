@@ -13,7 +13,7 @@ def blocks(size: int, most: int, multiple: int = 1) -> list[slice]:
 
 
 def rounded_up(length: int, per_doubling: int = 8, min_step: int = 1) -> int:
-    """One of `per_doubling` lengths between a power of two and the next, so that few shapes occur."""
+    """One of `per_doubling` lengths from one power of two to the next, so few shapes occur."""
     step = max((1 << length.bit_length()) // (2 * per_doubling), min_step)
     return -(-length // step) * step
 

@@ -1,1 +1,1 @@
-"""Changes one instance of any `nn.Module`, by a table of replacements. It knows no model library."""
+"""Changes any `nn.Module` by a table of replacements. It knows no model library."""

@@ -14,29 +14,34 @@ from mlx_ops.ops.layers import stock_class
 from mlx_ops.patching.subclasses import subclass
 
 T = TypeVar("T")
+_CONTAINERS = dict, list
 Rebuild = Callable[[nn.Module, nn.Module], nn.Module]
 
 # Some models keep these from their last call, and they fit no other input.
 _KEPT_FROM_A_CALL = {"_position_ids", "_rope_deltas"}
 
 
-def copied(node: Any, replacement: Callable[[Any], Any]) -> Any:
+def copied(node: Any, replacement: Callable[[Any], Any], arrays: bool = False) -> Any:
     """A tree of modules, with each `replacement(node)` that is not None in that node's place.
 
-    All that holds no replacement is shared with the original, which is left as it is.
+    All that holds no replacement is shared with the original, which is left as it is. Only with
+    `arrays` is `replacement` asked about those.
     """
     if (new := replacement(node)) is not None:
         return new
     if not isinstance(node, (dict, list, tuple)):
         return node
-    changes = {}
+    changes: dict[Any, Any] = {}
     for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-        if (new := copied(child, replacement)) is not child:
+        is_skipped = type(child) is mx.array and not arrays
+        if not is_skipped and (new := copied(child, replacement, arrays)) is not child:
             changes[key] = new
     if not changes:
         return node
     if not isinstance(node, dict):
         return type(node)([changes.get(i, child) for i, child in enumerate(node)])
+    if isinstance(node, nn.Module):
+        _remembered_of(node)  # The copy then shares it.
     new = as_class(node, type(node)) if isinstance(node, nn.Module) else dict(node)
     dict.update(new, changes)
     return new
@@ -47,7 +52,7 @@ def modules_of(model: nn.Module) -> list[nn.Module]:
     nodes: list[Any] = [model]
     for node in nodes:
         for child in node.values() if isinstance(node, dict) else node:
-            if isinstance(child, (dict, list)):
+            if isinstance(child, _CONTAINERS):
                 nodes.append(child)
     return [node for node in nodes if isinstance(node, nn.Module)]
 
@@ -84,7 +89,7 @@ def rebuilt(
             return None
         new = as_class(node, type(node))
         for key, child in node.items():
-            new[key] = copied(child, partial(replacement, key))
+            new[key] = copied(child, partial(replacement, key), arrays=True)
         for key in _KEPT_FROM_A_CALL & new.keys():
             setattr(new, key, None)
         vars(new).update(_training=False, _no_grad=set(vars(node).get("_no_grad", ())))
@@ -101,7 +106,7 @@ def _intercepting(cls: type, method: str) -> type:
     def call(self: nn.Module, *args: Any, **options: Any) -> Any:
         return vars(self)[key](MethodType(getattr(cls, method), self), *args, **options)
 
-    return subclass(cls, **{method: call}, _intercepted=_plain(cls), _key=key)
+    return subclass(cls, (), {}, **{method: call}, _intercepted=_plain(cls), _key=key)
 
 
 def _plain(cls: type) -> type:
@@ -110,8 +115,9 @@ def _plain(cls: type) -> type:
 
 
 def intercepted(module: nn.Module, method: str, function: Callable[..., Any]) -> Any:
-    """A copy of `module` that calls `function` for one method, with that method as first argument."""
-    cls: Any = _intercepting(type(module), method)
+    """A copy of `module` that calls `function(original, ...)` in place of one method."""
+    own: type = type(module)
+    cls: Any = _intercepting(own, method)
     new = as_class(module, cls)
     vars(new)[cls._key] = function
     return new
@@ -137,10 +143,15 @@ def arrays_in(tree: Any) -> list[mx.array]:
     return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
 
 
+def _remembered_of(model: nn.Module) -> dict[Any, Any]:
+    known: dict[Any, Any] = vars(model).setdefault("_mlx_ops_remembered", {})
+    return known
+
+
 def remembered(model: nn.Module, find: Callable[[nn.Module], T]) -> T:
     """`find(model)`, found once for each set of kinds that its modules have had."""
     key = find.__name__, hash(tuple(map(type, modules_of(model))))
-    known: dict[tuple[str, int], T] = vars(model).setdefault("_mlx_ops_probes", {})
+    known: dict[Any, T] = _remembered_of(model)
     if key not in known:
         known[key] = find(model)
     return known[key]

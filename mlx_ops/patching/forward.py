@@ -22,7 +22,7 @@ class Forward(NamedTuple):
         training: Whether a gradient may follow, or None if no module has asked yet.
         decoding: True in a decode step, where only attention and adapters are replaced.
         segments: The documents of a packed row, for the module that makes the masks.
-        mixer_segments: The segments that came with the mask of the recurrent module that is running.
+        mixer_segments: The segments that came with the mask of the running recurrent module.
         mask_maker: The module that makes the masks for its layers.
         masks: If it is a list, attention adds to it each mask that it is given.
         any_size: Whether even a few tokens go to the kernels, as they do in verification.

@@ -1,7 +1,7 @@
 """Lets one layer hand the next more than its result, through model code that knows only arrays.
 
-A noted array is an ordinary lazy array, with a note of how it was made. A layer that understands the
-note can do the two layers' work in one kernel, and MLX then never computes the array. Any other
+A noted array is an ordinary lazy array, with a note of how it was made. A layer that understands
+the note can do both layers' work in one kernel, and MLX then never computes the array. Any other
 code just uses the array. A change in place drops the note, so a note is never out of date.
 """
 

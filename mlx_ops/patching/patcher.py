@@ -112,7 +112,8 @@ class Patcher:
                 self._verify(parts, rejected)
         except verification.CannotRunError as error:
             notes.append(
-                f"it was not verified, and may keep stock functions, as it does not run on tokens ({error})"
+                "it was not verified, and may keep stock functions, "
+                f"as it does not run on tokens ({error})"
             )
         for part, why in rejected.items():
             warnings.warn(f"[{table.name}] {part} stays stock, as {why}.", stacklevel=4)

@@ -27,7 +27,7 @@ class Function(NamedTuple):
 
     Attributes:
         part: The name by which a user can skip it.
-        label: What the report calls it, if anything. Functions with one label are replaced together.
+        label: What the report calls it, or nothing. Functions of one label are replaced together.
         path: The dotted path of the stock function.
         ours: It takes the stock function, and then that one's arguments.
         parameters: The names of the parameters that the stock function must have, if they matter.
@@ -49,8 +49,8 @@ class Layer(NamedTuple):
         part: As in `Function`.
         label: As in `Function`.
         path: The dotted path of its very class. With None, `supports` alone decides.
-        mixin: An `nn.Module` without state, whose methods come before the stock class's. It may have
-            the attribute `FUNCTIONS`: more functions for the stock methods to call, by their paths.
+        mixin: An `nn.Module` without state, whose methods come before the stock class's. It may
+            have `FUNCTIONS`: more functions for the stock methods to call, by their paths.
         supports: Whether an instance may have it.
         names: The names of which an instance must have one in its parent, if that matters.
         limits: For the report, why `supports` refuses some instances.

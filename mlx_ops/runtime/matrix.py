@@ -36,9 +36,9 @@ class MatrixUnits(NamedTuple):
 
 _KIB = 256  # words
 SIMDGROUP_MATRIX = MatrixUnits("matrix/metal.h", 8, 32 * _KIB)
-MMA = MatrixUnits("matrix/cuda_mma.h", 16, 99 * _KIB)
-TF32 = MatrixUnits("matrix/cuda_tf32.h", 16, 99 * _KIB)
-WGMMA = MatrixUnits("matrix/cuda_wgmma.h", 16, 227 * _KIB)
+MMA = MatrixUnits("matrix/cuda/mma.h", 16, 99 * _KIB)
+TF32 = MatrixUnits("matrix/cuda/tf32.h", 16, 99 * _KIB)
+WGMMA = MatrixUnits("matrix/cuda/wgmma.h", 16, 227 * _KIB)
 
 
 def units_for(backend: str, dtype: mx.Dtype) -> MatrixUnits | None:

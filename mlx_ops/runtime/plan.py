@@ -31,8 +31,8 @@ class Op:
         saved: How many of the last outputs are only for the pullbacks.
         batching: How to run on arrays with a new first axis.
         binds: Whether its passes take placeholders. If not, they run anew on each call.
-        replays: Whether a trace of `forward` may stand for it, since `mx.compile` would find nothing
-            to fuse. That pays where a call is so small that the host sets the pace.
+        replays: Whether a trace of `forward` may stand for it, since `mx.compile` would fuse
+            nothing. That pays where a call is so small that the host sets the pace.
     """
 
     context: Context

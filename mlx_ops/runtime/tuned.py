@@ -56,7 +56,8 @@ class Tunable(Generic[T]):
         return source.digest((f"{backend}.h", *([units.header] if units else []), *self.files))
 
     def _applies(self, entry: Entry, backend: str, dtype: mx.Dtype) -> bool:
-        return entry.kernel in (None, self._digest(backend, dtype))
+        digest = self._digest(backend, dtype)
+        return entry.kernel in (None, digest, *tuning_file.earlier_digests().get(digest, ()))
 
     def entry(self, entries: Entries, backend: str, dtype: mx.Dtype) -> Entry | None:
         """The stored entry for the kernel as it is today, if there is one."""

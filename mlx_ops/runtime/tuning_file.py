@@ -41,6 +41,13 @@ class NewerFormatError(ValueError):
     """The file was written by a later release, and must be left as it is."""
 
 
+@cache
+def earlier_digests() -> dict[str, list[str]]:
+    """For the hash of a kernel's text, those of released texts whose choices still fit it."""
+    found: dict[str, list[str]] = json.loads(Path(__file__).with_name("digests.json").read_bytes())
+    return found
+
+
 def folder() -> Path:
     return user_cache_path("mlx_ops") / "tuning"
 

@@ -232,6 +232,7 @@ def test_dropout_leaves_the_mean_of_the_experts_update_alone(backend):
 
 USES = {
     "the weighted sum": lambda y, s: (y * s).sum(axis=-2).astype(y.dtype),
+    "changed in place": lambda y, s: (y.__imul__(2) * s).sum(-2),
     "scores first": lambda y, s: (s * y).sum(-2),
     "a function of MLX": lambda y, s: mx.sum(y * s, axis=1),
     "another axis": lambda y, s: (y * s).sum(axis=0, keepdims=True),
@@ -255,8 +256,16 @@ def test_any_use_of_the_experts_results_is_right(backend, programs, use):
     lm.patch(block, verify=False)
     programs.clear()
     assert_sums_close(block(normal((9, 16)), indices, normal((9, 2))), want, 1e-4)
-    assert names(programs).count("experts_activate") == 1
-    assert type(block.experts(normal((9, 16)), indices)) is mx.array
+    assert "experts_activate" in names(programs)
+
+
+@pytest.mark.parametrize("use", USES)
+def test_the_experts_run_once_and_only_a_weighted_sum_takes_the_scores(mac, use):
+    lm.patch(experts := switch_layers.SwitchGLU(16, 24, 3), verify=False)
+    results = experts(normal((9, 16)), mx.array([[0, 1], [2, 0], [1, 1]] * 3))
+    launches = mac.launches_and_sizes([USES[use](results, normal((9, 2, 1)))])
+    (inputs,) = (inputs for name, inputs in launches if name == "experts_activate")
+    assert ("scores" in inputs) == (use == "the weighted sum")
 
 
 def module(path, *arguments):

@@ -108,7 +108,7 @@ def test_the_window_and_the_causal_rule_are_passed_by_name(backend, calls, kind)
     # The second layer may round a few of its keys to other codes.
     assert_sums_close(logits(), want, 1e-2 if kind == "quantized" else 1e-4)
     named = [(call["mask"], call.get("window_size", -1)) for call in calls[:4]]
-    if (kind, backend) == ("batched", "gpu") and mx.metal.is_available():
+    if kind == "batched" and mlx_ops.backend() == "metal":
         assert not named  # MLX keeps a batch there.
     else:  # MLX has no kernel for these heads in float32, so no layer goes straight to it.
         assert named == [("causal", WINDOW), ("causal", -1)] * 2

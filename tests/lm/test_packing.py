@@ -71,7 +71,7 @@ def test_a_packed_step_is_the_sum_of_its_documents(backend, monkeypatch, family,
         ("hunyuan", "depend on where it starts"),
         ("llama4", "a mask of its own"),
         ("jamba", "recurrent state"),
-        ("bailing_moe_linear", "NaN on the trial's made-up weights"),
+        ("bailing_moe_linear", "NaN on the check's made-up weights"),
     ],
 )
 def test_a_model_that_cannot_keep_documents_apart_says_why(family, reason):

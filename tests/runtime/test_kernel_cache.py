@@ -32,9 +32,12 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(nvrtc, "compile_kernel", compile_kernel)
     monkeypatch.setattr(nvrtc, "identity", lambda: "13.0 for sm_90a")
+    monkeypatch.setattr(kernel_cache, "_new_kernel", mx.fast.metal_kernel)
+    kernel_cache._sources_can_be_read.cache_clear()
     with tempfile.TemporaryDirectory() as folder:  # Any user may enter it, unlike tmp_path.
         monkeypatch.setenv("MLX_PTX_CACHE_DIR", folder)
         yield sources
+    kernel_cache._sources_can_be_read.cache_clear()
 
 
 def prepare(body="y[0] = x[0];", dtype=mx.float32):
@@ -107,6 +110,19 @@ def test_a_read_only_cache_serves_what_is_whole_and_hides_the_rest_from_mlx(comp
     path.chmod(0o644), path.write_bytes(b"damaged"), path.chmod(0o444)
     assert as_a_user() != name
     assert len(compiled) == 1
+
+
+def test_if_mlxs_record_of_a_kernel_moves_mlx_compiles_with_one_warning(compiled, monkeypatch):
+    export = mx.export_function
+
+    def moved(callback, *arguments):
+        export(lambda r: callback(r | {"arguments": [0, *r.get("arguments", [])]}), *arguments)
+
+    monkeypatch.setattr(mx, "export_function", moved)
+    with pytest.warns(UserWarning, match="works differently") as caught:
+        names = [prepare(), prepare(dtype=mx.float16)]
+    assert (len(caught), compiled) == (1, [])
+    assert all(name.endswith("_uncached") for name in names)
 
 
 def test_what_we_cannot_compile_is_left_to_mlx_with_a_warning(compiled, monkeypatch):

@@ -13,8 +13,8 @@ PACKAGE = Path(mlx_ops.__file__).parent
 FOLDERS = ("lm", "testing", "tuner", "families", "measure", "patching", "ops", "runtime")
 HEADERS = sorted(
     path.relative_to(source.KERNELS).as_posix()
-    for path in source.KERNELS.glob("*/*.h")
-    if not path.name.startswith("cuda")
+    for path in source.KERNELS.glob("*/**/*.h")
+    if not re.search("cuda|addresses", path.relative_to(source.KERNELS).as_posix())
 )
 
 
@@ -26,7 +26,9 @@ def test_each_file_is_expanded_once():
 
 @pytest.mark.parametrize("header", HEADERS)
 def test_each_file_includes_what_it_uses(emulator, header):
-    multiplies = '"../matrix/' in (source.KERNELS / header).read_text()
+    multiplies = (
+        re.search('"[./]+(matrix|matmul)/', (source.KERNELS / header).read_text()) is not None
+    )
     multiplies |= header.startswith(("attention", "matrix", "matmul", "recurrent"))
     # The launcher chooses among several forms of these two.
     chosen = ["matrix/metal.h"] * multiplies + ["recurrent/direct.h"] * ("recurrent" in header)

@@ -4,6 +4,12 @@
 #include "problem.h"
 #include "segments.h"
 
+// The loop over a tile's blocks. Its body calls pipeline.prefetch() once.
+#define EACH_BLOCK(C, pipeline) for (; pipeline.wait(); pipeline.advance())
+
+// The thread's place, from which it finds its elements of a mask array.
+#define PLACE_IN_MASK_ARRAY(place) (place)
+
 namespace ops {
 
 struct ScoreBlock {
@@ -43,7 +49,7 @@ struct VisitedBlocks {
     return {index, false};
   }
 
-  // That of one of the pieces of SIZE into which `count` rows or columns are cut. Each stored id
+  // The summary of one of the pieces of SIZE into which `count` rows or columns are cut. Each stored id
   // stands for GROUP of those. Ids that rise need no stored summaries, since their ends tell all.
   template <int SIZE, int GROUP, typename Ids, typename Summaries>
   inline Summary<Id> summary_of(Ids ids, Summaries summaries, int piece, int count) const thread {
@@ -60,8 +66,10 @@ struct VisitedBlocks {
 
   inline void test(int first) thread {
     const int block = minimum(first + place.lane, span.end - 1);
-    const auto rows = summary_of<C::ROWS, Problem<C>::ROW_GROUP>(args.row_ids, args.row_summaries, problem.tile, problem.rows());
-    const auto columns = summary_of<C::BLOCK, Problem<C>::COLUMN_GROUP>(args.column_ids, args.column_summaries, block, problem.columns());
+    const auto rows =
+        summary_of<C::ROWS, Problem<C>::ROW_GROUP>(args.row_ids, args.row_summaries, problem.tile, problem.rows());
+    const auto columns = summary_of<C::BLOCK, Problem<C>::COLUMN_GROUP>(args.column_ids, args.column_summaries, block,
+                                                                        problem.columns());
     tested = first;
     const auto rule = id_rule<C>(args);
     wanted = ballot(C::BY_KEYS ? rule.may_see(columns, rows) : rule.may_see(rows, columns));
@@ -71,13 +79,15 @@ struct VisitedBlocks {
 
 // Those of the `candidates` that the tile must visit.
 template <typename C, typename Args>
-inline VisitedBlocks<C, Args> visited_blocks(Span candidates, thread const Args& args, Problem<C> problem, Place place) {
+inline VisitedBlocks<C, Args> visited_blocks(Span candidates, thread const Args& args, Problem<C> problem,
+                                             Place place) {
   return {args, problem, place, candidates, candidates.begin - 32};
 }
 
 // A pipeline over them.
 template <typename Loader, typename C, typename Args>
-inline auto attention_pipeline(Loader loader, Span candidates, thread const Args& args, Problem<C> problem, Place place) {
+inline auto attention_pipeline(Loader loader, Span candidates, thread const Args& args, Problem<C> problem,
+                               Place place) {
   return make_pipeline<C::STAGES>(loader, visited_blocks(candidates, args, problem, place), place);
 }
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "../matrix/store.h"
-#include "interior.h"
+#include "blocks.h"
 #include "softmax.h"
 #include "unseen.h"
 
@@ -16,7 +16,9 @@ namespace ops {
 inline device float* states_in(device float* workspace, Absent) { return workspace; }
 
 template <typename T>
-inline device float* states_in(device T*, device float* state) { return state; }
+inline device float* states_in(device T*, device float* state) {
+  return state;
+}
 
 // The threadgroup's share of the blocks that its tile sees.
 template <typename C>
@@ -35,7 +37,8 @@ inline bool is_idle(Problem<C> problem, Place place) {
 template <typename C, typename Args>
 inline TileSoftmax<C> softmax_of_sinks(thread const Args& args, thread const Mask<C>& mask) {
   TileSoftmax<C> softmax;
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     const bool counts = C::SINKS && mask.problem.split == 0;
     softmax.begin(r, counts ? to_float(args.sinks[mask.problem.head + mask.row(r) % C::GROUP]) : -INFINITY, mask.place);
   }
@@ -51,10 +54,12 @@ inline auto finish_rows(thread Accumulator<N>& output, thread TileSoftmax<C>& so
   problem.batch += problem.split * problem.batches;  // The outputs of the splits follow each other.
   const auto states = query_output<2>(problem, states_in(args.output, args.state));
   const int state_floats = C::SPLIT ? 2 * int(args.splits) * problem.batches * problem.queries * problem.heads : 0;
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     output.scale_row(r, normalizer(softmax.sum[r], true));
     const float state[2] = {softmax.max[r], softmax.sum[r]};
-    if (stores_state && lane_column(mask.place) == 0 && mask.row(r) < states.rows) store(states.row(mask.row(r)), state);
+    if (stores_state && lane_column(mask.place) == 0 && mask.row(r) < states.rows)
+      store(states.row(mask.row(r)), state);
   }
   return query_output<C::VALUE_SIZE>(problem, args.output + state_floats);
 }
@@ -71,7 +76,8 @@ inline void attention_forward(thread const Args& args, Place place, threadgroup 
   start_block(q, query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.tile, place);
   const Stages<C> stages = stages_in<C, Queries::WORDS>(memory);
   const Span own = blocks_of_split(problem, splits);
-  auto pipeline = attention_pipeline(key_loader(stages, args, problem, args.k_scales, place), own, args, problem, place);
+  auto pipeline =
+      attention_pipeline(key_loader(stages, args, problem, args.k_scales, place), own, args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);

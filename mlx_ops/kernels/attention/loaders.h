@@ -28,7 +28,9 @@ struct Stages {
   KeySized key_sized;
   ValueSized value_sized;
 
-  inline threadgroup uint* statistics(int stage) const thread { return value_sized.end() + stage * STATISTICS * C::BLOCK; }
+  inline threadgroup uint* statistics(int stage) const thread {
+    return value_sized.end() + stage * STATISTICS * C::BLOCK;
+  }
 };
 
 // The stages follow the resident tiles.
@@ -41,18 +43,22 @@ inline Stages<C> stages_in(threadgroup uint* memory) {
 // Stores a tile's result, once no thread reads a block any more. If it fits, it passes through
 // threadgroup memory, so that whole rows are written at a time.
 template <typename C, int N, typename Matrix>
-inline void store_result(thread const Accumulator<N>& result, Matrix to, int first_row, threadgroup uint*, Place place) {
+inline void store_result(thread const Accumulator<N>& result, Matrix to, int first_row, threadgroup uint*,
+                         Place place) {
   store_fragments(result, to, first_row, place);
 }
 
 template <typename C, int N, int GROUP, int WIDTH>
-inline void store_result(thread const Accumulator<N>& result, DeviceMatrix<device typename C::T*, GROUP, WIDTH> to, int first_row,
-                         threadgroup uint* memory, Place place) {
+inline void store_result(thread const Accumulator<N>& result, DeviceMatrix<device typename C::T*, GROUP, WIDTH> to,
+                         int first_row, threadgroup uint* memory, Place place) {
   typedef SharedTile<typename C::T, C::ROWS, N, C::THREADS> Tile;
   if (C::SPLIT || int(Tile::WORDS) > int(C::MEMORY_WORDS)) return store_fragments(result, to, first_row, place);
   const Tile tile = {memory};
-  UNROLL for (int i = 0; i < N / 8; ++i) {
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) tile.store_pair(lane_row(place) + 8 * r, lane_column(place) + 8 * i, result.at[i][r]);
+  UNROLL
+  for (int i = 0; i < N / 8; ++i) {
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r)
+      tile.store_pair(lane_row(place) + 8 * r, lane_column(place) + 8 * i, result.at[i][r]);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   store_tile(tile, to, first_row, 0, place);
@@ -68,12 +74,18 @@ inline auto key_loader(Stages<C> stages, thread const Args& args, Problem<C> p, 
 // In threadgroup memory each statistic has a line of its own, so that one load takes it for two query
 // rows. The lines are rotated, so that those of one row fall into different banks.
 template <typename C>
-inline uint place_of_statistic(uint which, uint row) { return which * C::BLOCK + (row + 8 * which) % C::BLOCK; }
+inline uint place_of_statistic(uint which, uint row) {
+  return which * C::BLOCK + (row + 8 * which) % C::BLOCK;
+}
 
 // A thread copies one statistic of a row at a time.
 template <typename C, typename Pointer>
 struct StatisticsLoader {
-  enum { THROUGH_REGISTERS = false, STEP = C::THREADS / STATISTICS, EVEN = C::BLOCK % C::GROUP == 0 && STEP % C::GROUP == 0 };
+  enum {
+    THROUGH_REGISTERS = false,
+    STEP = C::THREADS / STATISTICS,
+    EVEN = C::BLOCK % C::GROUP == 0 && STEP % C::GROUP == 0
+  };
   Stages<C> stages;
   DeviceMatrix<Pointer, C::GROUP, STATISTICS> statistics;
 
@@ -82,26 +94,32 @@ struct StatisticsLoader {
   inline void write(int block, int stage, Place place) const thread {
     const uint which = uint(place.index()) % STATISTICS, row = uint(place.index()) / STATISTICS;
     const Pointer first = statistics.row(row) + which;
-    UNROLL for (int pass = 0; pass < C::BLOCK; pass += STEP) {
+    UNROLL
+    for (int pass = 0; pass < C::BLOCK; pass += STEP) {
       if (pass + STEP > C::BLOCK && pass + row >= C::BLOCK) continue;
       const int own = block * C::BLOCK + pass + row;
-      const Pointer from = EVEN ? advanced(first, block * (C::BLOCK / C::GROUP) + pass / C::GROUP, uint(statistics.outer_stride))
-                                : statistics.row(own) + which;
-      start_float_copy(stages.statistics(stage) + place_of_statistic<C>(which, pass + row), from, own < statistics.rows);
+      const Pointer from =
+          EVEN ? advanced(first, block * (C::BLOCK / C::GROUP) + pass / C::GROUP, uint(statistics.outer_stride))
+               : statistics.row(own) + which;
+      start_float_copy(stages.statistics(stage) + place_of_statistic<C>(which, pass + row), from,
+                       own < statistics.rows);
     }
   }
 };
 
 template <typename C, typename Pointer>
-inline StatisticsLoader<C, Pointer> statistics_loader(Stages<C> stages, DeviceMatrix<Pointer, C::GROUP, STATISTICS> statistics) {
+inline StatisticsLoader<C, Pointer> statistics_loader(Stages<C> stages,
+                                                      DeviceMatrix<Pointer, C::GROUP, STATISTICS> statistics) {
   return {stages, statistics};
 }
 
 template <typename C, typename Args>
 inline auto query_loader(Stages<C> stages, thread const Args& args, Problem<C> p, Place place) {
   const auto queries = column_loader(stages.key_sized, query_input<C::KEY_SIZE>(p, args.q, args.q_strides), place);
-  const auto cotangents = column_loader(stages.value_sized, query_input<C::VALUE_SIZE>(p, args.cotangent, args.cotangent_strides), place);
-  return both(both_columns(queries, cotangents), statistics_loader(stages, query_output<STATISTICS>(p, args.statistics)));
+  const auto cotangents =
+      column_loader(stages.value_sized, query_input<C::VALUE_SIZE>(p, args.cotangent, args.cotangent_strides), place);
+  return both(both_columns(queries, cotangents),
+              statistics_loader(stages, query_output<STATISTICS>(p, args.statistics)));
 }
 
 }  // namespace ops

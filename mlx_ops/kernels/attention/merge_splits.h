@@ -19,14 +19,16 @@ inline void merge_splits(thread const Args& args, Place place) {
   float max = -LARGEST_FLOAT, sum = 0.0f, total = 0.0f;
   for (int first = 0; first < splits; first += STEP) {
     float maxes[STEP], sums[STEP], partials[STEP], raised = max;
-    UNROLL for (int i = 0; i < STEP; ++i) {
+    UNROLL
+    for (int i = 0; i < STEP; ++i) {
       const int split = minimum(first + i, splits - 1), at = 2 * (split * rows + row);
       maxes[i] = states[at], sums[i] = states[at + 1], partials[i] = outputs[split * rows * width + index];
       raised = fmax(raised, maxes[i]);
     }
     const float correction = exponential<C>(max - raised);
     max = raised, sum *= correction, total *= correction;
-    UNROLL for (int i = 0; i < STEP; ++i) {
+    UNROLL
+    for (int i = 0; i < STEP; ++i) {
       const float weight = first + i < splits ? sums[i] * exponential<C>(maxes[i] - max) : 0.0f;
       sum += weight;
       total += weight * partials[i];

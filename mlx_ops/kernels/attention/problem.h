@@ -89,7 +89,8 @@ struct Problem {
 
 // The inputs are (batch, heads, length, WIDTH), with any strides.
 template <int WIDTH, typename C, typename Pointer>
-inline DeviceMatrix<Pointer, C::GROUP, WIDTH> query_input(Problem<C> p, Pointer array, constant const int64_t* strides) {
+inline DeviceMatrix<Pointer, C::GROUP, WIDTH> query_input(Problem<C> p, Pointer array,
+                                                          constant const int64_t* strides) {
   return {array + (p.batch * strides[0] + p.head * strides[1]), p.query_rows(), strides[2], strides[1], strides[3]};
 }
 

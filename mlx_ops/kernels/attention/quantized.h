@@ -29,12 +29,14 @@ struct QuantizedLoader {
   Runs runs[VALUES + 1];
 
   inline auto keys() const thread {
-    return quantized<C::BITS, C::GROUP_SIZE>(key_input<1>(p, args.k, args.k_strides), key_input<1>(p, args.k_scales, args.k_scales_strides),
+    return quantized<C::BITS, C::GROUP_SIZE>(key_input<1>(p, args.k, args.k_strides),
+                                             key_input<1>(p, args.k_scales, args.k_scales_strides),
                                              key_input<1>(p, args.k_biases, args.k_biases_strides), C::KEY_SIZE);
   }
 
   inline auto values() const thread {
-    return quantized<C::BITS, C::GROUP_SIZE>(key_input<1>(p, args.v, args.v_strides), key_input<1>(p, args.v_scales, args.v_scales_strides),
+    return quantized<C::BITS, C::GROUP_SIZE>(key_input<1>(p, args.v, args.v_strides),
+                                             key_input<1>(p, args.v_scales, args.v_scales_strides),
                                              key_input<1>(p, args.v_biases, args.v_biases_strides), C::VALUE_SIZE);
   }
 
@@ -59,7 +61,8 @@ struct QuantizedLoader {
 };
 
 template <typename C, typename Args, typename Scales>
-inline QuantizedLoader<C, Args> key_loader(Stages<C> stages, thread const Args& args, Problem<C> problem, Scales, Place) {
+inline QuantizedLoader<C, Args> key_loader(Stages<C> stages, thread const Args& args, Problem<C> problem, Scales,
+                                           Place) {
   return {stages, args, problem};
 }
 

@@ -7,10 +7,14 @@ namespace ops {
 
 // These read an optional array of ids, where a call without segments has one segment.
 template <typename Id, typename Pointer>
-inline Id id_at(Pointer ids, int64_t index) { return ids[index]; }
+inline Id id_at(Pointer ids, int64_t index) {
+  return ids[index];
+}
 
 template <typename Id>
-inline Id id_at(Absent, int64_t) { return 0; }
+inline Id id_at(Absent, int64_t) {
+  return 0;
+}
 
 // Ids need not be sorted, so a range alone would often overlap one with which it shares no id.
 template <typename Id>
@@ -63,13 +67,15 @@ struct IdRule<Id, true> {
   static inline bool is_one_segment(Summary<Id> ids) { return segment(ids.lowest) == segment(ids.highest); }
 
   inline bool sees(Id query, Id key) const thread {
-    return (segment(key) == segment(query) || segment(key) == prompt(query)) && position(query) - position(key) <= lookback;
+    return (segment(key) == segment(query) || segment(key) == prompt(query)) &&
+           position(query) - position(key) <= lookback;
   }
 
   // The first query's prompt is the only one that may lie wholly before the queries.
   inline bool may_see(Summary<Id> queries, Summary<Id> keys) const thread {
     const int back = minimum(lookback, position(queries.lowest));
-    const Id start = Id(prompt(queries.lowest)) << 32, first = is_one_segment(queries) ? position(queries.lowest) - back : 0;
+    const Id start = Id(prompt(queries.lowest)) << 32,
+             first = is_one_segment(queries) ? position(queries.lowest) - back : 0;
     const bool own = keys.highest >= queries.lowest - back && keys.lowest <= queries.highest;
     return own || (keys.highest >= start + first && segment(keys.lowest) <= segment(start));
   }
@@ -80,7 +86,9 @@ struct IdRule<Id, true> {
 };
 
 template <typename C, typename Args>
-inline IdRule<typename C::Id, bool(C::SHARED_PROMPTS)> id_rule(thread const Args& args) { return {int(args.lookback)}; }
+inline IdRule<typename C::Id, bool(C::SHARED_PROMPTS)> id_rule(thread const Args& args) {
+  return {int(args.lookback)};
+}
 
 // Metal shuffles at most 32 bits.
 template <typename Id>
@@ -104,9 +112,11 @@ inline void summarize_segments(thread const Args& args, Place place) {
     const Id id = args.ids[origin + i];
     summary.merge({id, id, id >= 0 ? Id(1u << uint(id & 31)) : Id(0)});
   }
-  UNROLL for (ushort lanes = 1; lanes < 32; lanes *= 2) {
+  UNROLL
+  for (ushort lanes = 1; lanes < 32; lanes *= 2) {
     const ushort other = place.lane ^ lanes;
-    summary.merge({from_lane(summary.lowest, other), from_lane(summary.highest, other), from_lane(summary.residues, other)});
+    summary.merge(
+        {from_lane(summary.lowest, other), from_lane(summary.highest, other), from_lane(summary.residues, other)});
   }
   device Id* to = args.summaries + 3 * int64_t(index);
   if (place.lane == 0) to[0] = summary.lowest, to[1] = summary.highest, to[2] = summary.residues;

@@ -10,15 +10,20 @@
 namespace ops {
 
 template <typename C>
-inline float in_base(float natural) { return C::ADDITIVE ? natural : rounded_product(natural, 1.44269504f); }
+inline float in_base(float natural) {
+  return C::ADDITIVE ? natural : rounded_product(natural, 1.44269504f);
+}
 
 template <typename C>
-inline float exponential(float z) { return C::ADDITIVE ? fast_exp(z) : fast_exp2(z); }
+inline float exponential(float z) {
+  return C::ADDITIVE ? fast_exp(z) : fast_exp2(z);
+}
 
 // Turns the products of queries and keys into scores, and multiplies `gradient` by the derivative
 // of the cap. The forward pass drops that, and so never computes it.
 template <typename C, typename Args>
-inline void scale_and_cap(thread Accumulator<C::BLOCK>& z, thread Accumulator<C::BLOCK>& gradient, thread const Args& args) {
+inline void scale_and_cap(thread Accumulator<C::BLOCK>& z, thread Accumulator<C::BLOCK>& gradient,
+                          thread const Args& args) {
   Scoring<typename C::T, bool(C::CAPPED), false> scoring;
   scoring.begin(args);
   if (!C::CAPPED) {
@@ -59,9 +64,11 @@ struct TileSoftmax {
   // Replaces scores by their exponentials, and rescales `output` to the new max.
   template <int N>
   inline void step(thread Accumulator<C::BLOCK>& z, thread Accumulator<N>& output) thread {
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r) {
       float raised = max[r];
-      UNROLL for (int i = 0; i < C::BLOCK / 8; ++i) raised = fmax(raised, fmax(z.at[i][r][0], z.at[i][r][1]));
+      UNROLL
+      for (int i = 0; i < C::BLOCK / 8; ++i) raised = fmax(raised, fmax(z.at[i][r][0], z.at[i][r][1]));
       raised = fmax(raised, simd_shuffle_xor(raised, ushort(1)));
       raised = fmin(fmax(raised, simd_shuffle_xor(raised, ushort(ROW_PARTNER))), LARGEST_FLOAT);
       const float correction = exponential<C>(max[r] - raised);
@@ -76,7 +83,8 @@ struct TileSoftmax {
   }
 
   inline void finish() thread {
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r) {
       sum[r] += simd_shuffle_xor(sum[r], ushort(1));
       sum[r] += simd_shuffle_xor(sum[r], ushort(ROW_PARTNER));
     }

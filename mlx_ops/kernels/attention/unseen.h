@@ -8,7 +8,9 @@
 namespace ops {
 
 template <typename C, typename Args>
-inline bool is_hidden_by_mask(Problem<C>, thread const Args&, Absent, int) { return false; }
+inline bool is_hidden_by_mask(Problem<C>, thread const Args&, Absent, int) {
+  return false;
+}
 
 template <typename C, typename Args, typename Pointer>
 inline bool is_hidden_by_mask(Problem<C> problem, thread const Args& args, Pointer seen, int column) {
@@ -35,7 +37,8 @@ inline bool is_unseen(thread const Mask<C>& mask, thread const Args& args, int c
 template <typename Tile>
 inline void clear_row(Tile tile, int row, Place place) {
   const float zeros[2] = {0.0f, 0.0f};
-  NO_UNROLL for (int column = 2 * place.simdgroup; column < Tile::COLUMNS; column += Tile::THREADS / 16) {
+  NO_UNROLL
+  for (int column = 2 * place.simdgroup; column < Tile::COLUMNS; column += Tile::THREADS / 16) {
     tile.store_pair(row, column, zeros);
   }
 }
@@ -45,10 +48,12 @@ inline void clear_row(Absent, int, Place) {}
 // For one or two tiles whose rows are the block's columns from `start` on. Every simdgroup tests all of
 // those, so that all agree on whether to wait.
 template <typename C, typename Args, typename Tile, typename Other = Absent>
-inline void clear_unseen(ScoreBlock block, int start, thread const Mask<C>& mask, thread const Args& args, Tile tile, Other other = {}) {
+inline void clear_unseen(ScoreBlock block, int start, thread const Mask<C>& mask, thread const Args& args, Tile tile,
+                         Other other = {}) {
   if (!C::MASKED && !(C::SEGMENTS && !C::SHARED_PROMPTS && block.mixed)) return;
   bool found = false;
-  NO_UNROLL for (int row = mask.place.lane; row < Tile::ROWS; row += 32) {
+  NO_UNROLL
+  for (int row = mask.place.lane; row < Tile::ROWS; row += 32) {
     if (!is_unseen(mask, args, block.index * C::BLOCK + start + row)) continue;
     found = true;
     clear_row(tile, row, mask.place), clear_row(other, row, mask.place);
@@ -57,7 +62,8 @@ inline void clear_unseen(ScoreBlock block, int start, thread const Mask<C>& mask
 }
 
 template <typename C, typename Args>
-inline void clear_unseen(Stages<C> stages, int stage, ScoreBlock block, thread const Mask<C>& mask, thread const Args& args) {
+inline void clear_unseen(Stages<C> stages, int stage, ScoreBlock block, thread const Mask<C>& mask,
+                         thread const Args& args) {
   clear_unseen(block, 0, mask, args, stages.key_sized.at(stage), stages.value_sized.at(stage));
 }
 

@@ -11,8 +11,8 @@ namespace ops {
 // into simdgroups, so threads are numbered by simdgroup and lane alone.
 struct Place {
   int lane, simdgroup;
-  int width, height;   // of the threadgroup
-  uint x, y, z;        // of the threadgroup in the grid
+  int width, height;  // of the threadgroup
+  uint x, y, z;       // of the threadgroup in the grid
   uint grid_x, grid_y;
 
   inline int index() const thread { return simdgroup * 32 + lane; }
@@ -39,7 +39,8 @@ struct Shape {
   template <typename I>
   inline I leading(int skipped) const thread {
     I size = 1;
-    NO_UNROLL for (int d = 0; d < rank - skipped; ++d) size *= sizes[d];
+    NO_UNROLL
+    for (int d = 0; d < rank - skipped; ++d) size *= sizes[d];
     return size;
   }
 };
@@ -47,26 +48,38 @@ struct Shape {
 // Stands in for an optional array that a call does not have. Stores to it do nothing.
 struct Absent {
   template <typename I>
-  inline Absent operator+(I) const thread { return Absent(); }
+  inline Absent operator+(I) const thread {
+    return Absent();
+  }
 
   template <typename I>
-  inline Absent operator[](I) const thread { return Absent(); }
+  inline Absent operator[](I) const thread {
+    return Absent();
+  }
 };
 
 template <typename T>
-inline float to_float(T value) { return float(value); }
+inline float to_float(T value) {
+  return float(value);
+}
 inline float to_float(Absent) { return 0.0f; }
 
 template <typename T>
-inline void store_one(device T* to, float value) { *to = T(value); }
+inline void store_one(device T* to, float value) {
+  *to = T(value);
+}
 inline void store_one(Absent, float) {}
 
 // Settings arrive as 32-bit words. A float takes one, and an integer two.
 template <typename Pointer>
-inline float float_setting(Pointer words) { return as_type<float>(words[0]); }
+inline float float_setting(Pointer words) {
+  return as_type<float>(words[0]);
+}
 
 template <typename Pointer>
-inline int64_t integer_setting(Pointer words) { return int64_t(uint64_t(words[1]) << 32 | words[0]); }
+inline int64_t integer_setting(Pointer words) {
+  return int64_t(uint64_t(words[1]) << 32 | words[0]);
+}
 
 // a / b for numbers that are not negative. Unsigned division takes fewer instructions.
 inline int quotient(int a, int b) { return int(uint(a) / uint(b)); }
@@ -75,6 +88,8 @@ inline int64_t quotient(int64_t a, int64_t b) { return int64_t(uint64_t(a) / uin
 inline int ceil_div(int size, int step) { return quotient(size + step - 1, step); }
 
 template <typename I>
-inline I minimum(I a, I b) { return a < b ? a : b; }
+inline I minimum(I a, I b) {
+  return a < b ? a : b;
+}
 
 }  // namespace ops

@@ -26,7 +26,8 @@ struct OnlineSoftmax {
   template <int N>
   inline float raise(thread const Score (&scores)[N]) thread {
     float largest = max;
-    UNROLL for (int i = 0; i < N; ++i) largest = fmax(largest, scores[i].z);
+    UNROLL
+    for (int i = 0; i < N; ++i) largest = fmax(largest, scores[i].z);
     return raise(largest);
   }
 

@@ -41,7 +41,9 @@ struct Scoring {
   }
 
   template <typename Args, typename I>
-  inline void begin(thread const Args& args, I row) thread { begin(args); }
+  inline void begin(thread const Args& args, I row) thread {
+    begin(args);
+  }
 
   // Stands for an element beyond the row.
   static inline Score hidden() { return hidden_score(); }

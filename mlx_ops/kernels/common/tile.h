@@ -16,7 +16,9 @@ struct Tile {
   inline auto at(int p, int i) const thread { return element(packs[p], i); }
 
   template <typename Pointer, typename I>
-  inline void load(Pointer from, I step, I limit) thread { load_packs(packs, from, step, limit); }
+  inline void load(Pointer from, I step, I limit) thread {
+    load_packs(packs, from, step, limit);
+  }
 
   // Loads elements that lie `stride` apart in memory.
   template <typename Pointer, typename I>
@@ -25,7 +27,8 @@ struct Tile {
       load_packs(packs, from, step, limit);
       return;
     }
-    UNROLL for (int p = 0; p < PACKS; ++p) {
+    UNROLL
+    for (int p = 0; p < PACKS; ++p) {
       if (p * step < limit) gather(packs[p], from + p * step * stride, stride);
     }
   }
@@ -37,7 +40,8 @@ struct Tile {
 
   template <typename I>
   inline void load_cached(threadgroup uint* cache, int pitch, I step, I limit) thread {
-    UNROLL for (int p = 0; p < PACKS; ++p) {
+    UNROLL
+    for (int p = 0; p < PACKS; ++p) {
       if (p * step < limit) load_copied(packs[p], cache + p * pitch);
     }
   }

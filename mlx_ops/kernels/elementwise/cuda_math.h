@@ -46,7 +46,7 @@ namespace metal {
 using namespace precise;
 namespace fast = precise;
 namespace precise = ops::precise;
-}
+}  // namespace metal
 
 using precise::clamp, precise::fract, precise::mix;
 using precise::saturate, precise::select, precise::sign, precise::smoothstep, precise::step;

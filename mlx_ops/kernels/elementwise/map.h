@@ -24,7 +24,8 @@ struct Layout {
 
   inline void begin(Shape shape, constant const int64_t* given) thread {
     size = 1, linear = true;
-    UNROLL for (int d = 0; d < AXES; ++d) {
+    UNROLL
+    for (int d = 0; d < AXES; ++d) {
       sizes[d] = 1, strides[d] = 0;
       if (d > 0 && d >= shape.rank) continue;
       sizes[d] = shape.sizes[shape.rank - 1 - d], strides[d] = given[shape.rank - 1 - d];
@@ -36,7 +37,8 @@ struct Layout {
   inline int64_t offset_of(Offset index) const thread {
     if (linear) return index * strides[0];
     int64_t offset = 0;
-    UNROLL for (int d = 0; d < AXES - 1; ++d) {
+    UNROLL
+    for (int d = 0; d < AXES - 1; ++d) {
       const Offset above = index < sizes[d] ? 0 : quotient(index, Offset(sizes[d]));
       offset += (index - above * sizes[d]) * strides[d];
       index = above;
@@ -52,7 +54,8 @@ inline void load_tile(thread Tile<T, WIDTH, PACKS>& tile, Pointer array, thread 
     tile.load(array + layout.offset_of(first), layout.strides[0], step, limit);
     return;
   }
-  UNROLL for (int p = 0; p < PACKS; ++p) {
+  UNROLL
+  for (int p = 0; p < PACKS; ++p) {
     if (p * step < limit) {
       Tile<T, WIDTH, 1> one;
       one.load(array + layout.offset_of(first + p * step), layout.strides[0], 0, 1);
@@ -77,7 +80,8 @@ inline void map_elements(thread const Args& args, Place place, Shape shape,
   // Packs can be loaded unless they would straddle the rows of some input.
   Layout<Offset> layouts[INPUTS];
   bool in_packs = true;
-  UNROLL for (int k = 0; k < INPUTS; ++k) {
+  UNROLL
+  for (int k = 0; k < INPUTS; ++k) {
     layouts[k].begin(shape, inputs[k].strides);
     in_packs = in_packs && (layouts[k].linear || layouts[k].sizes[0] % WIDTH == 0);
   }
@@ -91,7 +95,8 @@ inline void map_elements(thread const Args& args, Place place, Shape shape,
   // One thread prefetches what a later threadgroup will read, so that memory stays busy meanwhile.
   const Offset ahead = start + Map::PREFETCH_DISTANCE;
   if (Map::PREFETCH_DISTANCE != 0 && place.index() == place.width - 1 && ahead + step * PACKS <= layouts[0].size) {
-    UNROLL for (int k = 0; k < INPUTS; ++k) {
+    UNROLL
+    for (int k = 0; k < INPUTS; ++k) {
       if (layouts[k].linear && layouts[k].strides[0] == 1) prefetch(inputs[k].data + ahead, step * PACKS);
     }
   }
@@ -99,25 +104,34 @@ inline void map_elements(thread const Args& args, Place place, Shape shape,
   if (limit > 0) {
     const Offset first = start + place.index() * WIDTH;
     Tile<typename Map::Stored, WIDTH, PACKS> tiles[INPUTS];
-    UNROLL for (int k = 0; k < INPUTS; ++k) load_tile(tiles[k], inputs[k].data, layouts[k], first, step, limit);
-    UNROLL for (int p = 0; p < PACKS; ++p) {
+    UNROLL
+    for (int k = 0; k < INPUTS; ++k) load_tile(tiles[k], inputs[k].data, layouts[k], first, step, limit);
+    UNROLL
+    for (int p = 0; p < PACKS; ++p) {
       if (p * step < limit) {
         Number results[OUTPUTS][WIDTH];
-        UNROLL for (int i = 0; i < WIDTH; ++i) {
-          UNROLL for (int k = 0; k < INPUTS; ++k) in[k] = Number(tiles[k].at(p, i));
+        UNROLL
+        for (int i = 0; i < WIDTH; ++i) {
+          UNROLL
+          for (int k = 0; k < INPUTS; ++k) in[k] = Number(tiles[k].at(p, i));
           Map::apply(args, in, out);
-          UNROLL for (int k = 0; k < OUTPUTS; ++k) results[k][i] = out[k];
+          UNROLL
+          for (int k = 0; k < OUTPUTS; ++k) results[k][i] = out[k];
         }
-        UNROLL for (int k = 0; k < OUTPUTS; ++k) store(outputs[k] + first + p * step, results[k]);
+        UNROLL
+        for (int k = 0; k < OUTPUTS; ++k) store(outputs[k] + first + p * step, results[k]);
       }
     }
   }
 
   // This takes the end of the array, or all of a layout that packs do not suit.
-  NO_UNROLL for (int i = packed + place.index(); i < count; i += place.width) {
-    UNROLL for (int k = 0; k < INPUTS; ++k) in[k] = Number(inputs[k].data[layouts[k].offset_of(start + i)]);
+  NO_UNROLL
+  for (int i = packed + place.index(); i < count; i += place.width) {
+    UNROLL
+    for (int k = 0; k < INPUTS; ++k) in[k] = Number(inputs[k].data[layouts[k].offset_of(start + i)]);
     Map::apply(args, in, out);
-    UNROLL for (int k = 0; k < OUTPUTS; ++k) outputs[k][start + i] = typename Map::Stored(out[k]);
+    UNROLL
+    for (int k = 0; k < OUTPUTS; ++k) outputs[k][start + i] = typename Map::Stored(out[k]);
   }
 }
 

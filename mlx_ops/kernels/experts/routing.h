@@ -10,7 +10,8 @@ namespace ops {
 // last slot the number is larger than any expert's.
 template <int N, typename Args>
 inline void read_choices(thread uint (&choices)[N], thread const Args& args, int first, int step) {
-  UNROLL for (int i = 0; i < N; ++i) {
+  UNROLL
+  for (int i = 0; i < N; ++i) {
     const int slot = first + i * step;
     choices[i] = slot < args.count ? minimum(uint(args.indices[slot]), uint(args.groups - 1)) : 0xffffffffu;
   }
@@ -26,7 +27,8 @@ inline void sort_slots(thread const Args& args, Place place, threadgroup uint* m
   uint choices[BATCH], earlier = 0, own = 0;
   for (int first = place.index(); first < args.count; first += BATCH * THREADS) {
     read_choices(choices, args, first, THREADS);
-    UNROLL for (int i = 0; i < BATCH; ++i) earlier += uint(choices[i] < expert), own += uint(choices[i] == expert);
+    UNROLL
+    for (int i = 0; i < BATCH; ++i) earlier += uint(choices[i] < expert), own += uint(choices[i] == expert);
   }
   memory[place.index()] = earlier, memory[THREADS + place.index()] = own;
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -37,7 +39,8 @@ inline void sort_slots(thread const Args& args, Place place, threadgroup uint* m
   if (place.index() == 0 && expert == 0) args.offsets[args.groups] = int(args.count);
   for (int first = place.index(); own > 0; first += BATCH * THREADS) {
     read_choices(choices, args, first, THREADS);
-    UNROLL for (int i = 0; i < BATCH; ++i) {
+    UNROLL
+    for (int i = 0; i < BATCH; ++i) {
       if (choices[i] != expert) continue;
       const int slot = first + i * THREADS;
       args.slots[row] = slot, args.tokens[row] = quotient(slot, int(args.choices)), args.experts[row] = expert;
@@ -65,11 +68,14 @@ inline void sum_slots(thread const Args& args, Place place) {
   float sums[WIDTH] = {};
   for (int first = 0; first < args.choices; first += BATCH) {
     Tile<T, WIDTH, 1> tiles[BATCH];
-    UNROLL for (int j = 0; j < BATCH; ++j) {
+    UNROLL
+    for (int j = 0; j < BATCH; ++j) {
       tiles[j].load(args.x + (rows[minimum(first + j, int(args.choices) - 1)] * args.columns + column), 0, 1);
     }
-    UNROLL for (int j = 0; j < BATCH; ++j) {
-      UNROLL for (int i = 0; i < WIDTH; ++i) sums[i] += first + j < args.choices ? float(tiles[j].at(0, i)) : 0.0f;
+    UNROLL
+    for (int j = 0; j < BATCH; ++j) {
+      UNROLL
+      for (int i = 0; i < WIDTH; ++i) sums[i] += first + j < args.choices ? float(tiles[j].at(0, i)) : 0.0f;
     }
   }
   store(out, sums);

@@ -17,13 +17,17 @@ inline void project_down(thread float (&sums)[4], thread const Args& args, int64
   for (int k = first_rank < C::RANK ? place.index() / C::LANES : inputs; k < inputs; k += BATCH * ROWS) {
     Tile<typename C::A, 4, BATCH> a = {};
     a.load(args.a + (k * C::RANK + first_rank), int(ROWS * C::RANK), (inputs - k) * C::RANK);
-    UNROLL for (int p = 0; p < BATCH; ++p) {
+    UNROLL
+    for (int p = 0; p < BATCH; ++p) {
       const float input = k + p * ROWS < inputs ? float(x[k + p * ROWS]) : 0.0f;
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] += input * float(a.at(p, i));
+      UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] += input * float(a.at(p, i));
     }
   }
-  UNROLL for (int distance = C::LANES; distance < 32; distance *= 2) {
-    UNROLL for (int i = 0; i < 4; ++i) sums[i] += simd_shuffle_xor(sums[i], distance);
+  UNROLL
+  for (int distance = C::LANES; distance < 32; distance *= 2) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] += simd_shuffle_xor(sums[i], distance);
   }
 }
 
@@ -35,22 +39,28 @@ inline void lora_decode(thread const Args& args, Place place, threadgroup uint* 
   float sums[4] = {};
   project_down<C>(sums, args, row, place);
   if (place.lane * 4 < C::RANK) {
-    UNROLL for (int i = 0; i < 4; ++i) memory[place.simdgroup * C::RANK + place.lane * 4 + i] = as_type<uint>(sums[i]);
+    UNROLL
+    for (int i = 0; i < 4; ++i) memory[place.simdgroup * C::RANK + place.lane * 4 + i] = as_type<uint>(sums[i]);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   const int outputs = args.outputs, first = place.x * C::COLUMNS * C::THREADS + place.index();
   float updates[C::COLUMNS] = {};
-  NO_UNROLL for (int first_rank = 0; first_rank < C::RANK; first_rank += 4) {
-    UNROLL for (int i = 0; i < 4; ++i) {
+  NO_UNROLL
+  for (int first_rank = 0; first_rank < C::RANK; first_rank += 4) {
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
       const int r = first_rank + i;
       float down = 0.0f;
-      UNROLL for (int s = 0; s < C::THREADS / 32; ++s) down += as_type<float>(memory[s * C::RANK + r]);
+      UNROLL
+      for (int s = 0; s < C::THREADS / 32; ++s) down += as_type<float>(memory[s * C::RANK + r]);
       const auto b = args.b + int64_t(r) * outputs;
-      UNROLL for (int j = 0; j < C::COLUMNS; ++j) updates[j] += down * float(b[minimum(first + j * C::THREADS, outputs - 1)]);
+      UNROLL
+      for (int j = 0; j < C::COLUMNS; ++j) updates[j] += down * float(b[minimum(first + j * C::THREADS, outputs - 1)]);
     }
   }
-  UNROLL for (int j = 0; j < C::COLUMNS; ++j) {
+  UNROLL
+  for (int j = 0; j < C::COLUMNS; ++j) {
     const int64_t at = row * outputs + first + j * C::THREADS;
     if (first + j * C::THREADS < outputs) store_one(args.out + at, float(args.addend[at]) + args.scale * updates[j]);
   }

@@ -17,9 +17,11 @@ inline void sum_one(Given given, Place place) {
     const auto from = given.partials + (first * step + given.offset + index);
     Tile<float, 4, BATCH> tile = {};
     if (WIDE) tile.load(from, step, (given.splits - first) * step);
-    UNROLL for (int k = 0; k < BATCH; ++k) {
+    UNROLL
+    for (int k = 0; k < BATCH; ++k) {
       if (!WIDE) sums[0] += first + k < given.splits ? from[k * step] : 0.0f;
-      UNROLL for (int i = 0; i < 4 * WIDE; ++i) sums[i] += tile.at(k, i);
+      UNROLL
+      for (int i = 0; i < 4 * WIDE; ++i) sums[i] += tile.at(k, i);
     }
   }
   if (WIDE) store(given.out + index, sums);
@@ -48,13 +50,19 @@ inline void sum_columns(thread const Args& args, Place place) {
     const int64_t at = row * args.columns + column, limit = (end - row) * args.columns;
     Tile<T, 16 / sizeof(T), BATCH> x, y;
     if (WIDTH > 1) x.load(args.x + at, args.columns, limit), y.load(args.y + at, args.columns, limit);
-    UNROLL for (int p = 0; p < BATCH; ++p) {
+    UNROLL
+    for (int p = 0; p < BATCH; ++p) {
       if (row + p >= end) continue;
-      if (WIDTH == 1) sums[0] += float(args.x[at + p * args.columns]) * float(args.y[at + p * args.columns]);
-      else UNROLL for (int i = 0; i < WIDTH; ++i) sums[i] += float(x.at(p, i)) * float(y.at(p, i));
+      if (WIDTH == 1) {
+        sums[0] += float(args.x[at + p * args.columns]) * float(args.y[at + p * args.columns]);
+        continue;
+      }
+      UNROLL
+      for (int i = 0; i < WIDTH; ++i) sums[i] += float(x.at(p, i)) * float(y.at(p, i));
     }
   }
-  UNROLL for (int i = 0; i < WIDTH; ++i) args.partials[split * args.columns + column + i] = sums[i];
+  UNROLL
+  for (int i = 0; i < WIDTH; ++i) args.partials[split * args.columns + column + i] = sums[i];
 }
 
 }  // namespace ops

@@ -27,7 +27,9 @@ inline Target target_of(thread const Args& args, T given) {
 }
 
 template <typename Args>
-inline Target target_of(thread const Args&, Absent) { return Target{-1, false, false}; }
+inline Target target_of(thread const Args&, Absent) {
+  return Target{-1, false, false};
+}
 
 // The online softmax, the sum of z, and the sum of y * z, in which 0 * -inf counts as 0.
 template <bool SOFT>
@@ -36,7 +38,9 @@ struct OnlineSoftmaxAndScores {
   float score_sum = 0.0f, target_score = 0.0f;
 
   template <int N>
-  inline void raise(thread const Score (&scores)[N]) thread { softmax.raise(scores); }
+  inline void raise(thread const Score (&scores)[N]) thread {
+    softmax.raise(scores);
+  }
 
   inline void add(Score score) thread {
     softmax.add(score), score_sum += score.z;
@@ -82,7 +86,9 @@ inline Sums sums_of(OnlineSoftmax a) { return Sums{a.max, a.sum, 0.0f, 0.0f, 0.0
 inline Sums sums_of(OnlineEntropy a) { return Sums{a.softmax.max, a.softmax.sum, 0.0f, 0.0f, a.moment}; }
 
 template <bool SOFT>
-inline Sums sums_of(OnlineSoftmaxAndScores<SOFT> a) { return Sums{a.softmax.max, a.softmax.sum, a.target_score, a.score_sum, 0.0f}; }
+inline Sums sums_of(OnlineSoftmaxAndScores<SOFT> a) {
+  return Sums{a.softmax.max, a.softmax.sum, a.target_score, a.score_sum, 0.0f};
+}
 
 template <typename Pointer>
 inline Sums load_sums(Pointer from, int64_t row) {

@@ -36,7 +36,8 @@ struct CrossEntropyStep {
     const Sums earlier = load_sums(args.earlier, row);
     const float moment = shifted_moment(earlier.moment, earlier.sum, earlier.max - max, of_earlier) +
                          shifted_moment(own.moment, own.sum, own.max - max, of_own);
-    store_sums(args.sums, row, Sums{max, sum, earlier.target_score + score_of<Config>(target, args, row), 0.0f, moment});
+    store_sums(args.sums, row,
+               Sums{max, sum, earlier.target_score + score_of<Config>(target, args, row), 0.0f, moment});
     args.correction[row] = earlier.sum * of_earlier * inverse_sum;
   }
 
@@ -60,7 +61,9 @@ struct CorrectedSum {
   }
 
   template <typename I>
-  inline float result(Score score, I) const thread { return fma(score.y, correction, score.z); }
+  inline float result(Score score, I) const thread {
+    return fma(score.y, correction, score.z);
+  }
 };
 
 }  // namespace ops

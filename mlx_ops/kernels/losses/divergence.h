@@ -27,9 +27,13 @@ struct PairScoring<Scoring<X, CAPPED, false>, Y_CAPPED> {
 
   static inline Score hidden() { return Score{-INFINITY, 0.0f, -INFINITY}; }
 
-  inline bool may_be_fast() const thread { return CAPPED ? of_x.may_be_fast() && (!Y_CAPPED || of_y.may_be_fast()) : of_y.may_be_fast(); }
+  inline bool may_be_fast() const thread {
+    return CAPPED ? of_x.may_be_fast() && (!Y_CAPPED || of_y.may_be_fast()) : of_y.may_be_fast();
+  }
 
-  inline Score score(bool fast, float x, float y) const thread { return of_x.score(fast, x, of_y.score(fast, y, 0.0f).z); }
+  inline Score score(bool fast, float x, float y) const thread {
+    return of_x.score(fast, x, of_y.score(fast, y, 0.0f).z);
+  }
   inline Score score(float x, float y) const thread { return score(may_be_fast(), x, y); }
 };
 
@@ -74,7 +78,8 @@ struct OnlinePair {
   inline void raise(thread const Score (&scores)[N]) thread {
     const OnlinePair before = *this;
     float largest = y.max;
-    UNROLL for (int i = 0; i < N; ++i) largest = fmax(largest, scores[i].y);
+    UNROLL
+    for (int i = 0; i < N; ++i) largest = fmax(largest, scores[i].y);
     const float x_correction = x.raise(scores), y_correction = y.raise(largest);
     rescale_moment(before, x_correction, y_correction);
   }
@@ -99,7 +104,9 @@ struct DivergenceSums {
   typedef OnlinePair<KIND> Accumulator;
 
   template <typename Args, typename I>
-  inline bool begin(thread const Args&, I) thread { return true; }
+  inline bool begin(thread const Args&, I) thread {
+    return true;
+  }
 
   template <typename Args, typename I>
   inline void finish(thread const Args& args, I row, Accumulator pair, bool writes) thread {
@@ -115,7 +122,9 @@ struct Mixture {
   float x_share, y_share;
 
   template <typename Args>
-  inline void begin(thread const Args& args) thread { x_share = args.x_share, y_share = args.y_share; }
+  inline void begin(thread const Args& args) thread {
+    x_share = args.x_share, y_share = args.y_share;
+  }
 
   // Gives p * log(p / m) as z, p as the derivative, and q * log(q / m) as y. Equal logs give exactly 0.
   inline Score terms(Score logs) const thread {
@@ -136,7 +145,9 @@ struct MixtureTerms {
   Mixture mixture;
 
   template <typename Args, typename I>
-  inline void begin(thread const Args& args, I row) thread { logs.begin(args, row), mixture.begin(args); }
+  inline void begin(thread const Args& args, I row) thread {
+    logs.begin(args, row), mixture.begin(args);
+  }
 
   static inline Score hidden() { return Score{0.0f, 0.0f, 0.0f}; }
 
@@ -156,11 +167,15 @@ struct JensenShannon {
     inline void add(Score terms) thread { x += terms.z, y += terms.y; }
 
     template <typename Lanes>
-    inline void merge(Lanes lanes) thread { x = lanes.sum(x), y = lanes.sum(y); }
+    inline void merge(Lanes lanes) thread {
+      x = lanes.sum(x), y = lanes.sum(y);
+    }
   };
 
   template <typename Args, typename I>
-  inline bool begin(thread const Args&, I) thread { return true; }
+  inline bool begin(thread const Args&, I) thread {
+    return true;
+  }
 
   template <typename Args, typename I>
   inline void finish(thread const Args& args, I row, Accumulator total, bool writes) thread {

@@ -41,7 +41,9 @@ inline Dual of_up(float up, thread const Args& args) {
 }
 
 template <typename Scores, typename Slots>
-inline float score_of(Scores scores, Slots slots, int row) { return float(scores[slots[row]]); }
+inline float score_of(Scores scores, Slots slots, int row) {
+  return float(scores[slots[row]]);
+}
 inline float score_of(Absent, Absent, int) { return 1.0f; }
 
 template <typename Pointer, typename Slots>
@@ -60,21 +62,27 @@ struct Activate {
   }
 
   template <typename Result, typename Args>
-  static inline void finish(thread Result& c, thread const Args& args, Work work, Place place, threadgroup uint* memory) {
-    const auto hidden = result_tile<C>(0, args, work, place, memory), gates = result_tile<C>(1, args, work, place, memory),
-               ups = result_tile<C>(2, args, work, place, memory);
+  static inline void finish(thread Result& c, thread const Args& args, Work work, Place place,
+                            threadgroup uint* memory) {
+    const auto hidden = result_tile<C>(0, args, work, place, memory),
+               gates = result_tile<C>(1, args, work, place, memory), ups = result_tile<C>(2, args, work, place, memory);
     const int64_t biases = work.group * args.columns;
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      const float score = score_of(args.scores, args.slots, minimum(work.first_row + lane_row(place) + 8 * r, work.end_row - 1));
-      UNROLL for (int i = 0; i < C::WIDTH / 8; ++i) {
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      const float score =
+          score_of(args.scores, args.slots, minimum(work.first_row + lane_row(place) + 8 * r, work.end_row - 1));
+      UNROLL
+      for (int i = 0; i < C::WIDTH / 8; ++i) {
         float gate[2], up[2], result[2];
-        UNROLL for (int k = 0; k < 2; ++k) {
+        UNROLL
+        for (int k = 0; k < 2; ++k) {
           const int column = minimum(work.first_column + lane_column(place) + 8 * i + k, hidden.columns - 1);
           gate[k] = c.at[i][r][k] + to_float(args.gate_bias[biases + column]);
           up[k] = c.at[(Result::COLUMNS - C::WIDTH) / 8 + i][r][k] + to_float(args.up_bias[biases + column]);
         }
         gates.add_to(gate, i, r, args.gate_addend), ups.add_to(up, i, r, args.up_addend);
-        UNROLL for (int k = 0; k < 2; ++k) result[k] = score * of_gate<C>(gate[k], args).value * of_up<C>(up[k], args).value;
+        UNROLL
+        for (int k = 0; k < 2; ++k) result[k] = score * of_gate<C>(gate[k], args).value * of_up<C>(up[k], args).value;
         hidden.put(result, i, r);
         if (C::KEEPS) gates.put(gate, i, r);
         if (C::KEEPS && C::GATED) ups.put(up, i, r);
@@ -99,16 +107,20 @@ struct ActivationGradient {
   template <typename Args>
   static inline void finish(thread Accumulator<C::WIDTH>& c, thread const Args& args, Work work, Place place,
                             threadgroup uint* memory) {
-    const auto hidden = result_tile<C>(0, args, work, place, memory), gates = result_tile<C>(1, args, work, place, memory),
-               ups = result_tile<C>(2, args, work, place, memory);
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    const auto hidden = result_tile<C>(0, args, work, place, memory),
+               gates = result_tile<C>(1, args, work, place, memory), ups = result_tile<C>(2, args, work, place, memory);
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r) {
       const int row = work.first_row + lane_row(place) + 8 * r;
       const float score = score_of(args.scores, args.slots, minimum(row, work.end_row - 1));
       float dscore = 0.0f;
-      UNROLL for (int i = 0; i < C::WIDTH / 8; ++i) {
+      UNROLL
+      for (int i = 0; i < C::WIDTH / 8; ++i) {
         float gate[2] = {}, up[2] = {}, result[2];
-        hidden.add_to(c.at[i][r], i, r, args.addend), gates.add_to(gate, i, r, args.gate), ups.add_to(up, i, r, args.up);
-        UNROLL for (int k = 0; k < 2; ++k) {
+        hidden.add_to(c.at[i][r], i, r, args.addend), gates.add_to(gate, i, r, args.gate),
+            ups.add_to(up, i, r, args.up);
+        UNROLL
+        for (int k = 0; k < 2; ++k) {
           const Dual g = of_gate<C>(gate[k], args), u = of_up<C>(up[k], args);
           const float dhidden = score * c.at[i][r][k], product = g.value * u.value;
           dscore += c.at[i][r][k] * product, result[k] = score * product;

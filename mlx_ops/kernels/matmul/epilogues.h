@@ -46,7 +46,8 @@ struct ResultTile {
 };
 
 template <typename C, typename Args>
-inline ResultTile<C> result_tile(int number, thread const Args& args, Work work, Place place, threadgroup uint* memory) {
+inline ResultTile<C> result_tile(int number, thread const Args& args, Work work, Place place,
+                                 threadgroup uint* memory) {
   return {{memory + number * ResultTile<C>::Tile::WORDS}, work, int(args.columns), place};
 }
 
@@ -64,7 +65,9 @@ inline float sum_over_row(float value) {
 }
 
 template <typename Pointer>
-inline float column_factor(Pointer factors, int column) { return factors[column]; }
+inline float column_factor(Pointer factors, int column) {
+  return factors[column];
+}
 inline float column_factor(Absent, int) { return 1.0f; }
 
 // out = (addend + c) * factors, in the type C::T. The addend and the columns' factors may be absent.
@@ -79,11 +82,14 @@ struct AddAndRound {
   static inline void finish(thread Accumulator<C::WIDTH>& c, thread const Args& args, Work work, Place place,
                             threadgroup uint* memory) {
     const auto out = result_tile<C>(0, args, work, place, memory);
-    UNROLL for (int i = 0; i < C::WIDTH / 8; ++i) {
+    UNROLL
+    for (int i = 0; i < C::WIDTH / 8; ++i) {
       const int column = work.first_column + lane_column(place) + 8 * i;
-      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) {
         out.add_to(c.at[i][r], i, r, args.addend);
-        UNROLL for (int k = 0; k < 2; ++k) c.at[i][r][k] *= column_factor(args.factors, minimum(column + k, out.columns - 1));
+        UNROLL
+        for (int k = 0; k < 2; ++k) c.at[i][r][k] *= column_factor(args.factors, minimum(column + k, out.columns - 1));
         out.put(c.at[i][r], i, r);
       }
     }
@@ -103,11 +109,13 @@ struct StoreFragments {
   static inline void finish(thread Result& c, thread const Args& args, Work work, Place place, threadgroup uint*) {
     const int width = args.matrix_columns;
     const int64_t row_stride = C::TRANSPOSE ? 1 : width, column_stride = C::TRANSPOSE ? args.rows : 1;
-    UNROLL for (int i = 0; i < C::WIDTH / 8; ++i) {
+    UNROLL
+    for (int i = 0; i < C::WIDTH / 8; ++i) {
       const int column = work.first_column + 8 * i, inside = column - quotient(column, width) * width;
       if (column >= args.columns) continue;
       auto corner = args.out + ((work.result * args.columns + column - inside) * args.rows + inside * column_stride);
-      const DeviceMatrix<decltype(corner + 0), 1, ANY_WIDTH> out = {corner, work.end_row, row_stride, 0, column_stride, width - inside};
+      const DeviceMatrix<decltype(corner + 0), 1, ANY_WIDTH> out = {corner, work.end_row,  row_stride,
+                                                                    0,      column_stride, width - inside};
       const Accumulator<8> fragment_sum = joined_fragment<C::WIDTH>(c, i);
       store_fragments(fragment_sum, out, work.first_row, place);
     }
@@ -126,9 +134,11 @@ struct SumSquares {
   static inline void finish(thread Accumulator<C::WIDTH>& c, thread const Args& args, Work work, Place place,
                             threadgroup uint* memory) {
     const auto addend = result_tile<C>(0, args, work, place, memory);
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r) {
       float sum = 0.0f;
-      UNROLL for (int i = 0; i < C::WIDTH / 8; ++i) {
+      UNROLL
+      for (int i = 0; i < C::WIDTH / 8; ++i) {
         addend.add_to(c.at[i][r], i, r, args.addend);
         sum += c.at[i][r][0] * c.at[i][r][0] + c.at[i][r][1] * c.at[i][r][1];
       }

@@ -19,12 +19,18 @@ struct Term {
 };
 
 template <typename T, typename Left, typename Right>
-inline Term<T, Left, Right, Absent> term(Left left, Right right) { return {left, right, {}}; }
+inline Term<T, Left, Right, Absent> term(Left left, Right right) {
+  return {left, right, {}};
+}
 template <typename T, typename Left, typename Right, typename Other>
-inline Term<T, Left, Right, Other> term(Left left, Right right, Other other) { return {left, right, other}; }
+inline Term<T, Left, Right, Other> term(Left left, Right right, Other other) {
+  return {left, right, other};
+}
 
 template <typename C, typename T, typename Right>
-inline auto right_factor(Right right, Absent, Work work) { return factor_of<C, typename T::Right>(right, work); }
+inline auto right_factor(Right right, Absent, Work work) {
+  return factor_of<C, typename T::Right>(right, work);
+}
 template <typename C, typename T, typename Right, typename Other>
 inline auto right_factor(Right right, Other other, Work work) {
   return stacked(factor_of<C, typename T::Right>(right, work), factor_of<C, typename T::Other>(other, work));
@@ -33,10 +39,12 @@ inline auto right_factor(Right right, Other other, Work work) {
 template <typename C, typename Result>
 inline void add_terms(thread Result&, Work, bool, Place, threadgroup uint*) {}
 template <typename C, typename Result, typename First, typename... Rest>
-inline void add_terms(thread Result& c, Work work, bool wanted, Place place, threadgroup uint* memory, First first, Rest... rest) {
+inline void add_terms(thread Result& c, Work work, bool wanted, Place place, threadgroup uint* memory, First first,
+                      Rest... rest) {
   typedef typename First::Choices T;
-  add_product<T::STAGES, T::LAG, T::Left::PRECISE>(c, factor_of<C, typename T::Left>(first.left, work),
-      right_factor<C, T>(first.right, first.other, work), work.blocks(first.left.depth, T::Left::DEPTH), wanted, place, memory);
+  add_product<T::STAGES, T::LAG, T::Left::PRECISE>(
+      c, factor_of<C, typename T::Left>(first.left, work), right_factor<C, T>(first.right, first.other, work),
+      work.blocks(first.left.depth, T::Left::DEPTH), wanted, place, memory);
   add_terms<C>(c, work, wanted, place, memory, rest...);
 }
 

@@ -14,7 +14,7 @@ struct Work {
   int result;              // It picks the result, in an array that has several.
   int first_row, end_row;  // There is nothing to do unless the first is before the end.
   int first_column, column_tile;
-  int start, end;          // The part of the sum to make, which may reach past its last term.
+  int start, end;  // The part of the sum to make, which may reach past its last term.
 
   inline int blocks(int depth, int block) const thread {
     const int terms = minimum(end, depth) - start;
@@ -64,7 +64,8 @@ struct RowsOfGroup {
     int tile;
     Work work = first_work<C>(args, place, tile);
     float started = 0.0f;
-    for (int g = place.lane; g < args.groups; g += 32) started += float(quotient(args.offsets[g], int(C::ROWS)) + g <= tile);
+    for (int g = place.lane; g < args.groups; g += 32)
+      started += float(quotient(args.offsets[g], int(C::ROWS)) + g <= tile);
     work.group = same_in_all_lanes(int(simd_sum(started))) - 1;
     const int begin = args.offsets[work.group];
     work.first_row = begin + (tile - quotient(begin, int(C::ROWS)) - work.group) * C::ROWS;

@@ -48,9 +48,12 @@ struct ColumnLoader {
     const int row = uint(place.index()) / LANES, column = uint(place.index()) % LANES * Tile::CHUNK;
     const Tile tile = tiles.at(0), own = tile.from_byte(not_hoisted(first_byte + stage * Tile::WORDS * 4));
     Pointer line = advanced(first, block, Tile::ROWS / GROUP * uint(matrix.outer_stride));
-    UNROLL for (int pass = 0; pass < Tile::ROWS; pass += STEP, line = advanced(line, STEP / GROUP, uint(matrix.outer_stride))) {
+    UNROLL
+    for (int pass = 0; pass < Tile::ROWS;
+         pass += STEP, line = advanced(line, STEP / GROUP, uint(matrix.outer_stride))) {
       if (pass + STEP > Tile::ROWS && pass + row >= Tile::ROWS) continue;
-      UNROLL for (int start = 0; start < Tile::COLUMNS; start += LANES * Tile::CHUNK) {
+      UNROLL
+      for (int start = 0; start < Tile::COLUMNS; start += LANES * Tile::CHUNK) {
         const int end = start + LANES * Tile::CHUNK;
         if (end > Tile::COLUMNS && start + column >= Tile::COLUMNS) continue;
         const Tile rest = own.from(pass, start);
@@ -99,7 +102,8 @@ inline void start_block(thread Tile& tile, Matrix matrix, int block, Place place
 
 template <typename T, int ROWS, int COLUMNS, int THREADS, typename Matrix>
 inline void start_block(thread SharedTile<T, ROWS, COLUMNS, THREADS>& tile, Matrix matrix, int block, Place place) {
-  column_loader(StagedTiles<SharedTile<T, ROWS, COLUMNS, THREADS>, 1>{tile.memory}, matrix, place).write(block, 0, place);
+  column_loader(StagedTiles<SharedTile<T, ROWS, COLUMNS, THREADS>, 1>{tile.memory}, matrix, place)
+      .write(block, 0, place);
 }
 
 }  // namespace ops

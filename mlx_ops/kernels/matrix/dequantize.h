@@ -23,8 +23,9 @@ struct QuantizedMatrix {
 };
 
 template <int BITS, int GROUP_SIZE, int MODE = AFFINE, typename Codes, typename Scales, typename Biases>
-inline QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> quantized(Codes codes, Scales scales, Biases biases,
-                                                                                int columns, float factor = 1.0f) {
+inline QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> quantized(Codes codes, Scales scales,
+                                                                                Biases biases, int columns,
+                                                                                float factor = 1.0f) {
   return {codes, scales, biases, columns, factor};
 }
 
@@ -60,14 +61,20 @@ struct QuantizedRuns {
   typename ScaleOf<T, MODE>::Type scale[PASSES], bias[PASSES];
 
   template <typename Matrix>
-  static inline bool is_aligned(Matrix matrix) { return allows_wide_loads<4 * PACK>(matrix.codes.storage()); }
+  static inline bool is_aligned(Matrix matrix) {
+    return allows_wide_loads<4 * PACK>(matrix.codes.storage());
+  }
 
   // Other lanes take neighbouring rows, and so write to different banks.
   template <typename Tile>
-  static inline int row(int run) { return uint(run) / ABREAST % Tile::ROWS; }
+  static inline int row(int run) {
+    return uint(run) / ABREAST % Tile::ROWS;
+  }
 
   template <typename Tile>
-  static inline int column(int run) { return (uint(run) / (ABREAST * Tile::ROWS) * ABREAST + uint(run) % ABREAST) * 32; }
+  static inline int column(int run) {
+    return (uint(run) / (ABREAST * Tile::ROWS) * ABREAST + uint(run) % ABREAST) * 32;
+  }
 
   template <typename Tile>
   static inline bool is_past_the_end(int pass, int run) {
@@ -80,12 +87,14 @@ struct QuantizedRuns {
   inline void fetch(bool aligned, Matrix from, int first_row, int first_column, int index) thread {
     if (RECOMPUTE) index = not_hoisted(index);
     const int64_t code_stride = from.codes.storage().column_stride;
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+    UNROLL
+    for (int pass = 0; pass < PASSES; ++pass) {
       const int run = pass * Tile::THREADS + index, r = first_row + row<Tile>(run);
       if (is_past_the_end<Tile>(pass, run)) continue;
       const int start = minimum(first_column + column<Tile>(run), from.columns - 32);
       const int group = quotient(start, int(Matrix::GROUP_SIZE));
-      UNROLL for (int p = 0; p < PACKS; ++p) {
+      UNROLL
+      for (int p = 0; p < PACKS; ++p) {
         const int word = start / 32 * BITS + p * PACK;
         if (aligned) load_wide(words[pass][p], from.codes.row(r) + word);
         else gather(words[pass][p], from.codes.row(r) + word * code_stride, code_stride);
@@ -117,13 +126,15 @@ struct QuantizedRuns {
   template <typename Tile>
   inline void write(Tile to, int columns, int index, float factor = 1.0f) const thread {
     if (RECOMPUTE) index = not_hoisted(index);
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+    UNROLL
+    for (int pass = 0; pass < PASSES; ++pass) {
       const int run = pass * Tile::THREADS + index;
       if (is_past_the_end<Tile>(pass, run)) continue;
       const bool exists = columns >= Tile::COLUMNS || column<Tile>(run) < columns;
       const float slope = exists ? float(scale[pass]) * (1 << BITS) : 0.0f;
       const float offset = exists && MODE == AFFINE ? float(bias[pass]) - slope : 0.0f;
-      UNROLL for (int start = 0; start < 32; start += Tile::CHUNK) {
+      UNROLL
+      for (int start = 0; start < 32; start += Tile::CHUNK) {
         if (MODE == AFFINE && BITS == 4 && Tile::PAIRS_OF_HALVES) {
           to.store_nibbles(row<Tile>(run), column<Tile>(run) + start, word(pass, start / 8),
                            exists ? float(scale[pass]) : 0.0f, exists ? float(bias[pass]) : 0.0f);
@@ -131,7 +142,8 @@ struct QuantizedRuns {
         }
         const float multiplier = MODE == AFFINE ? 0.0f : float_scale(pass, start, exists ? factor : 0.0f);
         float values[Tile::CHUNK];
-        UNROLL for (int i = 0; i < Tile::CHUNK; ++i) {
+        UNROLL
+        for (int i = 0; i < Tile::CHUNK; ++i) {
           const int bit = (start + i) * BITS;
           if (MODE == AFFINE) values[i] = fma(fraction(pass, start + i), slope, offset);
           else values[i] = multiplier * small_float<BITS>(word(pass, bit / 32) >> bit % 32);
@@ -148,7 +160,8 @@ struct DequantizingLoader {
   typedef typename Tiles::Tile Tile;
   enum { THROUGH_REGISTERS = true, STAGGERED = false };
   enum { PASSES = (Tile::ROWS * Tile::COLUMNS / 32 + Tile::THREADS - 1) / Tile::THREADS };
-  typedef QuantizedRuns<typename Tile::Element, Matrix::BITS, PASSES, false, Matrix::MODE, Tile::COLUMNS % 64 ? 1 : 2> Runs;
+  typedef QuantizedRuns<typename Tile::Element, Matrix::BITS, PASSES, false, Matrix::MODE, Tile::COLUMNS % 64 ? 1 : 2>
+      Runs;
   Tiles tiles;
   Matrix matrix;
   Walk walk;

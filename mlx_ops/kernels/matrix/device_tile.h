@@ -1,5 +1,5 @@
 // An operand that is read straight from device memory, for a kernel whose tiles would not fit into
-// threadgroup memory. The products of metal.h and cuda_tf32.h take it wherever they take a SharedTile.
+// threadgroup memory. The products of metal.h and cuda/tf32.h take it wherever they take a SharedTile.
 #pragma once
 
 #include "matrix.h"
@@ -30,7 +30,9 @@ struct RowBlock {
 inline uint64_t first_rows(int count) { return ~uint64_t(0) >> (BLOCK_ROWS - minimum(count, int(BLOCK_ROWS))); }
 
 template <typename Pointer>
-inline RowBlock<Pointer> row_block(Pointer base, int rows, int columns) { return {base, columns, 1, first_rows(rows), columns}; }
+inline RowBlock<Pointer> row_block(Pointer base, int rows, int columns) {
+  return {base, columns, 1, first_rows(rows), columns};
+}
 
 // The first WIDTH columns of a block, or with TRANSPOSE their transpose.
 template <typename T, int WIDTH, bool TRANSPOSE, typename Block>
@@ -40,11 +42,14 @@ struct DeviceTile {
   Block block;
 
   inline void load_pair(int row, int column, thread float (&values)[2]) const thread {
-    UNROLL for (int i = 0; i < 2; ++i) values[i] = TRANSPOSE ? block.at(column + i, row) : block.at(row, column + i);
+    UNROLL
+    for (int i = 0; i < 2; ++i) values[i] = TRANSPOSE ? block.at(column + i, row) : block.at(row, column + i);
   }
 };
 
 template <typename T, int WIDTH, bool TRANSPOSE, typename Block>
-inline DeviceTile<T, WIDTH, !TRANSPOSE, Block> transposed(DeviceTile<T, WIDTH, TRANSPOSE, Block> tile) { return {tile.block}; }
+inline DeviceTile<T, WIDTH, !TRANSPOSE, Block> transposed(DeviceTile<T, WIDTH, TRANSPOSE, Block> tile) {
+  return {tile.block};
+}
 
 }  // namespace ops

@@ -7,7 +7,9 @@
 namespace ops {
 
 template <typename Tiles, typename Matrix>
-inline auto plain_loader(Tiles tiles, Matrix matrix, Walk walk, View<true>, Place) { return copy_loader(tiles, matrix, walk); }
+inline auto plain_loader(Tiles tiles, Matrix matrix, Walk walk, View<true>, Place) {
+  return copy_loader(tiles, matrix, walk);
+}
 
 template <typename Tiles, typename Matrix>
 inline auto plain_loader(Tiles tiles, Matrix matrix, Walk walk, View<false>, Place place) {
@@ -20,8 +22,10 @@ inline auto loader_for(Tiles tiles, Matrix matrix, Walk walk, Any view, Place pl
   return plain_loader(tiles, matrix, walk, view, place);
 }
 
-template <typename Tiles, int BITS, int GROUP_SIZE, int MODE, typename Codes, typename Scales, typename Biases, typename Any>
-inline auto loader_for(Tiles tiles, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> matrix, Walk walk, Any, Place) {
+template <typename Tiles, int BITS, int GROUP_SIZE, int MODE, typename Codes, typename Scales, typename Biases,
+          typename Any>
+inline auto loader_for(Tiles tiles, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> matrix, Walk walk,
+                       Any, Place) {
   return dequantizing_loader(tiles, matrix, walk);
 }
 
@@ -64,12 +68,15 @@ struct StackedFactors {
 
   template <int PITCH>
   inline auto loader(threadgroup uint* memory, Place place) const thread {
-    return both(first.template loader<PITCH>(memory, place), second.template loader<PITCH>(memory + Half::WORDS, place));
+    return both(first.template loader<PITCH>(memory, place),
+                second.template loader<PITCH>(memory + Half::WORDS, place));
   }
 };
 
 template <typename First, typename Second>
-inline StackedFactors<First, Second> stacked(First first, Second second) { return {first, second}; }
+inline StackedFactors<First, Second> stacked(First first, Second second) {
+  return {first, second};
+}
 
 // Whether this simdgroup takes part in products of which only the first `rows` are wanted.
 inline bool has_wanted_rows(int rows, Place place) {
@@ -86,13 +93,15 @@ inline void add_product(thread Result& c, Left left, Right right, int blocks, bo
   enum { PITCH = Left::Tile::WORDS + Right::Tile::WORDS, AHEAD = STAGES - 1 - int(LAG) };
   const StagedTiles<typename Left::Tile, STAGES, PITCH> lefts = {memory};
   const StagedTiles<typename Right::Tile, STAGES, PITCH> rights = {memory + Left::Tile::WORDS};
-  auto loader = both(left.template loader<PITCH>(lefts.memory, place), right.template loader<PITCH>(rights.memory, place));
+  auto loader =
+      both(left.template loader<PITCH>(lefts.memory, place), right.template loader<PITCH>(rights.memory, place));
 
   // The first AHEAD rounds only load, so that each loader's code appears once.
   int stage = STAGES - AHEAD;
   finish_products(c);  // Without this, CUDA may move earlier writes to c into the loop, and then serializes it.
   if (blocks > 0) loader.fetch(0, place);
-  NO_UNROLL for (int block = -AHEAD; block < blocks; ++block, ++stage) {
+  NO_UNROLL
+  for (int block = -AHEAD; block < blocks; ++block, ++stage) {
     if (stage == STAGES) stage = 0;
     if (AHEAD == 0) {
       loader.write(block, 0, place);
@@ -103,7 +112,8 @@ inline void add_product(thread Result& c, Left left, Right right, int blocks, bo
       wait_for_batches<(AHEAD > 0 ? AHEAD - 1 : 0)>();
     }
     if (wanted && block >= 0) {
-      multiply_add(c, View<Left::TRANSPOSED>::of(lefts.at(stage)), View<!Right::TRANSPOSED>::of(rights.at(stage)), place);
+      multiply_add(c, View<Left::TRANSPOSED>::of(lefts.at(stage)), View<!Right::TRANSPOSED>::of(rights.at(stage)),
+                   place);
     }
     if (AHEAD > 0) {
       // Loads return in order, so those into registers go before the left factor's copies.

@@ -51,7 +51,9 @@ struct CopyLoader {
 };
 
 template <typename Tiles, typename Matrix>
-inline CopyLoader<Tiles, Matrix> copy_loader(Tiles tiles, Matrix matrix, Walk walk) { return {tiles, matrix, walk}; }
+inline CopyLoader<Tiles, Matrix> copy_loader(Tiles tiles, Matrix matrix, Walk walk) {
+  return {tiles, matrix, walk};
+}
 
 // The same, for a walk along the columns. Each thread finds its rows once, rather than for each block.
 template <typename Tiles, typename Matrix, typename Pointer>
@@ -65,7 +67,8 @@ struct RowLoader {
   Pointer lines[PASSES];
 
   inline void find_rows(Place place) thread {
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+    UNROLL
+    for (int pass = 0; pass < PASSES; ++pass) {
       lines[pass] = matrix.row(walk.first_row + pass * STEP + uint(place.index()) / ROW_CHUNKS);
     }
   }
@@ -80,7 +83,8 @@ struct RowLoader {
     const int column = uint(place.index()) % ROW_CHUNKS * Tile::CHUNK;
     const bool is_column = walk.column(block) + column < matrix.columns();
     const uint offset = is_column ? walk.column(block) + column : 0;
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+    UNROLL
+    for (int pass = 0; pass < PASSES; ++pass) {
       const int row = pass * STEP + uint(place.index()) / ROW_CHUNKS;
       if ((pass + 1) * STEP > Tile::ROWS && row >= Tile::ROWS) continue;
       tile.start_chunk(row, column, lines[pass] + offset, is_column && walk.first_row + row < matrix.rows);
@@ -110,6 +114,8 @@ struct LoaderPair {
 };
 
 template <typename First, typename Second>
-inline LoaderPair<First, Second> both(First first, Second second) { return {first, second}; }
+inline LoaderPair<First, Second> both(First first, Second second) {
+  return {first, second};
+}
 
 }  // namespace ops

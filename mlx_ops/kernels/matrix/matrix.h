@@ -1,8 +1,8 @@
 // A small GEMM library for the matrix units.
 //
 // A threadgroup computes a tile of a product, and each simdgroup holds 8 * LANE_ROWS of its rows in
-// an accumulator. A kernel starts with the file for its GPU and type: metal.h, cuda_wgmma.h,
-// cuda_mma.h or cuda_tf32.h. Each defines:
+// an accumulator. A kernel starts with the file for its GPU and type: metal.h, cuda/wgmma.h,
+// cuda/mma.h or cuda/tf32.h. Each defines:
 //
 //   Accumulator<N>             the simdgroup's rows of a float matrix with N columns
 //   SharedTile                 an operand in threadgroup memory
@@ -17,7 +17,7 @@
 //   INDEPENDENT_SIMDGROUPS     whether a simdgroup may skip a product that the others make
 //
 // The right operand is a SharedTile. The left one is a SharedTile, a ResidentTile or an Accumulator.
-// On either side, a SharedTile may be transposed(). With metal.h and cuda_tf32.h the two may differ
+// On either side, a SharedTile may be transposed(). With metal.h and cuda/tf32.h the two may differ
 // in type, and the product is as accurate as float32 arithmetic.
 //
 // The other files of this folder are the same for every GPU:
@@ -38,10 +38,12 @@
 
 // Visits a lane's elements of an Accumulator<N>. `at[i][r][c]` lies in row lane_row() + 8 * r
 // and in column lane_column() + 8 * i + c.
-#define EACH_ELEMENT(N, i, r, c)            \
-  UNROLL for (int i = 0; i < (N) / 8; ++i)  \
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) \
-  UNROLL for (int c = 0; c < 2; ++c)
+// clang-format off
+#define EACH_ELEMENT(N, i, r, c)               \
+  UNROLL for (int i = 0; i < (N) / 8; ++i)     \
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) \
+      UNROLL for (int c = 0; c < 2; ++c)
+// clang-format on
 
 namespace ops {
 
@@ -57,11 +59,13 @@ struct Fragments {
   }
 
   inline void scale_row(int r, float factor) thread {
-    UNROLL for (int i = 0; i < N / 8; ++i) at[i][r][0] *= factor, at[i][r][1] *= factor;
+    UNROLL
+    for (int i = 0; i < N / 8; ++i) at[i][r][0] *= factor, at[i][r][1] *= factor;
   }
 
   inline void scale(float factor) thread {
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) scale_row(r, factor);
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r) scale_row(r, factor);
   }
 };
 
@@ -74,25 +78,33 @@ struct Transposed {
 };
 
 template <typename Tile>
-inline Transposed<Tile> transposed(Tile tile) { return {tile}; }
+inline Transposed<Tile> transposed(Tile tile) {
+  return {tile};
+}
 
 template <typename Tile>
-inline Tile transposed(Transposed<Tile> view) { return view.tile; }
+inline Tile transposed(Transposed<Tile> view) {
+  return view.tile;
+}
 
 // View<TRANSPOSE>::of(tile) is the tile, or its transpose.
 template <bool TRANSPOSE>
 struct View {
   template <typename Tile>
-  static inline Tile of(Tile tile) { return tile; }
+  static inline Tile of(Tile tile) {
+    return tile;
+  }
 };
 
 template <>
 struct View<true> {
   template <typename Tile>
-  static inline Transposed<Tile> of(Tile tile) { return {tile}; }
+  static inline Transposed<Tile> of(Tile tile) {
+    return {tile};
+  }
 };
 
-// c = a x b. cuda_wgmma.h has a form of its own, which need not clear c first.
+// c = a x b. cuda/wgmma.h has a form of its own, which need not clear c first.
 template <typename Result, typename Left, typename Right>
 inline void multiply(thread Result& c, Left a, Right b, Place place) {
   c.clear();

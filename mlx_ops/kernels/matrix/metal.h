@@ -25,10 +25,14 @@ inline int lane_column(Place place) { return (place.lane >> 1 & 4) + (place.lane
 
 // Whether load_wide() can read packs of BYTES, at multiples of BYTES into each row.
 template <int BYTES, typename Matrix>
-inline bool allows_wide_loads(Matrix matrix) { return matrix.column_stride == 1; }
+inline bool allows_wide_loads(Matrix matrix) {
+  return matrix.column_stride == 1;
+}
 
 template <typename T, int N, typename Pointer>
-inline void load_wide(thread Pack<T, N>& pack, Pointer from) { load(pack, from); }
+inline void load_wide(thread Pack<T, N>& pack, Pointer from) {
+  load(pack, from);
+}
 
 // These five steer the CUDA compiler, and are plain here.
 inline uint and_or(uint bits, uint kept, uint set) { return (bits & kept) | set; }
@@ -36,14 +40,20 @@ inline int same_in_all_lanes(int x) { return x; }
 inline void assume(bool) {}
 
 template <typename T>
-inline T not_hoisted(T x) { return x; }
+inline T not_hoisted(T x) {
+  return x;
+}
 
 template <typename Pointer>
-inline Pointer advanced(Pointer from, uint count, uint stride) { return from + uint64_t(count) * stride; }
+inline Pointer advanced(Pointer from, uint count, uint stride) {
+  return from + uint64_t(count) * stride;
+}
 
 // Copies one float, or else a zero.
 template <typename Pointer>
-inline void start_float_copy(threadgroup uint* to, Pointer from, bool exists) { *to = exists ? as_type<uint>(*from) : 0; }
+inline void start_float_copy(threadgroup uint* to, Pointer from, bool exists) {
+  *to = exists ? as_type<uint>(*from) : 0;
+}
 
 // It lives in registers, which leaves Metal's 32 KB to the shared tiles.
 template <typename T, int TILE_ROWS, int TILE_COLUMNS, int TILE_THREADS>
@@ -85,16 +95,19 @@ struct SharedTile {
 
   // These take two adjacent elements, from an even column.
   inline void load_pair(int row, int column, thread float (&values)[2]) const thread {
-    UNROLL for (int i = 0; i < 2; ++i) values[i] = float(pointer(row, column)[i]);
+    UNROLL
+    for (int i = 0; i < 2; ++i) values[i] = float(pointer(row, column)[i]);
   }
 
   inline void store_pair(int row, int column, thread const float (&values)[2]) const thread {
-    UNROLL for (int i = 0; i < 2; ++i) pointer(row, column)[i] = T(values[i]);
+    UNROLL
+    for (int i = 0; i < 2; ++i) pointer(row, column)[i] = T(values[i]);
   }
 
   // Rounds CHUNK values into the tile, at a column that is a multiple of CHUNK.
   inline void store_chunk(int row, int column, thread const float (&values)[CHUNK]) const thread {
-    UNROLL for (int i = 0; i < CHUNK; ++i) pointer(row, column)[i] = T(values[i]);
+    UNROLL
+    for (int i = 0; i < CHUNK; ++i) pointer(row, column)[i] = T(values[i]);
   }
 
   // CUDA has a quicker way to dequantize codes of 4 bits.
@@ -106,7 +119,8 @@ struct SharedTile {
   inline void start_chunk(int row, int column, Pointer from, bool exists) const thread {
     Pack<T, CHUNK> pack = {};
     if (exists) load(pack, from);
-    UNROLL for (int i = 0; i < CHUNK; ++i) pointer(row, column)[i] = pack.item[i];
+    UNROLL
+    for (int i = 0; i < CHUNK; ++i) pointer(row, column)[i] = pack.item[i];
   }
 
   // As for a ResidentTile. The first column is a multiple of 8.
@@ -129,7 +143,8 @@ struct SharedTile {
       } else {
         for (int i = 0; i < 8; ++i) pack.item[i] = i < count ? line[(start + i) * stride] : T(0.0f);
       }
-      UNROLL for (int i = 0; i < 8; ++i) pointer(row, column)[i] = pack.item[i];
+      UNROLL
+      for (int i = 0; i < 8; ++i) pointer(row, column)[i] = pack.item[i];
     }
   }
 };
@@ -138,7 +153,9 @@ inline void publish_tiles() { threadgroup_barrier(mem_flags::mem_threadgroup); }
 inline void wait_for_tiles() { publish_tiles(); }
 
 template <int PENDING>
-inline void wait_for_batches() { wait_for_tiles(); }
+inline void wait_for_batches() {
+  wait_for_tiles();
+}
 
 template <typename T>
 inline simdgroup_float8x8 as_matrix(T first, T second) {
@@ -188,9 +205,11 @@ inline simdgroup_float8x8 left_fragment(thread const Accumulator<K>& a, int k, P
 template <int N, typename Left, typename Right>
 inline void multiply_add(thread Accumulator<N>& c, Left a, Right b, Place place) {
   static_assert(int(Left::COLUMNS) == int(Right::ROWS) && Right::COLUMNS == N, "the shapes do not match");
-  UNROLL for (int k = 0; k < Right::ROWS / 8; ++k) {
+  UNROLL
+  for (int k = 0; k < Right::ROWS / 8; ++k) {
     const simdgroup_float8x8 left = left_fragment(a, k, place);
-    UNROLL for (int i = 0; i < N / 8; ++i) accumulate(c.at[i][0], left, fragment_at(b, 8 * k, 8 * i, place));
+    UNROLL
+    for (int i = 0; i < N / 8; ++i) accumulate(c.at[i][0], left, fragment_at(b, 8 * k, 8 * i, place));
   }
 }
 

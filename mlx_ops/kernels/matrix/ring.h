@@ -24,7 +24,8 @@ struct Ring {
   int stage;
 
   inline void begin() thread {
-    NO_UNROLL for (int ahead = 0; ahead < AHEAD; ++ahead) items.load_next(memory + ahead * STAGE_WORDS), commit_copies();
+    NO_UNROLL
+    for (int ahead = 0; ahead < AHEAD; ++ahead) items.load_next(memory + ahead * STAGE_WORDS), commit_copies();
     stage = 0;
   }
 
@@ -37,7 +38,8 @@ struct Ring {
 
   template <typename Result>
   inline void advance(thread Result& c) thread {
-    if (AHEAD > 0) items.load_next(memory + (stage + AHEAD - (stage + AHEAD < STAGES ? 0 : STAGES)) * STAGE_WORDS), commit_copies();
+    if (AHEAD > 0)
+      items.load_next(memory + (stage + AHEAD - (stage + AHEAD < STAGES ? 0 : STAGES)) * STAGE_WORDS), commit_copies();
     stage = stage + 1 < STAGES ? stage + 1 : 0;
     if (LAG) finish_earlier_products();
     else finish_products(c);
@@ -46,10 +48,13 @@ struct Ring {
 
 // Starts to load the part of a plain or a quantized matrix that begins at this row and column.
 template <typename Tile, typename Matrix>
-inline void load_tile(Tile tile, Matrix from, int row, int column, Place place) { tile.start_load(from, row, column, place); }
+inline void load_tile(Tile tile, Matrix from, int row, int column, Place place) {
+  tile.start_load(from, row, column, place);
+}
 
 template <typename Tile, int BITS, int GROUP_SIZE, int MODE, typename Codes, typename Scales, typename Biases>
-inline void load_tile(Tile tile, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> from, int row, int column, Place place) {
+inline void load_tile(Tile tile, QuantizedMatrix<BITS, GROUP_SIZE, MODE, Codes, Scales, Biases> from, int row,
+                      int column, Place place) {
   auto loader = dequantizing_loader(StagedTiles<Tile, 1>{tile.memory}, from, Walk{row, column, 0, 0});
   loader.fetch(0, place), loader.write(0, 0, place);
 }

@@ -30,14 +30,16 @@ struct Concatenated {
 
   inline bool is_aligned() const thread {
     bool aligned = true;
-    UNROLL for (int k = 0; k < COUNT; ++k) aligned = aligned && allows_wide_loads<16>(row_major(bases[k], rows, width));
+    UNROLL
+    for (int k = 0; k < COUNT; ++k) aligned = aligned && allows_wide_loads<16>(row_major(bases[k], rows, width));
     return aligned;
   }
 
   inline Pointer at(int row, int column) const thread {
     Pointer base = bases[0];
     int inside = column;
-    UNROLL for (int k = 1; k < COUNT; ++k) {
+    UNROLL
+    for (int k = 1; k < COUNT; ++k) {
       if (column >= k * width) base = bases[k], inside = column - k * width;
     }
     return base + (int64_t(row) * width + inside);
@@ -45,9 +47,11 @@ struct Concatenated {
 };
 
 template <int COUNT, bool SUMS, typename Pointer, int GIVEN>
-inline Concatenated<COUNT, SUMS, Pointer> concatenated(thread const Pointer (&bases)[GIVEN], int rows, int width, int splits, int64_t step) {
+inline Concatenated<COUNT, SUMS, Pointer> concatenated(thread const Pointer (&bases)[GIVEN], int rows, int width,
+                                                       int splits, int64_t step) {
   Concatenated<COUNT, SUMS, Pointer> matrices = {rows, width, splits, step};
-  UNROLL for (int k = 0; k < COUNT; ++k) matrices.bases[k] = bases[k];
+  UNROLL
+  for (int k = 0; k < COUNT; ++k) matrices.bases[k] = bases[k];
   return matrices;
 }
 
@@ -59,7 +63,9 @@ struct SplitMatrix {
 };
 
 template <int COPIES, int LOW, bool IN_A_ROW, typename Matrix>
-inline SplitMatrix<COPIES, LOW, IN_A_ROW, Matrix> split(Matrix floats, float scale) { return {floats, scale}; }
+inline SplitMatrix<COPIES, LOW, IN_A_ROW, Matrix> split(Matrix floats, float scale) {
+  return {floats, scale};
+}
 
 // A loader as in loaders.h, for concatenated matrices. A block may also start before the matrix does.
 template <typename Tiles, typename Matrix>
@@ -68,7 +74,11 @@ struct SplittingLoader {
   enum { THROUGH_REGISTERS = true, STAGGERED = false, CHUNK = Tile::CHUNK };
   enum { ROWS = Tile::ROWS / (Matrix::IN_A_ROW ? 1 : Matrix::COPIES) };
   enum { COLUMNS = Tile::COLUMNS / (Matrix::IN_A_ROW ? Matrix::COPIES : 1) };
-  enum { ROW_CHUNKS = COLUMNS / CHUNK, CHUNKS = ROWS * ROW_CHUNKS, PASSES = (CHUNKS + Tile::THREADS - 1) / Tile::THREADS };
+  enum {
+    ROW_CHUNKS = COLUMNS / CHUNK,
+    CHUNKS = ROWS * ROW_CHUNKS,
+    PASSES = (CHUNKS + Tile::THREADS - 1) / Tile::THREADS
+  };
   Tiles tiles;
   Matrix matrix;
   Walk walk;
@@ -82,7 +92,8 @@ struct SplittingLoader {
 
   inline void fetch(bool wide, int block, Place place) thread {
     const auto from = matrix.floats;
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+    UNROLL
+    for (int pass = 0; pass < PASSES; ++pass) {
       const uint index = pass * Tile::THREADS + place.index();
       const int row = walk.row(block) + index / ROW_CHUNKS, column = walk.column(block) + index % ROW_CHUNKS * CHUNK;
       const uint columns = index < CHUNKS && uint(row) < uint(from.rows) ? from.columns() : 0;
@@ -95,10 +106,13 @@ struct SplittingLoader {
   // Reads a chunk that starts at `column`. What lies outside the first `columns` is zero.
   template <typename Pointer>
   static inline void read(thread float (&chunk)[CHUNK], bool wide, Pointer line, int column, uint columns) {
-    UNROLL for (int i = 0; i < CHUNK; i += 4) {
+    UNROLL
+    for (int i = 0; i < CHUNK; i += 4) {
       Pack<float, 4> four = {};
       if (wide && uint(column) < columns) load_wide(four, line + i);
-      UNROLL for (int j = 0; j < 4; ++j) chunk[i + j] = wide ? element(four, j) : uint(column + i + j) < columns ? line[i + j] : 0.0f;
+      UNROLL
+      for (int j = 0; j < 4; ++j)
+        chunk[i + j] = wide ? element(four, j) : uint(column + i + j) < columns ? line[i + j] : 0.0f;
     }
   }
 
@@ -107,26 +121,34 @@ struct SplittingLoader {
   inline void add_partials(thread float (&sum)[CHUNK], bool wide, Pointer line, int column, uint columns) const thread {
     enum { BATCH = 4 };
     const auto from = matrix.floats;
-    NO_UNROLL for (int first = 1; first < from.splits; first += BATCH) {
+    NO_UNROLL
+    for (int first = 1; first < from.splits; first += BATCH) {
       float partials[BATCH][CHUNK];
-      UNROLL for (int k = 0; k < BATCH; ++k) read(partials[k], wide, line + (first + k) * from.step, column, first + k < from.splits ? columns : 0);
-      UNROLL for (int k = 0; k < BATCH; ++k) {
-        UNROLL for (int i = 0; i < CHUNK; ++i) sum[i] += partials[k][i];
+      UNROLL
+      for (int k = 0; k < BATCH; ++k)
+        read(partials[k], wide, line + (first + k) * from.step, column, first + k < from.splits ? columns : 0);
+      UNROLL
+      for (int k = 0; k < BATCH; ++k) {
+        UNROLL
+        for (int i = 0; i < CHUNK; ++i) sum[i] += partials[k][i];
       }
     }
   }
 
   inline void write(int, int stage, Place place) const thread {
     const Tile tile = tiles.at(stage);
-    UNROLL for (int pass = 0; pass < PASSES; ++pass) {
+    UNROLL
+    for (int pass = 0; pass < PASSES; ++pass) {
       const uint index = pass * Tile::THREADS + place.index();
       if (index >= CHUNKS) continue;
       float high[CHUNK], low[CHUNK];
-      UNROLL for (int i = 0; i < CHUNK; ++i) {
+      UNROLL
+      for (int i = 0; i < CHUNK; ++i) {
         const float whole = matrix.scale * values[pass][i];
         high[i] = Matrix::COPIES > 1 ? high_part(whole) : whole, low[i] = whole - high[i];
       }
-      UNROLL for (int copy = 0; copy < Matrix::COPIES; ++copy) {
+      UNROLL
+      for (int copy = 0; copy < Matrix::COPIES; ++copy) {
         const int row = index / ROW_CHUNKS + (Matrix::IN_A_ROW ? 0 : copy * ROWS);
         const int column = index % ROW_CHUNKS * CHUNK + (Matrix::IN_A_ROW ? copy * COLUMNS : 0);
         if (copy == Matrix::LOW) tile.store_chunk(row, column, low);

@@ -16,7 +16,8 @@ inline void dequantize(thread const Args& args, Place place, threadgroup uint* m
   loader.fetch(0, place);
   loader.write(0, 0, place);
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  store_tile(loader.tiles.at(0), row_major(args.out, matrix.codes.rows, matrix.columns), first_row, first_column, place);
+  store_tile(loader.tiles.at(0), row_major(args.out, matrix.codes.rows, matrix.columns), first_row, first_column,
+             place);
 }
 
 }  // namespace ops

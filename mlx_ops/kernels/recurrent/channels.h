@@ -25,7 +25,9 @@ struct Channels {
   int length;
 
   inline float gamma(int token, int channel) const thread { return token < length ? gammas.at(token, channel) : 1.0f; }
-  inline Channel at(int token, int channel) const thread { return {q.at(token, channel), k.at(token, channel), gamma(token, channel)}; }
+  inline Channel at(int token, int channel) const thread {
+    return {q.at(token, channel), k.at(token, channel), gamma(token, channel)};
+  }
 };
 
 template <typename Args>
@@ -35,15 +37,19 @@ inline auto channels_of(thread const Args& args, Chunk chunk, int head) {
   auto k = chunk.of(args.k, args.k_strides, key_head, args.key_size);
   auto gammas = chunk.of(args.gamma, head, args.heads, args.key_size);
   gammas.rows = first_rows(chunk.length);
-  return Channels<RowBlock<decltype(args.q + 0)>, RowBlock<decltype(args.k + 0)>, RowBlock<decltype(args.gamma + 0)>>{q, k, gammas, chunk.length};
+  return Channels<RowBlock<decltype(args.q + 0)>, RowBlock<decltype(args.k + 0)>, RowBlock<decltype(args.gamma + 0)>>{
+      q, k, gammas, chunk.length};
 }
 
 // The simdgroup's sum of values[lane % 8]. Each exchange halves the values that a lane holds.
 inline float sum_one_of_eight(thread float (&values)[8], Place place) {
-  UNROLL for (int count = 4; count > 0; count /= 2) {
+  UNROLL
+  for (int count = 4; count > 0; count /= 2) {
     const bool upper = (place.lane & count) != 0;
-    UNROLL for (int i = 0; i < count; ++i) {
-      values[i] = (upper ? values[count + i] : values[i]) + simd_shuffle_xor(upper ? values[i] : values[count + i], count);
+    UNROLL
+    for (int i = 0; i < count; ++i) {
+      values[i] =
+          (upper ? values[count + i] : values[i]) + simd_shuffle_xor(upper ? values[i] : values[count + i], count);
     }
   }
   const float sum = values[0] + simd_shuffle_xor(values[0], 8);
@@ -65,22 +71,28 @@ inline void prepare_channels(thread const Args& args, Place place, threadgroup u
   if (place.index() < CHUNK_TOKENS) betas[place.index()] = beta_at(args, chunk, head, place.index());
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-  NO_UNROLL for (int channel = place.index(); channel < C::KEY_WIDTH; channel += C::THREADS) {
+  NO_UNROLL
+  for (int channel = place.index(); channel < C::KEY_WIDTH; channel += C::THREADS) {
     const int64_t start = chunk.first_token * stride + head * args.key_size + channel;
     float from_start = 1.0f, to_end = 1.0f;
-    NO_UNROLL for (int first = 0; first < CHUNK_TOKENS; first += GROUP_TOKENS) {
+    NO_UNROLL
+    for (int first = 0; first < CHUNK_TOKENS; first += GROUP_TOKENS) {
       float queries[GROUP_TOKENS], keys[GROUP_TOKENS], last_keys[GROUP_TOKENS];
-      UNROLL for (int t = 0; t < GROUP_TOKENS; ++t) {
+      UNROLL
+      for (int t = 0; t < GROUP_TOKENS; ++t) {
         const int token = first + t, other = CHUNK_TOKENS - 1 - token;
         from_start *= x.gamma(token, channel);
         queries[t] = from_start * x.q.at(token, channel), keys[t] = from_start * x.k.at(token, channel);
         last_keys[t] = to_end * x.k.at(other, channel);
         to_end *= x.gamma(other, channel);
       }
-      UNROLL for (int t = 0; t < GROUP_TOKENS; ++t) {
+      UNROLL
+      for (int t = 0; t < GROUP_TOKENS; ++t) {
         const int token = first + t, other = CHUNK_TOKENS - 1 - token;
         if (channel >= args.key_size) continue;
-        if (token < chunk.length) args.q_from_start[start + token * stride] = T(queries[t]), args.k_from_start[start + token * stride] = T(keys[t]);
+        if (token < chunk.length)
+          args.q_from_start[start + token * stride] = T(queries[t]),
+                                            args.k_from_start[start + token * stride] = T(keys[t]);
         if (other < chunk.length) args.k_to_end[start + other * stride] = T(last_keys[t]);
       }
     }
@@ -88,19 +100,24 @@ inline void prepare_channels(thread const Args& args, Place place, threadgroup u
   }
 
   // A simdgroup takes a group of columns down the rows, and decays those keys as it goes.
-  NO_UNROLL for (int first = place.simdgroup * GROUP_TOKENS; first < CHUNK_TOKENS; first += C::THREADS / 32 * GROUP_TOKENS) {
+  NO_UNROLL
+  for (int first = place.simdgroup * GROUP_TOKENS; first < CHUNK_TOKENS; first += C::THREADS / 32 * GROUP_TOKENS) {
     float decayed[GROUP_TOKENS][PER_LANE] = {};
     device T* scores = args.scores + (number * SQUARE + first + place.lane);
     for (int row = 0; row < first && place.lane < GROUP_TOKENS; ++row) scores[row * CHUNK_TOKENS] = T(0.0f);
     Channel next[PER_LANE];  // Each row is loaded while the one before is in use.
-    UNROLL for (int p = 0; p < PER_LANE; ++p) next[p] = x.at(first, 32 * p + place.lane);
-    NO_UNROLL for (int row = first; row < CHUNK_TOKENS; ++row) {
+    UNROLL
+    for (int p = 0; p < PER_LANE; ++p) next[p] = x.at(first, 32 * p + place.lane);
+    NO_UNROLL
+    for (int row = first; row < CHUNK_TOKENS; ++row) {
       float with_query[GROUP_TOKENS] = {}, with_key[GROUP_TOKENS] = {};
       const float beta = betas[row];
-      UNROLL for (int p = 0; p < PER_LANE; ++p) {
+      UNROLL
+      for (int p = 0; p < PER_LANE; ++p) {
         const float query = next[p].query, key = next[p].key, gamma = next[p].gamma;
         next[p] = x.at((row + 1) % CHUNK_TOKENS, 32 * p + place.lane);
-        UNROLL for (int t = 0; t < GROUP_TOKENS; ++t) {
+        UNROLL
+        for (int t = 0; t < GROUP_TOKENS; ++t) {
           decayed[t][p] = row == first + t ? key : gamma * decayed[t][p];
           with_query[t] += query * decayed[t][p], with_key[t] += key * decayed[t][p];
         }
@@ -133,7 +150,8 @@ inline void store_value_products(thread const Args& args, Place place, threadgro
   store_fragments(dquery, chunk.into(args.dquery, head, args.heads, args.key_size, first), 0, place);
   store_fragments(dread, chunk.into(args.dread, head, args.heads, args.key_size, first), 0, place);
   store_fragments(dwrite, chunk.into(args.dwrite, head, args.heads, args.key_size, first), 0, place);
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     const int channel = first + lane_row(place) + 8 * r;
     const float whole = diagonal_of(ddecay, r, place);
     if (lane_column(place) == 0 && channel < args.key_size) args.ddecay[number * args.key_size + channel] = whole;
@@ -141,7 +159,8 @@ inline void store_value_products(thread const Args& args, Place place, threadgro
   if (first > 0) return;
   Slice dscores, dsystem;
   products.of_scores(dscores), products.of_system(dsystem);
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     const int token = lane_row(place) + 8 * r;
     const float own = diagonal_of(dsystem, r, place);
     if (lane_column(place) == 0) products.store_dbeta(token, own, beta_at(args, chunk, head, token));
@@ -170,23 +189,28 @@ inline void channel_gradients(thread const Args& args, Place place) {
 
   float dq[CHUNK_TOKENS], dk[CHUNK_TOKENS], dend = args.ddecay[number * args.key_size + channel];
   for (int row = 0; row < chunk.length; ++row) dq[row] = dquery.at(row, channel), dk[row] = -dread.at(row, channel);
-  NO_UNROLL for (int first = 0; first < chunk.length; first += GROUP_TOKENS) {
+  NO_UNROLL
+  for (int first = 0; first < chunk.length; first += GROUP_TOKENS) {
     float keys[GROUP_TOKENS], gammas[GROUP_TOKENS], dgammas[GROUP_TOKENS], dkeys[GROUP_TOKENS], next_gamma = 1.0f;
-    UNROLL for (int t = 0; t < GROUP_TOKENS; ++t) {
+    UNROLL
+    for (int t = 0; t < GROUP_TOKENS; ++t) {
       keys[t] = x.k.at(first + t, channel), gammas[t] = x.gamma(first + t, channel);
       dgammas[t] = dend, dkeys[t] = dwrite.at(first + t, channel);
       dend = gammas[t] * dend + dkeys[t] * keys[t];
     }
-    NO_UNROLL for (int row = chunk.length - 1; row >= first; --row) {
+    NO_UNROLL
+    for (int row = chunk.length - 1; row >= first; --row) {
       enum { WIDTH = 16 / sizeof(T) };
       Pack<T, WIDTH> dscores[GROUP_TOKENS / WIDTH], dsystem[GROUP_TOKENS / WIDTH];
-      UNROLL for (int p = 0; p < GROUP_TOKENS / WIDTH; ++p) {
+      UNROLL
+      for (int p = 0; p < GROUP_TOKENS / WIDTH; ++p) {
         const int64_t at = number * SQUARE + (row * CHUNK_TOKENS + first + p * WIDTH);
         load_wide(dscores[p], args.dscores + at), load_wide(dsystem[p], args.dsystem + at);
       }
       const float query = x.q.at(row, channel), key = x.k.at(row, channel), gamma = x.gamma(row, channel);
       float to_query = dq[row], to_key = dk[row];
-      UNROLL for (int t = 0; t < GROUP_TOKENS; ++t) {
+      UNROLL
+      for (int t = 0; t < GROUP_TOKENS; ++t) {
         if (row < first + t) continue;
         const float dscore = float(element(dscores[t / WIDTH], t % WIDTH));
         const float dproduct = row > first + t ? -float(element(dsystem[t / WIDTH], t % WIDTH)) : 0.0f;
@@ -196,7 +220,8 @@ inline void channel_gradients(thread const Args& args, Place place) {
       }
       dq[row] = to_query, dk[row] = to_key, next_gamma = gamma;
     }
-    UNROLL for (int t = 0; t < GROUP_TOKENS; ++t) {
+    UNROLL
+    for (int t = 0; t < GROUP_TOKENS; ++t) {
       if (first + t >= chunk.length) continue;
       const int64_t at = ((chunk.first_token + first + t) * args.heads + head) * args.key_size + channel;
       args.dq[at] = T(dq[first + t]), args.dk[at] = T(dk[first + t] + dkeys[t]), args.dgamma[at] = dgammas[t];

@@ -44,13 +44,16 @@ struct Chunk {
 
   // Where its results go in such an array, from column `first` on. Padding is written too.
   template <typename Pointer>
-  inline DeviceMatrix<Pointer, 1, ANY_WIDTH> into(Pointer array, int head, int heads, int size, int first) const thread {
+  inline DeviceMatrix<Pointer, 1, ANY_WIDTH> into(Pointer array, int head, int heads, int size, int first) const
+      thread {
     return {array + ((first_token * heads + head) * size + first), length, heads * size, 0, 1, size - first};
   }
 };
 
 template <typename Pointer>
-inline uint64_t real_tokens(Pointer words, int64_t number, int) { return uint64_t(words[2 * number + 1]) << 32 | words[2 * number]; }
+inline uint64_t real_tokens(Pointer words, int64_t number, int) {
+  return uint64_t(words[2 * number + 1]) << 32 | words[2 * number];
+}
 inline uint64_t real_tokens(Absent, int64_t, int length) { return first_rows(length); }
 
 template <typename Args>

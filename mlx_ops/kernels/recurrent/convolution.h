@@ -21,16 +21,21 @@ inline Dual silu_of_a_sum(float x) {
 }
 
 template <typename Pointer>
-inline int value_or(Pointer array, int index, int) { return array[index]; }
+inline int value_or(Pointer array, int index, int) {
+  return array[index];
+}
 inline int value_or(Absent, int, int otherwise) { return otherwise; }
 
 template <typename Pointer>
 inline void load_floats(thread float (&to)[CHANNELS], Pointer from) {
-  UNROLL for (int c = 0; c < CHANNELS; ++c) to[c] = to_float(from[c]);
+  UNROLL
+  for (int c = 0; c < CHANNELS; ++c) to[c] = to_float(from[c]);
 }
 
 template <typename T>
-inline void store_floats(device T* to, thread const float (&values)[CHANNELS]) { store(to, values); }
+inline void store_floats(device T* to, thread const float (&values)[CHANNELS]) {
+  store(to, values);
+}
 inline void store_floats(Absent, thread const float (&)[CHANNELS]) {}
 
 // The thread's channels of one row of an array with any strides.
@@ -69,13 +74,17 @@ inline void convolve_run(thread const Args& args, Inputs x, Cotangents cotangent
   float dweights[TAPS][CHANNELS] = {}, dbias[CHANNELS] = {};
   Tile<T, CHANNELS, TAPS> stored;
   stored.load(args.weight + channel * TAPS, int(CHANNELS), CHANNELS * TAPS);
-  UNROLL for (int i = 0; i < CHANNELS * TAPS; ++i) weights[KEPT - i % TAPS][i / TAPS] = float(stored.at(i / CHANNELS, i % CHANNELS));
+  UNROLL
+  for (int i = 0; i < CHANNELS * TAPS; ++i)
+    weights[KEPT - i % TAPS][i / TAPS] = float(stored.at(i / CHANNELS, i % CHANNELS));
   load_floats(bias, args.bias + channel);
-  UNROLL for (int s = 0; s < KEPT; ++s) {
+  UNROLL
+  for (int s = 0; s < KEPT; ++s) {
     const int position = first - 1 - s, known = position < 0 ? 0 : position;
     Pack<T, CHANNELS> pack;
     x.load(pack, value_or(order, known, known), ALIGNED);
-    UNROLL for (int c = 0; c < CHANNELS; ++c) window[s][c] = float(element(pack, c));
+    UNROLL
+    for (int c = 0; c < CHANNELS; ++c) window[s][c] = float(element(pack, c));
     if (position < 0) load_floats(window[s], args.state + ((state_end + position) * args.channels + channel));
   }
 
@@ -83,33 +92,41 @@ inline void convolve_run(thread const Args& args, Inputs x, Cotangents cotangent
   const auto results = args.out + (row_start * channels + channel);
 
   // An input's gradient is complete only KEPT positions later.
-  NO_UNROLL for (int start = first; start < end + (C::MODE == INPUT_GRADIENT) * KEPT; start += BATCH) {
+  NO_UNROLL
+  for (int start = first; start < end + (C::MODE == INPUT_GRADIENT) * KEPT; start += BATCH) {
     Pack<T, CHANNELS> inputs[BATCH], cotangents[BATCH];
     int tokens[BATCH], depths[BATCH];
-    UNROLL for (int b = 0; b < BATCH; ++b) {
+    UNROLL
+    for (int b = 0; b < BATCH; ++b) {
       const int position = minimum(start + b, length - 1);
       tokens[b] = value_or(order, position, position);
       depths[b] = value_or(depth_of, position, TAPS);
     }
-    UNROLL for (int b = 0; b < BATCH; ++b) {
+    UNROLL
+    for (int b = 0; b < BATCH; ++b) {
       x.load(inputs[b], tokens[b], ALIGNED);
       if (C::MODE != OUTPUT) cotangent.load(cotangents[b], tokens[b], ALIGNED);
     }
-    UNROLL for (int b = 0; b < BATCH; ++b) {
+    UNROLL
+    for (int b = 0; b < BATCH; ++b) {
       const int position = start + b, depth = depths[b], last = C::MODE == INPUT_GRADIENT ? length : end;
       float out[CHANNELS];
-      UNROLL for (int c = 0; c < CHANNELS; ++c) {
-        UNROLL for (int s = KEPT; s > 0; --s) window[s][c] = window[s - 1][c], dwindow[s][c] = dwindow[s - 1][c];
+      UNROLL
+      for (int c = 0; c < CHANNELS; ++c) {
+        UNROLL
+        for (int s = KEPT; s > 0; --s) window[s][c] = window[s - 1][c], dwindow[s][c] = dwindow[s - 1][c];
         window[0][c] = float(element(inputs[b], c)), dwindow[0][c] = 0.0f;
         float sum = bias[c];
-        UNROLL for (int s = KEPT; s >= 0; --s) sum = s <= depth ? fma(weights[s][c], window[s][c], sum) : sum;
+        UNROLL
+        for (int s = KEPT; s >= 0; --s) sum = s <= depth ? fma(weights[s][c], window[s][c], sum) : sum;
         Dual y = {sum, 1.0f};
         if (C::SILU) y = silu_of_a_sum(sum);
         out[c] = depth < 0 ? 0.0f : y.value;
         if (C::MODE == OUTPUT) continue;
         const float dsum = depth < 0 || position >= last ? 0.0f : float(element(cotangents[b], c)) * y.derivative;
         dbias[c] += dsum;
-        UNROLL for (int s = 0; s < TAPS; ++s) {
+        UNROLL
+        for (int s = 0; s < TAPS; ++s) {
           if (s <= depth) dwindow[s][c] += weights[s][c] * dsum, dweights[s][c] += window[s][c] * dsum;
         }
       }
@@ -127,7 +144,8 @@ inline void convolve_run(thread const Args& args, Inputs x, Cotangents cotangent
   // Each run gives partial sums for the taps in order, and then for the bias.
   if (C::MODE != WEIGHT_GRADIENT) return;
   const auto partials = args.out + ((row * args.runs + run) * (TAPS + 1) * args.channels + channel);
-  UNROLL for (int s = 0; s < TAPS; ++s) store(partials + (KEPT - s) * args.channels, dweights[s]);
+  UNROLL
+  for (int s = 0; s < TAPS; ++s) store(partials + (KEPT - s) * args.channels, dweights[s]);
   store(partials + TAPS * args.channels, dbias);
 }
 

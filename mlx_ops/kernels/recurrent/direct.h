@@ -16,7 +16,9 @@ struct Input {
   static inline void start_load(threadgroup uint*, Block, Place) {}
 
   template <typename Block>
-  static inline DeviceTile<typename C::T, N, false, Block> at(threadgroup uint*, Block block) { return {block}; }
+  static inline DeviceTile<typename C::T, N, false, Block> at(threadgroup uint*, Block block) {
+    return {block};
+  }
 };
 
 template <int N>
@@ -27,7 +29,9 @@ struct Floats {
   static inline void start_load(threadgroup uint*, Pointer, Place) {}
 
   template <typename Pointer>
-  static inline Pointer at(threadgroup uint*, Pointer floats) { return floats; }
+  static inline Pointer at(threadgroup uint*, Pointer floats) {
+    return floats;
+  }
 };
 
 inline void meet_helpers() {}
@@ -35,7 +39,8 @@ inline void see_loaded_tiles() {}
 
 template <typename Tile>
 inline void load_transposed(thread Accumulator<CHUNK_TOKENS>& to, Tile from, Place place) {
-  EACH_ELEMENT(CHUNK_TOKENS, i, r, c) to.at[i][r][c] = from.block.at(8 * i + lane_column(place) + c, lane_row(place) + 8 * r);
+  EACH_ELEMENT(CHUNK_TOKENS, i, r, c)
+    to.at[i][r][c] = from.block.at(8 * i + lane_column(place) + c, lane_row(place) + 8 * r);
 }
 
 template <typename C, typename Matrix>

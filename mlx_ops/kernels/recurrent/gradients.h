@@ -20,7 +20,11 @@ inline float sum_of_row(float value) {
 inline float diagonal_of(thread const Slice& matrix, int r, Place place) {
   const int column = lane_row(place) + 8 * r - lane_column(place);
   float found = 0.0f;
-  UNROLL for (int i = 0; i < 8; ++i) UNROLL for (int c = 0; c < 2; ++c) found = column == 8 * i + c ? matrix.at[i][r][c] : found;
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    UNROLL
+    for (int c = 0; c < 2; ++c) found = column == 8 * i + c ? matrix.at[i][r][c] : found;
+  }
   return sum_of_row(found);
 }
 
@@ -53,10 +57,13 @@ struct ValueProducts {
     return whole.from_column(first_channel);
   }
 
-  inline threadgroup uint* place_of(int tile, int slice) const thread { return memory + (slice * TILES + tile) * In::WORDS; }
+  inline threadgroup uint* place_of(int tile, int slice) const thread {
+    return memory + (slice * TILES + tile) * In::WORDS;
+  }
 
   inline void start_load() const thread {
-    UNROLL for (int s = 0; s < C::VALUE_SLICES; ++s) {
+    UNROLL
+    for (int s = 0; s < C::VALUE_SLICES; ++s) {
       In::start_load(place_of(COTANGENT, s), cotangent(s), place);
       In::start_load(place_of(UPDATES, s), tokens(args.updates, s), place);
       In::start_load(place_of(DVALUES, s), tokens(args.dv, s), place);
@@ -73,7 +80,8 @@ struct ValueProducts {
 
   // The gradients, before any decay, of the queries and (negated) of the keys that read the state.
   inline void of_reads(thread Slice& dquery, thread Slice& dread) const thread {
-    UNROLL for (int s = 0; s < C::VALUE_SLICES; ++s) {
+    UNROLL
+    for (int s = 0; s < C::VALUE_SLICES; ++s) {
       const auto before = In::at(place_of(STATE, s), state(args.states, s));
       add(s, dquery, In::at(place_of(COTANGENT, s), cotangent(s)), before);
       if (C::DELTA) add(s, dread, In::at(place_of(DVALUES, s), tokens(args.dv, s)), before);
@@ -84,7 +92,8 @@ struct ValueProducts {
 
   // That of the keys that write to the state, and on a diagonal that of the state's own decay.
   inline void of_writes(thread Slice& dwrite, thread Slice& ddecay) const thread {
-    UNROLL for (int s = 0; s < C::VALUE_SLICES; ++s) {
+    UNROLL
+    for (int s = 0; s < C::VALUE_SLICES; ++s) {
       const auto dafter = In::at(place_of(DSTATE, s), state(args.dstates, s));
       add(s, dwrite, In::at(place_of(UPDATES, s), tokens(args.updates, s)), dafter);
       add(s, ddecay, transposed(In::at(place_of(STATE, s), state(args.states, s))), dafter);
@@ -94,16 +103,20 @@ struct ValueProducts {
 
   // That of P.
   inline void of_scores(thread Slice& dscores) const thread {
-    UNROLL for (int s = 0; s < C::VALUE_SLICES; ++s) {
-      add(s, dscores, In::at(place_of(COTANGENT, s), cotangent(s)), transposed(In::at(place_of(UPDATES, s), tokens(args.updates, s))));
+    UNROLL
+    for (int s = 0; s < C::VALUE_SLICES; ++s) {
+      add(s, dscores, In::at(place_of(COTANGENT, s), cotangent(s)),
+          transposed(In::at(place_of(UPDATES, s), tokens(args.updates, s))));
     }
     finish_products(dscores);
   }
 
   // That of A, negated.
   inline void of_system(thread Slice& dsystem) const thread {
-    UNROLL for (int s = 0; s < C::VALUE_SLICES; ++s) {
-      add(s, dsystem, In::at(place_of(DVALUES, s), tokens(args.dv, s)), transposed(In::at(place_of(UPDATES, s), tokens(args.updates, s))));
+    UNROLL
+    for (int s = 0; s < C::VALUE_SLICES; ++s) {
+      add(s, dsystem, In::at(place_of(DVALUES, s), tokens(args.dv, s)),
+          transposed(In::at(place_of(UPDATES, s), tokens(args.updates, s))));
     }
     finish_products(dsystem);
   }
@@ -111,7 +124,8 @@ struct ValueProducts {
   // A token's update and its value's gradient are each beta times a factor of beta's gradient. So that
   // comes from the diagonal of `dsystem`.
   inline void store_dbeta(int token, float diagonal, float beta) const thread {
-    if (first_channel == 0 && token < chunk.length) args.dbeta[(chunk.first_token + token) * args.heads + head] = diagonal / beta / beta;
+    if (first_channel == 0 && token < chunk.length)
+      args.dbeta[(chunk.first_token + token) * args.heads + head] = diagonal / beta / beta;
   }
 };
 
@@ -119,7 +133,8 @@ struct ValueProducts {
 template <typename Tile>
 inline float dot_rows(thread const Slice& matrix, Tile tile, int r, Place place) {
   float sum = 0.0f, pair[2];
-  UNROLL for (int i = 0; i < 8; ++i) {
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
     tile.load_pair(lane_row(place) + 8 * r, lane_column(place) + 8 * i, pair);
     sum += matrix.at[i][r][0] * pair[0] + matrix.at[i][r][1] * pair[1];
   }
@@ -127,7 +142,11 @@ inline float dot_rows(thread const Slice& matrix, Tile tile, int r, Place place)
 }
 
 inline void add_row(thread Slice& to, float factor, thread const Slice& matrix, int r) {
-  UNROLL for (int i = 0; i < 8; ++i) UNROLL for (int c = 0; c < 2; ++c) to.at[i][r][c] += factor * matrix.at[i][r][c];
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    UNROLL
+    for (int c = 0; c < 2; ++c) to.at[i][r][c] += factor * matrix.at[i][r][c];
+  }
 }
 
 // Makes an operand of an accumulator, moved down by SHIFT rows. It WAITS if its memory may still be read.
@@ -136,10 +155,12 @@ template <typename C, bool WAITS, int SHIFT = 0>
 inline auto as_tile(thread const Slice& matrix, threadgroup uint* memory, Place place) {
   const SharedTile<typename C::T, CHUNK_TOKENS, CHUNK_TOKENS, C::THREADS> tile = {memory};
   if (WAITS) threadgroup_barrier(mem_flags::mem_threadgroup);
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     const int row = lane_row(place) + 8 * r + SHIFT;
     const bool wraps = SHIFT > 0 && row >= CHUNK_TOKENS;
-    UNROLL for (int i = 0; i < 8; ++i) {
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
       const float pair[2] = {wraps ? 0.0f : matrix.at[i][r][0], wraps ? 0.0f : matrix.at[i][r][1]};
       tile.store_pair(row % CHUNK_TOKENS, lane_column(place) + 8 * i, pair);
     }
@@ -150,11 +171,15 @@ inline auto as_tile(thread const Slice& matrix, threadgroup uint* memory, Place 
 
 // Each simdgroup stores the sums over its own rows.
 inline void sum_columns(thread const Slice& matrix, threadgroup float* to, Place place) {
-  UNROLL for (int i = 0; i < 8; ++i) {
-    UNROLL for (int c = 0; c < 2; ++c) {
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    UNROLL
+    for (int c = 0; c < 2; ++c) {
       float sum = 0.0f;
-      UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum += matrix.at[i][r][c];
-      UNROLL for (int lanes = 2; lanes < 32; lanes *= 2) {
+      UNROLL
+      for (int r = 0; r < LANE_ROWS; ++r) sum += matrix.at[i][r][c];
+      UNROLL
+      for (int lanes = 2; lanes < 32; lanes *= 2) {
         if (lanes != ROW_PARTNER) sum += simd_shuffle_xor(sum, lanes);
       }
       if (lane_row(place) % 8 == 0) to[place.simdgroup * CHUNK_TOKENS + 8 * i + lane_column(place) + c] = sum;
@@ -167,8 +192,8 @@ inline void sum_columns(thread const Slice& matrix, threadgroup float* to, Place
 // The gradient of decay m sums, over all tokens j before m and i from m on, the gradient of the decay
 // between them times the decays on either side of m. So nothing is divided by a decay.
 template <typename C, typename Args, typename Queries, typename Keys>
-inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys keys, thread const ValueProducts<C, Args>& products,
-                     Decays decays, float beta, device float* dgammas) {
+inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys keys,
+                     thread const ValueProducts<C, Args>& products, Decays decays, float beta, device float* dgammas) {
   const Place place = products.place;
   threadgroup float* dto_end = decays.floats + Decays::WORDS;
   threadgroup float* dwhole = dto_end + CHUNK_TOKENS;
@@ -182,7 +207,8 @@ inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys k
   thread Slice &dread = second, &ddecay = second, &between = second, &system = second;
   float dfrom_start[LANE_ROWS];
   products.of_reads(dquery, dread);
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     const float from_start = decays.from_start(lane_row(place) + 8 * r);
     dfrom_start[r] = dot_rows(dquery, queries, r, place) - (C::DELTA ? dot_rows(dread, keys, r, place) : 0.0f);
     add_row(dq, from_start, dquery, r);
@@ -190,7 +216,8 @@ inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys k
   }
   finish_products(dq), finish_products(dk);
   products.of_writes(dwrite, ddecay);
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     const int token = lane_row(place) + 8 * r;
     const float written = dot_rows(dwrite, keys, r, place), whole = diagonal_of(ddecay, r, place);
     if (lane_column(place) == 0) dto_end[token] = written, dwhole[token] = whole;
@@ -209,7 +236,8 @@ inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys k
 
   if (C::DELTA) multiply(system, keys, transposed(keys), place);
   products.of_system(dsystem);
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) {
     const float own = diagonal_of(dsystem, r, place);
     if (lane_column(place) == 0) diagonal[lane_row(place) + 8 * r] = own;
   }
@@ -228,21 +256,29 @@ inline void add_head(thread Slice& dq, thread Slice& dk, Queries queries, Keys k
 
   // The decay from a token to the chunk's end is in the last row of `between`.
   if (lane_row(place) + 8 * (LANE_ROWS - 1) == CHUNK_TOKENS - 1) {
-    UNROLL for (int i = 0; i < 8; ++i) UNROLL for (int c = 0; c < 2; ++c) {
-      dbetween.at[i][LANE_ROWS - 1][c] += dto_end[8 * i + lane_column(place) + c];
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      UNROLL
+      for (int c = 0; c < 2; ++c) {
+        dbetween.at[i][LANE_ROWS - 1][c] += dto_end[8 * i + lane_column(place) + c];
+      }
     }
   }
-  multiply(terms, dbetween, transposed(as_tile<C, !STAGED, 1>(between, products.place_of(products.COTANGENT, 0), place)), place);
+  multiply(terms, dbetween,
+           transposed(as_tile<C, !STAGED, 1>(between, products.place_of(products.COTANGENT, 0), place)), place);
   finish_products(terms), finish_products(dq), finish_products(dk);
   EACH_ELEMENT(64, i, r, c) {
-    terms.at[i][r][c] = fma(dfrom_start[r], decays.before()[8 * i + lane_column(place) + c], terms.at[i][r][c]) * between.at[i][r][c];
+    terms.at[i][r][c] =
+        fma(dfrom_start[r], decays.before()[8 * i + lane_column(place) + c], terms.at[i][r][c]) * between.at[i][r][c];
   }
   sum_columns(terms, sums, place);
   const int token = place.index() % CHUNK_TOKENS;
-  float dgamma = simd_sum(dwhole[place.lane] + dwhole[32 + place.lane]) * decays.before()[token] * decays.after()[token];
+  float dgamma =
+      simd_sum(dwhole[place.lane] + dwhole[32 + place.lane]) * decays.before()[token] * decays.after()[token];
   threadgroup_barrier(mem_flags::mem_threadgroup);
   if (place.index() >= products.chunk.length) return;
-  UNROLL for (int s = 0; s < C::THREADS / 32; ++s) dgamma += sums[s * CHUNK_TOKENS + token];
+  UNROLL
+  for (int s = 0; s < C::THREADS / 32; ++s) dgamma += sums[s * CHUNK_TOKENS + token];
   dgammas[token * products.args.heads] = dgamma;
   products.store_dbeta(token, diagonal[token], beta);
 }
@@ -252,10 +288,14 @@ template <typename C, typename Args>
 inline void gradients(thread const Args& args, Place place, threadgroup uint* memory) {
   typedef Input<C, SLICE> In;
   typedef ValueProducts<C, Args> Products;
-  enum { TILE_WORDS = STAGED ? int(Products::WORDS) : int(SharedTile<typename C::T, CHUNK_TOKENS, CHUNK_TOKENS, C::THREADS>::WORDS) };
+  enum {
+    TILE_WORDS = STAGED ? int(Products::WORDS)
+                        : int(SharedTile<typename C::T, CHUNK_TOKENS, CHUNK_TOKENS, C::THREADS>::WORDS)
+  };
   const int slices = ceil_div(args.key_size, SLICE), key_heads = quotient(int(args.heads), int(args.group));
   int rest = place.group();
-  const int slice = next_index(rest, slices), key_head = next_index(rest, key_heads), index = next_index(rest, args.chunks);
+  const int slice = next_index(rest, slices), key_head = next_index(rest, key_heads),
+            index = next_index(rest, args.chunks);
   if (rest >= args.batch) return;
   const Chunk chunk = chunk_at(args, rest, index);
 
@@ -271,7 +311,8 @@ inline void gradients(thread const Args& args, Place place, threadgroup uint* me
 
   Slice dq, dk;
   dq.clear(), dk.clear();
-  NO_UNROLL for (int head = key_head * args.group; head < (key_head + 1) * args.group; ++head) {
+  NO_UNROLL
+  for (int head = key_head * args.group; head < (key_head + 1) * args.group; ++head) {
     // The accumulators leave no registers for addresses, so those are computed again for each head.
     const Place here = not_hoisted(place);
     const Products products = {args, here, tiles, chunk, head, slice * SLICE};
@@ -279,7 +320,8 @@ inline void gradients(thread const Args& args, Place place, threadgroup uint* me
     if (place.simdgroup == 2) decays.fill(args, chunk, head, here);
     const float beta = beta_at(args, chunk, head, place.index());
     wait_for_tiles();
-    add_head(dq, dk, queries, keys, products, decays, beta, args.dgamma + ((slice * args.batch * args.length + chunk.first_token) * args.heads + head));
+    add_head(dq, dk, queries, keys, products, decays, beta,
+             args.dgamma + ((slice * args.batch * args.length + chunk.first_token) * args.heads + head));
   }
   const auto to_dq = chunk.into(args.dq, key_head, key_heads, args.key_size, slice * SLICE);
   const auto to_dk = chunk.into(args.dk, key_head, key_heads, args.key_size, slice * SLICE);

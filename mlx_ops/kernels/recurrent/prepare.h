@@ -16,18 +16,22 @@ enum { SYSTEM_PITCH = CHUNK_TOKENS + 8, SYSTEM_WORDS = CHUNK_TOKENS * SYSTEM_PIT
 template <int FIRST, typename T>
 inline void solve_column(threadgroup uint* system, int column, float beta, device T* to) {
   float x[CHUNK_TOKENS] = {};
-  UNROLL for (int i = FIRST; i < CHUNK_TOKENS; ++i) {
+  UNROLL
+  for (int i = FIRST; i < CHUNK_TOKENS; ++i) {
     float sums[2] = {i == column ? beta : 0.0f, 0.0f};
-    UNROLL for (int first = FIRST; first < i; first += 4) {
+    UNROLL
+    for (int first = FIRST; first < i; first += 4) {
       Pack<float, 4> four;
       load_copied(four, system + (i * SYSTEM_PITCH + first));
-      UNROLL for (int j = first; j < first + 4; ++j) {
+      UNROLL
+      for (int j = first; j < first + 4; ++j) {
         if (j < i) sums[j % 2] -= element(four, j - first) * x[j];
       }
     }
     x[i] = sums[0] + sums[1];
   }
-  UNROLL for (int i = 0; i < CHUNK_TOKENS; ++i) to[i * CHUNK_TOKENS + column] = T(x[i]);
+  UNROLL
+  for (int i = 0; i < CHUNK_TOKENS; ++i) to[i * CHUNK_TOKENS + column] = T(x[i]);
 }
 
 // `system` holds beta A below its diagonal. A barrier must come first.
@@ -56,7 +60,8 @@ inline void prepare(thread const Args& args, Place place, threadgroup uint* memo
   Keys::start_load(memory, q, place), Keys::start_load(memory + Keys::WORDS, k, place);
   const float beta = beta_at(args, chunk, head, place.index());
   float row_betas[LANE_ROWS];
-  UNROLL for (int r = 0; r < LANE_ROWS; ++r) row_betas[r] = beta_at(args, chunk, head, lane_row(place) + 8 * r);
+  UNROLL
+  for (int r = 0; r < LANE_ROWS; ++r) row_betas[r] = beta_at(args, chunk, head, lane_row(place) + 8 * r);
   const Decays decays = {reinterpret_cast<threadgroup float*>(memory + TILE_WORDS)};
   if (place.simdgroup == 2) decays.fill(args, chunk, head, place);
   wait_for_tiles();
@@ -67,15 +72,18 @@ inline void prepare(thread const Args& args, Place place, threadgroup uint* memo
   if (C::DELTA) multiply(system, keys, transposed(keys), place);
   if (place.index() < CHUNK_TOKENS) {
     device float* vectors = args.decays + (number * DECAY_FLOATS + place.index());
-    vectors[FROM_START] = decays.from_start(place.index()), vectors[TO_END] = decays.after()[place.index()], vectors[RATES] = beta;
+    vectors[FROM_START] = decays.from_start(place.index()), vectors[TO_END] = decays.after()[place.index()],
+    vectors[RATES] = beta;
   }
   decays.between(between, place);
   finish_products(scores);
   if (C::DELTA) finish_products(system);
   threadgroup_barrier(mem_flags::mem_threadgroup);  // The results take the place of the tiles.
   if (C::DELTA) {
-    threadgroup float* line = reinterpret_cast<threadgroup float*>(memory) + (lane_row(place) * SYSTEM_PITCH + lane_column(place));
-    EACH_ELEMENT(CHUNK_TOKENS, i, r, c) line[8 * r * SYSTEM_PITCH + 8 * i + c] = row_betas[r] * between.at[i][r][c] * system.at[i][r][c];
+    threadgroup float* line =
+        reinterpret_cast<threadgroup float*>(memory) + (lane_row(place) * SYSTEM_PITCH + lane_column(place));
+    EACH_ELEMENT(CHUNK_TOKENS, i, r, c)
+      line[8 * r * SYSTEM_PITCH + 8 * i + c] = row_betas[r] * between.at[i][r][c] * system.at[i][r][c];
   }
   EACH_ELEMENT(CHUNK_TOKENS, i, r, c) scores.at[i][r][c] *= between.at[i][r][c];
   const auto stored = row_major<CHUNK_TOKENS>(args.scores + number * SQUARE, CHUNK_TOKENS);

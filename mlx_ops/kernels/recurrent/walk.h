@@ -30,7 +30,11 @@ struct Walker {
 
   // Where each input lies in a stage, and then what follows the stages.
   enum { K = 0, Q = K + Keys::WORDS, K_TO_END = Q + READS_OUT * Keys::WORDS, V = K_TO_END + C::CHANNELS * Keys::WORDS };
-  enum { SCORES = V + Values::WORDS, INVERSE = SCORES + READS_OUT * Square::WORDS, DECAYS = INVERSE + C::DELTA * Square::WORDS };
+  enum {
+    SCORES = V + Values::WORDS,
+    INVERSE = SCORES + READS_OUT * Square::WORDS,
+    DECAYS = INVERSE + C::DELTA * Square::WORDS
+  };
   enum { STAGE_WORDS = DECAYS + Floats<FLOATS>::WORDS, RESULTS = C::STAGES * STAGE_WORDS };
   enum { KEPT = Values::WORDS, RESULT_WORDS = KEPT + C::KEEPS * Keys::WORDS };
 
@@ -39,7 +43,9 @@ struct Walker {
   threadgroup uint* memory;
   int batch, head, key_head, first_row;
 
-  inline Chunk at_step(int step) const thread { return chunk_at(args, batch, C::REVERSE ? int(args.chunks) - 1 - step : step); }
+  inline Chunk at_step(int step) const thread {
+    return chunk_at(args, batch, C::REVERSE ? int(args.chunks) - 1 - step : step);
+  }
   inline int64_t number(Chunk chunk) const thread { return chunk.number * args.heads + head; }
 
   inline auto q(Chunk chunk) const thread { return chunk.of(args.q, args.q_strides, key_head, args.key_size); }
@@ -51,11 +57,15 @@ struct Walker {
 
   // Where an array is absent, another of its type stands in, and is not read for that.
   template <typename Pointer>
-  inline auto k_to_end(Pointer array, Chunk chunk) const thread { return chunk.of(array, head, args.heads, args.key_size); }
+  inline auto k_to_end(Pointer array, Chunk chunk) const thread {
+    return chunk.of(array, head, args.heads, args.key_size);
+  }
   inline auto k_to_end(Absent, Chunk chunk) const thread { return k(chunk); }
 
   template <typename Pointer>
-  inline auto square(Pointer array, Chunk chunk) const thread { return row_block(array + number(chunk) * SQUARE, CHUNK_TOKENS, CHUNK_TOKENS); }
+  inline auto square(Pointer array, Chunk chunk) const thread {
+    return row_block(array + number(chunk) * SQUARE, CHUNK_TOKENS, CHUNK_TOKENS);
+  }
   inline auto square(Absent, Chunk chunk) const thread { return k(chunk); }
 
   inline auto decays(Chunk chunk) const thread { return args.decays + number(chunk) * FLOATS; }
@@ -78,7 +88,8 @@ struct Walker {
   // The threadgroup's rows of state number `index` in an array of them.
   template <typename Pointer>
   inline auto state_at(Pointer array, int64_t index) const thread {
-    return row_major(array + (index * args.value_size + first_row) * args.key_size, int(args.value_size) - first_row, args.key_size);
+    return row_major(array + (index * args.value_size + first_row) * args.key_size, int(args.value_size) - first_row,
+                     args.key_size);
   }
 
   inline void load_state(thread State& state, Absent) const thread { state.clear(); }
@@ -93,8 +104,12 @@ struct Walker {
   }
 
   // Steps take turns with two places for their results, so that the helpers can store one meanwhile.
-  inline threadgroup uint* results(int step) const thread { return memory + RESULTS + (C::STAGES > 1 ? step % 2 : 0) * RESULT_WORDS; }
-  inline auto out_of(Chunk chunk) const thread { return chunk.into(args.out, head, args.heads, args.value_size, first_row); }
+  inline threadgroup uint* results(int step) const thread {
+    return memory + RESULTS + (C::STAGES > 1 ? step % 2 : 0) * RESULT_WORDS;
+  }
+  inline auto out_of(Chunk chunk) const thread {
+    return chunk.into(args.out, head, args.heads, args.value_size, first_row);
+  }
 
   inline void keep(thread const State&, Absent, int) const thread {}
 
@@ -103,7 +118,9 @@ struct Walker {
     put_rows<C>(state, state_at(array, number(at_step(step))), results(step) + KEPT, place);
   }
 
-  inline void flush_results(int step, Absent) const thread { flush<C, C::ROWS>(out_of(at_step(step)), results(step), place); }
+  inline void flush_results(int step, Absent) const thread {
+    flush<C, C::ROWS>(out_of(at_step(step)), results(step), place);
+  }
 
   template <typename Pointer>
   inline void flush_results(int step, Pointer states) const thread {
@@ -113,7 +130,8 @@ struct Walker {
 
   // Runs beside the loop of walk(), C::STAGES - 1 steps ahead with the loads and one behind with the stores.
   inline void help() const thread {
-    NO_UNROLL for (int step = 1 - C::STAGES, stage = 0; step <= args.chunks; ++step) {
+    NO_UNROLL
+    for (int step = 1 - C::STAGES, stage = 0; step <= args.chunks; ++step) {
       if (step >= 0) wait_for_copies(C::STAGES - 2), meet_helpers();
       start_load(step + C::STAGES - 1, stage);
       stage = stage + 1 < C::STAGES ? stage + 1 : 0;
@@ -156,10 +174,12 @@ struct Walker {
     if (C::DELTA) finish_products(updates);
     else scale_columns(updates, vectors + RATES, 1.0f, place);
 
-    if (READS_OUT) multiply_add(out, updates, transposed(Square::at(tiles + SCORES, square(args.scores, chunk))), place);
+    if (READS_OUT)
+      multiply_add(out, updates, transposed(Square::at(tiles + SCORES, square(args.scores, chunk))), place);
     Tokens lasting = updates;
     weigh(lasting, vectors + TO_END);
-    multiply_add(state, lasting, Keys::at(tiles + (C::CHANNELS ? int(K_TO_END) : int(K)), k_to_end(args.k_to_end, chunk)), place);
+    multiply_add(state, lasting,
+                 Keys::at(tiles + (C::CHANNELS ? int(K_TO_END) : int(K)), k_to_end(args.k_to_end, chunk)), place);
     if (READS_OUT) finish_earlier_products(out);
     put_transposed<C>(READS_OUT ? out : updates, out_of(chunk), results(step), place);
     finish_products(state);
@@ -200,7 +220,8 @@ struct Walker {
 template <typename C, typename Args>
 inline void walk(thread const Args& args, Place place, threadgroup uint* memory) {
   int rest = place.group();
-  const int first_row = next_index(rest, ceil_div(args.value_size, C::ROWS)) * C::ROWS, head = next_index(rest, args.heads);
+  const int first_row = next_index(rest, ceil_div(args.value_size, C::ROWS)) * C::ROWS,
+            head = next_index(rest, args.heads);
   if (rest >= args.batch) return;
   const bool is_helper = STAGED && same_in_all_lanes(place.simdgroup) >= C::THREADS / 32;
   place.simdgroup %= C::THREADS / 32;
@@ -209,7 +230,8 @@ inline void walk(thread const Args& args, Place place, threadgroup uint* memory)
 
   Accumulator<C::KEY_WIDTH> state;
   walker.load_state(state, args.initial);
-  NO_UNROLL for (int step = 0, stage = 0; step < args.chunks; ++step, stage = stage + 1 < C::STAGES ? stage + 1 : 0) {
+  NO_UNROLL
+  for (int step = 0, stage = 0; step < args.chunks; ++step, stage = stage + 1 < C::STAGES ? stage + 1 : 0) {
     if (C::STAGES == 1) meet_helpers();
     meet_helpers(), see_loaded_tiles();
     if (C::REVERSE) walker.backward(state, step, stage);

@@ -29,21 +29,26 @@ __device__ unsigned long long launches;
 inline uint64_t fresh_tag() { return (atomicAdd(&launches, 1) + 1) * 0x9e3779b97f4a7c15; }
 
 inline void send(uint64_t* to, Message message) {
-  asm volatile("{ .reg .b128 m; mov.b128 m, {%1, %2}; st.relaxed.gpu.global.b128 [%0], m; }"
-               ::"l"(to), "l"(message.payload), "l"(message.tag) : "memory");
+  asm volatile("{ .reg .b128 m; mov.b128 m, {%1, %2}; st.relaxed.gpu.global.b128 [%0], m; }" ::"l"(to),
+               "l"(message.payload), "l"(message.tag)
+               : "memory");
 }
 
 inline Message receive(uint64_t* from) {
   Message message;
   asm volatile("{ .reg .b128 m; ld.relaxed.gpu.global.b128 m, [%2]; mov.b128 {%0, %1}, m; }"
-               : "=l"(message.payload), "=l"(message.tag) : "l"(from) : "memory");
+               : "=l"(message.payload), "=l"(message.tag)
+               : "l"(from)
+               : "memory");
   return message;
 }
 #endif
 
 // A small launch before each cooperative one runs this. The second word is padding.
 template <typename Args>
-inline void make_tag(thread const Args& args) { args.tag[0] = fresh_tag(), args.tag[1] = 0; }
+inline void make_tag(thread const Args& args) {
+  args.tag[0] = fresh_tag(), args.tag[1] = 0;
+}
 
 // One row's part of the workspace. A message carries two floats of a partial.
 template <typename Accumulator>
@@ -57,17 +62,20 @@ struct Exchange {
   inline void publish(int split, Accumulator accumulator) const thread {
     float floats[WORDS] = {};
     Partials<Accumulator>::store(&floats[0], 0, accumulator);
-    UNROLL for (int m = 0; m < MESSAGES; ++m) {
+    UNROLL
+    for (int m = 0; m < MESSAGES; ++m) {
       const uint64_t payload = uint64_t(as_type<uint>(floats[2 * m + 1])) << 32 | as_type<uint>(floats[2 * m]);
       send(workspace + split * WORDS + 2 * m, Message{payload, tag});
     }
   }
 
   inline bool poll(int split, thread Accumulator& accumulator) const thread {
-    NO_UNROLL for (int polls = 0; polls < MAX_POLLS; ++polls) {
+    NO_UNROLL
+    for (int polls = 0; polls < MAX_POLLS; ++polls) {
       float floats[WORDS];
       bool arrived = true;
-      UNROLL for (int m = 0; m < MESSAGES; ++m) {
+      UNROLL
+      for (int m = 0; m < MESSAGES; ++m) {
         const Message message = receive(workspace + split * WORDS + 2 * m);
         floats[2 * m] = as_type<float>(uint(message.payload));
         floats[2 * m + 1] = as_type<float>(uint(message.payload >> 32));
@@ -125,7 +133,8 @@ inline void reduce_cooperatively(thread const Args& args, Place place, threadgro
   int missing = exchange.merge(accumulator, place.x, place, shared);
   if (missing >= 0) {
     row.cached_tiles = 0;  // The cache holds this split's own tiles.
-    NO_UNROLL while (missing >= 0) {
+    NO_UNROLL
+    while (missing >= 0) {
       accumulator = row.template accumulate<Accumulator>(index_in_row<Config>(place, missing));
       merge_threadgroup(accumulator, place, partials);
       missing = exchange.merge(accumulator, missing, place, shared);

@@ -23,7 +23,8 @@ struct InputTiles {
 
   // `cache` is this thread's first slot, and its slots are `pitch` words apart.
   template <typename Args, typename Offset, typename I>
-  inline void start_caching(threadgroup uint* cache, int pitch, int tile, thread const Args& args, Offset offset, I step, I limit) thread {
+  inline void start_caching(threadgroup uint* cache, int pitch, int tile, thread const Args& args, Offset offset,
+                            I step, I limit) thread {
     x.start_caching(x_slots(cache, pitch, tile), pitch, args.x + offset, step, limit);
     y.start_caching(x_slots(cache, pitch, tile) + Config::PACKS * pitch, pitch, args.y + offset, step, limit);
   }

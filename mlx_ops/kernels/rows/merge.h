@@ -16,14 +16,16 @@ struct SomeLanes {
   int low, high;
 
   inline float max(float x) const thread {
-    UNROLL for (int bit = 1; bit < 32; bit *= 2) {
+    UNROLL
+    for (int bit = 1; bit < 32; bit *= 2) {
       if (bit >= low && bit < high) x = fmax(x, simd_shuffle_xor(x, ushort(bit)));
     }
     return x;
   }
 
   inline float sum(float x) const thread {
-    UNROLL for (int bit = 1; bit < 32; bit *= 2) {
+    UNROLL
+    for (int bit = 1; bit < 32; bit *= 2) {
       if (bit >= low && bit < high) x += simd_shuffle_xor(x, ushort(bit));
     }
     return x;
@@ -37,7 +39,8 @@ struct Partials {
 
   template <typename Pointer, typename I>
   static inline void store(Pointer partials, I index, Accumulator accumulator) {
-    UNROLL for (int k = 0; k < FLOATS; ++k) {
+    UNROLL
+    for (int k = 0; k < FLOATS; ++k) {
       partials[index * FLOATS + k] = reinterpret_cast<thread float*>(&accumulator)[k];
     }
   }
@@ -45,7 +48,8 @@ struct Partials {
   template <typename Pointer, typename I>
   static inline Accumulator load(Pointer partials, I index) {
     Accumulator accumulator;
-    UNROLL for (int k = 0; k < FLOATS; ++k) {
+    UNROLL
+    for (int k = 0; k < FLOATS; ++k) {
       reinterpret_cast<thread float*>(&accumulator)[k] = partials[index * FLOATS + k];
     }
     return accumulator;

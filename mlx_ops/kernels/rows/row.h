@@ -34,7 +34,8 @@ struct RowShape {
   typename Config::Column columns;
 
   inline RowShape(Shape shape) thread : rows(shape.leading<typename Config::Offset>(Config::ROW_AXES)), columns(1) {
-    UNROLL for (int axis = 0; axis < Config::ROW_AXES; ++axis) columns *= shape.sizes[shape.rank - 1 - axis];
+    UNROLL
+    for (int axis = 0; axis < Config::ROW_AXES; ++axis) columns *= shape.sizes[shape.rank - 1 - axis];
   }
 };
 
@@ -47,7 +48,8 @@ struct MaskRow {
 template <typename Config, typename Offset>
 inline MaskRow mask_row(Shape mask, constant const int64_t* strides, Shape x, Offset row) {
   MaskRow found = {0, Config::ROW_AXES > 1 ? 1 : mask.sizes[x.rank - 1] > 1 ? strides[x.rank - 1] : 0};
-  NO_UNROLL for (int d = x.rank - 1 - Config::ROW_AXES; d >= 0 && row > 0; --d) {
+  NO_UNROLL
+  for (int d = x.rank - 1 - Config::ROW_AXES; d >= 0 && row > 0; --d) {
     const Offset above = quotient(row, Offset(x.sizes[d]));
     if (mask.sizes[d] > 1) found.start += (row - above * x.sizes[d]) * strides[d];
     row = above;
@@ -56,7 +58,9 @@ inline MaskRow mask_row(Shape mask, constant const int64_t* strides, Shape x, Of
 }
 
 template <typename Config, typename Offset>
-inline MaskRow mask_row(Absent, Absent, Shape, Offset) { return MaskRow(); }
+inline MaskRow mask_row(Absent, Absent, Shape, Offset) {
+  return MaskRow();
+}
 
 template <typename Config, typename Args>
 struct Row {
@@ -71,18 +75,22 @@ struct Row {
 
   Args args;
   typename Config::Scoring scoring;
-  Offset start;         // of the row in x, y and out
+  Offset start;  // of the row in x, y and out
   MaskRow mask;
   Column columns;
-  Column visible;       // Columns from here on are hidden, and are not read.
-  Column begin, end;    // The packs cover these columns.
-  Column threads;       // that share the row
+  Column visible;     // Columns from here on are hidden, and are not read.
+  Column begin, end;  // The packs cover these columns.
+  Column threads;     // that share the row
   threadgroup uint* cache;
   int pitch, cached_tiles;
   Score scores[PACKS * WIDTH];  // of the tile that was read last
 
-  inline Row(thread const Args& given, Offset row, Column length, Column sharing) thread
-      : args(given), start(row * length), columns(length), visible(length), threads(sharing), cached_tiles(0) {
+  inline Row(thread const Args& given, Offset row, Column length, Column sharing) thread : args(given),
+                                                                                           start(row* length),
+                                                                                           columns(length),
+                                                                                           visible(length),
+                                                                                           threads(sharing),
+                                                                                           cached_tiles(0) {
     scoring.begin(args, row);
     mask = mask_row<Config>(args.mask_shape, args.mask_strides, args.x_shape, row);
     begin = minimum(Column(-start & (WIDTH - 1)), columns);
@@ -119,9 +127,11 @@ struct Row {
   // Starts to copy the cached tiles, in the order in which they are accumulated, as one batch each.
   inline void start_caching(Column first) const thread {
     InputTiles<Config> scratch;
-    NO_UNROLL for (int tile = cached_tiles - 1; tile >= 0; --tile, commit_copies()) {
+    NO_UNROLL
+    for (int tile = cached_tiles - 1; tile >= 0; --tile, commit_copies()) {
       const Column column = first + (IN_REGISTERS + tile) * step() * PACKS;
-      if (readable(column) > 0) scratch.start_caching(cache, pitch, tile, args, start + column, step(), readable(column));
+      if (readable(column) > 0)
+        scratch.start_caching(cache, pitch, tile, args, start + column, step(), readable(column));
     }
   }
 
@@ -136,13 +146,16 @@ struct Row {
 
   template <bool FAST>
   inline void score_tile_as(Column column, thread const Loaded& loaded) thread {
-    UNROLL for (int p = 0; p < PACKS; ++p) {
+    UNROLL
+    for (int p = 0; p < PACKS; ++p) {
       const Column at = column + p * step();
       if (readable(at) <= 0) {
-        UNROLL for (int i = 0; i < WIDTH; ++i) scores[p * WIDTH + i] = Config::Scoring::hidden();
+        UNROLL
+        for (int i = 0; i < WIDTH; ++i) scores[p * WIDTH + i] = Config::Scoring::hidden();
         continue;
       }
-      UNROLL for (int i = 0; i < WIDTH; ++i) {
+      UNROLL
+      for (int i = 0; i < WIDTH; ++i) {
         const Score score = scoring.score(FAST, float(loaded.inputs.x.at(p, i)), to_float(loaded.inputs.y.at(p, i)));
         scores[p * WIDTH + i] = masked(masked(score, loaded.mask.at(p, i)), !Config::CAUSAL || i < visible - at);
       }
@@ -166,16 +179,19 @@ struct Row {
   template <typename Accumulator>
   inline void add_tile(Column column, thread Accumulator& accumulator) const thread {
     accumulator.raise(scores);
-    UNROLL for (int p = 0; p < PACKS; ++p) {
+    UNROLL
+    for (int p = 0; p < PACKS; ++p) {
       if (readable(column + p * step()) > 0) {
-        UNROLL for (int i = 0; i < WIDTH; ++i) accumulator.add(scores[p * WIDTH + i]);
+        UNROLL
+        for (int i = 0; i < WIDTH; ++i) accumulator.add(scores[p * WIDTH + i]);
       }
     }
   }
 
   template <typename Accumulator>
   inline void add_edges(Column index, thread Accumulator& accumulator) const thread {
-    NO_UNROLL for (Column i = index; i < edge_count(); i += threads) {
+    NO_UNROLL
+    for (Column i = index; i < edge_count(); i += threads) {
       if (edge_column(i) >= visible) continue;
       const Score score[1] = {score_at(edge_column(i))};
       accumulator.raise(score);
@@ -196,7 +212,8 @@ struct Row {
       add_edges(index, accumulator);
     }
     const int last = Config::LOOPED && readable(first) > 0 ? int(quotient(readable(first) - 1, stride)) : 0;
-    NO_UNROLL for (int tile = last; tile >= IN_REGISTERS; --tile) {
+    NO_UNROLL
+    for (int tile = last; tile >= IN_REGISTERS; --tile) {
       const Column column = first + tile * stride;
       Loaded loaded;
       if (is_cached(tile)) wait_for_copies(tile - IN_REGISTERS);
@@ -217,12 +234,15 @@ struct Row {
   template <typename T, typename Op>
   inline void write(device T* out, thread const Op& op, Column index) thread {
     Column column = begin + index * WIDTH;
-    NO_UNROLL for (int tile = 1;; ++tile) {
-      UNROLL for (int p = 0; p < PACKS; ++p) {
+    NO_UNROLL
+    for (int tile = 1;; ++tile) {
+      UNROLL
+      for (int p = 0; p < PACKS; ++p) {
         const Column at = column + p * step();
         if (at < end) {
           float values[WIDTH];
-          UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = op.result(scores[p * WIDTH + i], at + i);
+          UNROLL
+          for (int i = 0; i < WIDTH; ++i) values[i] = op.result(scores[p * WIDTH + i], at + i);
           store(out + start + at, values);
         }
       }
@@ -230,7 +250,8 @@ struct Row {
       if (!Config::LOOPED || column >= end) break;
       read_tile(tile, column);
     }
-    NO_UNROLL for (Column i = index; i < edge_count(); i += threads) {
+    NO_UNROLL
+    for (Column i = index; i < edge_count(); i += threads) {
       store_one(out + start + edge_column(i), op.result(score_at(edge_column(i)), edge_column(i)));
     }
   }

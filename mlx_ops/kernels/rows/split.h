@@ -16,7 +16,8 @@ inline typename Config::Column index_in_row(Place place, uint split) {
 }
 
 template <typename Config, typename Op, typename Args>
-inline Row<Config, Args> begin_split(thread const Args& args, Place place, typename Config::Column columns, thread Op& op) {
+inline Row<Config, Args> begin_split(thread const Args& args, Place place, typename Config::Column columns,
+                                     thread Op& op) {
   const typename Config::Offset number = place.split_group();
   Row<Config, Args> row(args, number, columns, typename Config::Column(place.grid_x) * place.width);
   if (!op.begin(args, number)) row.visible = 0;
@@ -48,7 +49,8 @@ inline void merge_splits(thread const Args& args, Place place, threadgroup uint*
   const typename Config::Column index = index_in_row<Config>(place, place.x);
   const int splits = args.workspace_shape.sizes[1];
   Accumulator accumulator;
-  if (place.index() < splits) accumulator = Partials<Accumulator>::load(args.workspace, number * splits + place.index());
+  if (place.index() < splits)
+    accumulator = Partials<Accumulator>::load(args.workspace, number * splits + place.index());
   row.read_first_tile(index);
   merge_threadgroup(accumulator, place, partials_in<Config, Op>(memory));
   op.finish(args, number, accumulator, index == 0);

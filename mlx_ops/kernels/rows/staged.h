@@ -12,7 +12,9 @@
 namespace ops {
 
 template <typename T>
-inline float staged_value(threadgroup T* rows, int index) { return float(rows[index]); }
+inline float staged_value(threadgroup T* rows, int index) {
+  return float(rows[index]);
+}
 inline float staged_value(threadgroup Absent*, int) { return 0.0f; }
 
 template <typename Config, typename Op, typename Args>
@@ -28,7 +30,7 @@ struct StagedRows {
   threadgroup uint* memory;
   Offset first, start;  // the threadgroup's first row, and where that starts in x, y and out
   int rows, columns;
-  int packed;           // how many of the threadgroup's elements lie in whole packs
+  int packed;  // how many of the threadgroup's elements lie in whole packs
 
   // These belong to the row of the current pass.
   Op op;
@@ -85,7 +87,8 @@ struct StagedRows {
     scoring.begin(args, number);
     op = Op();
     is_read = op.begin(args, number) && exists;
-    UNROLL for (int i = 0; i < VALUES; ++i) {
+    UNROLL
+    for (int i = 0; i < VALUES; ++i) {
       const int at = origin + i * LANES;
       scores[i] = Config::Scoring::hidden();
       if (is_read && has(i)) scores[i] = scoring.score(staged_value(x(), at), staged_value(y(), at));
@@ -94,7 +97,8 @@ struct StagedRows {
 
   // The results take the place of the row's elements of x.
   inline void write_row(device X*) const thread {
-    UNROLL for (int i = 0; i < VALUES; ++i) {
+    UNROLL
+    for (int i = 0; i < VALUES; ++i) {
       const X result = X(op.result(scores[i], lane() + i * LANES));
       if (exists && has(i)) x()[origin + i * LANES] = result;
     }
@@ -102,7 +106,8 @@ struct StagedRows {
 
   inline void store(device X* out) const thread {
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    UNROLL for (int p = 0; p < PACKS; ++p) {
+    UNROLL
+    for (int p = 0; p < PACKS; ++p) {
       const int at = p * STEP + place.index() * WIDTH;
       if (at < packed) copy_pack<WIDTH>(out + (start + at), x() + at);
     }
@@ -117,7 +122,8 @@ struct StagedRows {
     score_row(pass);
     typename Op::Accumulator accumulator;
     accumulator.raise(scores);
-    UNROLL for (int i = 0; i < VALUES; ++i) {
+    UNROLL
+    for (int i = 0; i < VALUES; ++i) {
       if (is_read && has(i)) accumulator.add(scores[i]);
     }
     if (LANES > 1) accumulator.merge(SomeLanes{1, LANES});
@@ -132,8 +138,10 @@ inline void reduce_staged(thread const Args& args, Place place, threadgroup uint
   enum { UNROLLED = Rows::VALUES == 1 ? 8 : 1 };  // For one value, the loop would cost as much as the row.
   Rows rows = {args, place, memory};
   if (!rows.load()) return;
-  NO_UNROLL for (int pass = 0; pass < Rows::PASSES; pass += UNROLLED) {
-    UNROLL for (int i = 0; i < UNROLLED; ++i) rows.reduce_row(pass + i);
+  NO_UNROLL
+  for (int pass = 0; pass < Rows::PASSES; pass += UNROLLED) {
+    UNROLL
+    for (int i = 0; i < UNROLLED; ++i) rows.reduce_row(pass + i);
   }
   rows.store(args.out);
 }
@@ -144,7 +152,8 @@ inline void map_staged(thread const Args& args, Place place, threadgroup uint* m
   typedef StagedRows<Config, Op, Args> Rows;
   Rows rows = {args, place, memory};
   if (!rows.load()) return;
-  NO_UNROLL for (int pass = 0; pass < Rows::PASSES; ++pass) {
+  NO_UNROLL
+  for (int pass = 0; pass < Rows::PASSES; ++pass) {
     rows.score_row(pass);
     rows.write_row(args.out);
   }

@@ -42,14 +42,17 @@ struct StridedRows {
     step = Offset(place.height) * inner;
     cache = memory + Config::PARTIAL_WORDS + 4 * place.index(), pitch = 4 * place.width * place.height;
     scoring.begin(args);
-    UNROLL for (int i = 0; i < WIDTH; ++i) ops[i].begin(args, row + i);
+    UNROLL
+    for (int i = 0; i < WIDTH; ++i) ops[i].begin(args, row + i);
   }
 
   inline int tiles() const thread { return first < end ? int(quotient(end - first - 1, step * PACKS)) + 1 : 0; }
 
   inline Offset start_of(int tile) const thread { return first + tile * step * PACKS; }
 
-  inline bool is_cached(int tile) const thread { return CACHED > 0 && tile >= IN_REGISTERS && tile < IN_REGISTERS + CACHED; }
+  inline bool is_cached(int tile) const thread {
+    return CACHED > 0 && tile >= IN_REGISTERS && tile < IN_REGISTERS + CACHED;
+  }
 
   inline void load(int tile, thread InputTiles<Config>& inputs) const thread {
     if (is_cached(tile)) inputs.load_cached(cache, pitch, tile - IN_REGISTERS, step, end - start_of(tile));
@@ -61,13 +64,17 @@ struct StridedRows {
   }
 
   template <typename Accumulator>
-  inline void add_tile(int tile, thread const InputTiles<Config>& inputs, thread Accumulator (&accumulators)[WIDTH]) const thread {
+  inline void add_tile(int tile, thread const InputTiles<Config>& inputs,
+                       thread Accumulator (&accumulators)[WIDTH]) const thread {
     const Offset limit = end - start_of(tile);
-    UNROLL for (int i = 0; i < WIDTH; ++i) {
+    UNROLL
+    for (int i = 0; i < WIDTH; ++i) {
       Score scores[PACKS];
-      UNROLL for (int p = 0; p < PACKS; ++p) scores[p] = p * step < limit ? score(inputs, p, i) : hidden_score();
+      UNROLL
+      for (int p = 0; p < PACKS; ++p) scores[p] = p * step < limit ? score(inputs, p, i) : hidden_score();
       accumulators[i].raise(scores);
-      UNROLL for (int p = 0; p < PACKS; ++p) accumulators[i].add(scores[p]);
+      UNROLL
+      for (int p = 0; p < PACKS; ++p) accumulators[i].add(scores[p]);
     }
   }
 
@@ -76,13 +83,17 @@ struct StridedRows {
   inline void accumulate(thread Accumulator (&accumulators)[WIDTH]) thread {
     const int count = tiles(), cached = minimum(count - IN_REGISTERS, int(CACHED));
     InputTiles<Config> inputs;
-    UNROLL for (int tile = 0; tile < IN_REGISTERS; ++tile) load(tile, kept[tile]);
-    NO_UNROLL for (int slot = 0; slot < cached; ++slot, commit_copies()) {
+    UNROLL
+    for (int tile = 0; tile < IN_REGISTERS; ++tile) load(tile, kept[tile]);
+    NO_UNROLL
+    for (int slot = 0; slot < cached; ++slot, commit_copies()) {
       const Offset start = start_of(IN_REGISTERS + slot);
       inputs.start_caching(cache, pitch, slot, args, start, step, end - start);
     }
-    UNROLL for (int tile = 0; tile < IN_REGISTERS; ++tile) add_tile(tile, kept[tile], accumulators);
-    NO_UNROLL for (int tile = IN_REGISTERS; tile < count; ++tile) {
+    UNROLL
+    for (int tile = 0; tile < IN_REGISTERS; ++tile) add_tile(tile, kept[tile], accumulators);
+    NO_UNROLL
+    for (int tile = IN_REGISTERS; tile < count; ++tile) {
       if (is_cached(tile)) wait_for_copies(IN_REGISTERS + cached - 1 - tile);
       load(tile, inputs);
       add_tile(tile, inputs, accumulators);
@@ -91,10 +102,12 @@ struct StridedRows {
 
   template <typename T>
   inline void write_tile(device T* out, int tile, thread const InputTiles<Config>& inputs) const thread {
-    UNROLL for (int p = 0; p < PACKS; ++p) {
+    UNROLL
+    for (int p = 0; p < PACKS; ++p) {
       if (p * step < end - start_of(tile)) {
         float values[WIDTH];
-        UNROLL for (int i = 0; i < WIDTH; ++i) values[i] = ops[i].result(score(inputs, p, i), 0);
+        UNROLL
+        for (int i = 0; i < WIDTH; ++i) values[i] = ops[i].result(score(inputs, p, i), 0);
         store(out + start_of(tile) + p * step, values);
       }
     }
@@ -103,8 +116,10 @@ struct StridedRows {
   // It goes backwards, since what was read last is likeliest to be in L2.
   template <typename T>
   inline void write(device T* out) const thread {
-    UNROLL for (int tile = 0; tile < IN_REGISTERS; ++tile) write_tile(out, tile, kept[tile]);
-    NO_UNROLL for (int tile = tiles() - 1; tile >= IN_REGISTERS; --tile) {
+    UNROLL
+    for (int tile = 0; tile < IN_REGISTERS; ++tile) write_tile(out, tile, kept[tile]);
+    NO_UNROLL
+    for (int tile = tiles() - 1; tile >= IN_REGISTERS; --tile) {
       InputTiles<Config> inputs;
       load(tile, inputs);
       write_tile(out, tile, inputs);
@@ -120,23 +135,27 @@ template <typename Accumulator, int WIDTH>
 inline void merge_lines(thread Accumulator (&accumulators)[WIDTH], Place place, threadgroup float* partials) {
   typedef Partials<Accumulator> Memory;
   const int simdgroups = place.width * place.height / 32, rows = place.width * WIDTH;
-  UNROLL for (int i = 0; i < WIDTH; ++i) accumulators[i].merge(SomeLanes{place.width, 32});
+  UNROLL
+  for (int i = 0; i < WIDTH; ++i) accumulators[i].merge(SomeLanes{place.width, 32});
   if (simdgroups == 1) return;
 
   // Each row has an entry for every simdgroup, and then one for their total.
   const int entries = simdgroups + 1, mine = place.column() * WIDTH;
   if (place.lane < place.width) {
-    UNROLL for (int i = 0; i < WIDTH; ++i) Memory::store(partials, (mine + i) * entries + place.simdgroup, accumulators[i]);
+    UNROLL
+    for (int i = 0; i < WIDTH; ++i) Memory::store(partials, (mine + i) * entries + place.simdgroup, accumulators[i]);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  NO_UNROLL for (int row = place.simdgroup; row < rows; row += simdgroups) {
+  NO_UNROLL
+  for (int row = place.simdgroup; row < rows; row += simdgroups) {
     Accumulator total;
     if (place.lane < simdgroups) total = Memory::load(partials, row * entries + place.lane);
     total.merge(AllLanes());
     if (place.lane == 0) Memory::store(partials, row * entries + simdgroups, total);
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  UNROLL for (int i = 0; i < WIDTH; ++i) accumulators[i] = Memory::load(partials, (mine + i) * entries + simdgroups);
+  UNROLL
+  for (int i = 0; i < WIDTH; ++i) accumulators[i] = Memory::load(partials, (mine + i) * entries + simdgroups);
 }
 
 template <typename Config, typename Op, typename Args>
@@ -145,7 +164,8 @@ inline void reduce_strided(thread const Args& args, Place place, threadgroup uin
   typename Op::Accumulator accumulators[Config::WIDTH];
   rows.accumulate(accumulators);
   merge_lines(accumulators, place, partials_in<Config, Op>(memory));
-  UNROLL for (int i = 0; i < Config::WIDTH; ++i) {
+  UNROLL
+  for (int i = 0; i < Config::WIDTH; ++i) {
     rows.ops[i].finish(args, rows.row + i, accumulators[i], rows.exists && place.line() == 0);
   }
   rows.write(args.out);

@@ -12,7 +12,9 @@ struct LogSoftmax {
   float max, log_sum;
 
   template <typename Args, typename I>
-  inline bool begin(thread const Args&, I) thread { return true; }
+  inline bool begin(thread const Args&, I) thread {
+    return true;
+  }
 
   template <typename Args, typename I>
   inline void finish(thread const Args&, I, Accumulator softmax, bool) thread {
@@ -21,7 +23,9 @@ struct LogSoftmax {
   }
 
   template <typename I>
-  inline float result(Score score, I) const thread { return (score.z - max) - log_sum; }
+  inline float result(Score score, I) const thread {
+    return (score.z - max) - log_sum;
+  }
 };
 
 // The online softmax, and the plain sum of y.
@@ -30,12 +34,16 @@ struct OnlineSoftmaxAndSum {
   float y_sum = 0.0f;
 
   template <int N>
-  inline void raise(thread const Score (&scores)[N]) thread { softmax.raise(scores); }
+  inline void raise(thread const Score (&scores)[N]) thread {
+    softmax.raise(scores);
+  }
 
   inline void add(Score score) thread { softmax.add(score), y_sum += score.y; }
 
   template <typename Lanes>
-  inline void merge(Lanes lanes) thread { softmax.merge(lanes), y_sum = lanes.sum(y_sum); }
+  inline void merge(Lanes lanes) thread {
+    softmax.merge(lanes), y_sum = lanes.sum(y_sum);
+  }
 };
 
 // y - p * sum(y), where y is the cotangent.
@@ -46,7 +54,9 @@ struct LogSoftmaxBackward {
   bool empty;
 
   template <typename Args, typename I>
-  inline bool begin(thread const Args&, I) thread { return true; }
+  inline bool begin(thread const Args&, I) thread {
+    return true;
+  }
 
   template <typename Args, typename I>
   inline void finish(thread const Args&, I, Accumulator total, bool) thread {

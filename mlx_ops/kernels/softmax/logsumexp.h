@@ -11,7 +11,9 @@ struct Logsumexp {
   typedef OnlineSoftmax Accumulator;
 
   template <typename Args, typename I>
-  inline bool begin(thread const Args&, I) thread { return true; }
+  inline bool begin(thread const Args&, I) thread {
+    return true;
+  }
 
   template <typename Args, typename I>
   inline void finish(thread const Args& args, I row, Accumulator softmax, bool writes) thread {
@@ -34,7 +36,9 @@ struct LogsumexpBackward {
   }
 
   template <typename I>
-  inline float result(Score score, I) const thread { return fast_exp(score.z - max) * (factor * score.derivative); }
+  inline float result(Score score, I) const thread {
+    return fast_exp(score.z - max) * (factor * score.derivative);
+  }
 };
 
 }  // namespace ops

@@ -23,7 +23,9 @@ struct Softmax {
   float max, inverse_sum;
 
   template <typename Args, typename I>
-  inline bool begin(thread const Args&, I) thread { return true; }
+  inline bool begin(thread const Args&, I) thread {
+    return true;
+  }
 
   template <typename Args, typename I>
   inline void finish(thread const Args& args, I row, Accumulator softmax, bool) thread {
@@ -33,7 +35,9 @@ struct Softmax {
   }
 
   template <typename I>
-  inline float result(Score score, I) const thread { return fast_exp(score.z - max) * inverse_sum; }
+  inline float result(Score score, I) const thread {
+    return fast_exp(score.z - max) * inverse_sum;
+  }
 };
 
 // The online softmax, and the sum of exp(z - max) * y.
@@ -42,12 +46,16 @@ struct OnlineDot {
   float dot = 0.0f;
 
   template <int N>
-  inline void raise(thread const Score (&scores)[N]) thread { dot *= softmax.raise(scores); }
+  inline void raise(thread const Score (&scores)[N]) thread {
+    dot *= softmax.raise(scores);
+  }
 
   inline void add(Score score) thread { dot = fma(softmax.add(score), score.y, dot); }
 
   template <typename Lanes>
-  inline void merge(Lanes lanes) thread { dot = lanes.sum(dot * softmax.merge(lanes)); }
+  inline void merge(Lanes lanes) thread {
+    dot = lanes.sum(dot * softmax.merge(lanes));
+  }
 };
 
 // p * (y - sum(p * y)), where y is the cotangent. p is computed again from x, since the forward
@@ -58,7 +66,9 @@ struct SoftmaxBackward {
   float max, inverse_sum, mean;
 
   template <typename Args, typename I>
-  inline bool begin(thread const Args&, I) thread { return true; }
+  inline bool begin(thread const Args&, I) thread {
+    return true;
+  }
 
   template <typename Args, typename I>
   inline void finish(thread const Args& args, I row, Accumulator total, bool writes) thread {

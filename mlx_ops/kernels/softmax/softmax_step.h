@@ -41,7 +41,9 @@ struct SoftmaxStep {
   }
 
   template <typename I>
-  inline float result(Score score, I) const thread { return fast_exp(score.z - max); }
+  inline float result(Score score, I) const thread {
+    return fast_exp(score.z - max);
+  }
 };
 
 // The online softmax, the sum of exp(z - max) * y, and the number of scores that equal the max.

@@ -16,7 +16,7 @@ MIN_ELEMENTS = 1 << 18
 
 
 class Activated(NamedTuple):
-    """The note on a gated activation's result. An adapter can then make it again, and not keep it."""
+    """The note on a gated activation's result. An adapter can make that again, not keep it."""
 
     function: str  # a key of `GATED_MAPS`
     gate: mx.array

@@ -82,7 +82,7 @@ def _with_its_base(layer: Any, x: mx.array) -> tuple[Layer, Arrays] | None:
 
 @dataclass
 class _SharedInput:
-    """The note on a module's input: the layers that read it, and their results once one has asked."""
+    """The note on a module's input: the layers that read it, and then their results."""
 
     layers: list[Any]
     results: Arrays | None = None

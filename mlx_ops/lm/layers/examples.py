@@ -33,6 +33,6 @@ def as_in_generation(model: nn.Module) -> mx.array:
     """A prompt in two halves, and then a decode step."""
     caches, (*prompt, last) = cache.make_prompt_cache(model), mx.split(some_tokens(20), [10, 19], 1)
     outputs = [model(half, cache=caches) for half in prompt]
-    with forward.entered(any_size=False):
+    with forward.entered(any_size=False, training=False, decoding=True):
         outputs.append(model(last, cache=caches))
     return mx.concatenate([*map(logits_of, outputs)], 1)

@@ -24,7 +24,10 @@ from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of
 # With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
 MIN_SLOTS = 256
 _MIN_SORTED_SLOTS = 64  # as in mlx-lm
-LIMITS = "layers of experts stay stock, as our kernels do not have their activation, or do not take their layers"
+LIMITS = (
+    "layers of experts stay stock, as our kernels do not have their activation, "
+    "or do not take their layers"
+)
 
 _gather_qmm: Any = mx.gather_qmm
 _DENSE, _ADAPTED = "mlx_lm.models.switch_layers.SwitchLinear", "mlx_lm.tuner.lora.LoRASwitchLinear"

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlx_ops.ops.attention import shared_prompts
 from mlx_ops.ops.tiling import rounded_up
-from mlx_ops.patching.copies import copied, intercepted, stock_of
+from mlx_ops.patching.copies import intercepted, stock_of
 
 Tokens = np.ndarray
 Pair = tuple[mx.array, mx.array]
@@ -121,10 +121,3 @@ def _rotate(groups: Callable[[], Any], rope: Any, x: mx.array, *args: Any, **opt
 def rope_for(rope: nn.Module, groups: Callable[[], Any]) -> Any:
     """A copy of the layer that takes its positions from `groups()`, if that gives `Groups`."""
     return intercepted(rope, "__call__", partial(_rotate, groups))
-
-
-def with_positions(model: Any, segments: Segments | None) -> Any:
-    """The model for a pass with these segments."""
-    if not isinstance(segments, Groups):
-        return model
-    return copied(model, lambda node: rope_for(node, lambda: segments) if is_rope(node) else None)

@@ -71,7 +71,7 @@ def as_stock(mask: Mask) -> mx.array | str | None:
 
 
 class MakesMasks(nn.Module):
-    """The module that makes the masks. It tells its layers what kind of forward pass they are in."""
+    """The module that makes the masks. It tells its layers what kind of pass they are in."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         training, ids = forward.is_training(), args[0] if args else None

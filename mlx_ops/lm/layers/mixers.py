@@ -1,7 +1,7 @@
 """Modules that mix tokens by a convolution or a recurrence, and their short convolution.
 
-Such a module joins the convolution's state to its input, convolves that, and applies SiLU. Each step
-leaves a note on its result, so that the last can make all three in one kernel.
+Such a module joins the convolution's state to its input, convolves that, and applies SiLU. Each
+step leaves a note on its result, so that the last can make all three in one kernel.
 """
 
 import functools

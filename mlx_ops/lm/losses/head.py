@@ -11,8 +11,8 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.lm.layers.examples import logits_of, some_tokens
-from mlx_ops.lm.layers.groups import Segments, with_positions
-from mlx_ops.lm.losses.dropout import repeatable
+from mlx_ops.lm.layers.groups import Groups, Segments, is_rope, rope_for
+from mlx_ops.lm.losses.dropout import RepeatedDropout
 from mlx_ops.ops.linear_losses.heads import read_module
 from mlx_ops.patching import forward as forward_pass
 from mlx_ops.patching.copies import copied, intercepted, remembered, without_weights
@@ -20,6 +20,7 @@ from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.launch import Arrays
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
+_LOGITS_READ_ON_EACH_CALL = 256  # The search for the head has read them all.
 
 
 class BeforeHead(NamedTuple):
@@ -38,7 +39,7 @@ class Found(NamedTuple):
     reason: str = ""
 
 
-def classes_of(module: nn.Module) -> int:
+def classes_of(module: Any) -> int:
     head = read_module(module)
     assert head is not None
     return head.classes
@@ -59,12 +60,14 @@ def _test_logits(classes: int) -> np.ndarray:
     return np.r_[_TINY, _HUGE, 20 * np.sin(np.arange(classes))][:classes].astype(np.float32)
 
 
-def _scale_and_cap(output: Any, classes: int) -> tuple[float, float | None] | None:
-    """The scale and cap that turn the test logits into `output`, if any do."""
+def _scale_and_cap(
+    output: Any, classes: int, count: int | None = None
+) -> tuple[float, float | None] | None:
+    """The scale and cap that turn the first `count` test logits into `output`, if any do."""
     if not isinstance(output, mx.array) or output.shape != (1, 1, classes) or classes < 3:
         return None
-    given = _test_logits(classes).astype(np.float64)
-    got = np.array(output.astype(mx.float32), np.float64).ravel()
+    given = _test_logits(classes)[:count].astype(np.float64)
+    got = np.array(output.astype(mx.float32)).ravel()[:count].astype(np.float64)
     scale, limit = float(got[0] / _TINY), abs(float(got[1]))
     cap = limit if limit < abs(scale) * _HUGE / 2 else None
     if not np.isfinite(got).all() or cap == 0:
@@ -73,20 +76,34 @@ def _scale_and_cap(output: Any, classes: int) -> tuple[float, float | None] | No
     return (scale, cap) if np.allclose(got, want, rtol=1e-5, atol=1e-7) else None
 
 
-def _with_test_logits(
-    model: nn.Module, head: nn.Module, tokens: mx.array, **inputs: Any
+def _call_copy(
+    model: Any,
+    tokens: mx.array,
+    inputs: dict[str, Any],
+    segments: Segments | None,
+    head: nn.Module | None = None,
 ) -> tuple[Any, Arrays]:
-    """The model's output when `head` gives the test logits, and what the head was called on."""
-    logits, seen = mx.array(_test_logits(classes_of(head)))[None, None], []
+    """The output of a copy of the model, and what any `head` was called on.
+
+    That head gives the test logits. The copy keeps the segments apart, and repeats its dropout.
+    """
+    dropout, seen, shares_prompts = RepeatedDropout(), [], isinstance(segments, Groups)
 
     def project(hidden: mx.array) -> mx.array:
         seen.append(hidden)
-        return logits
+        return mx.array(_test_logits(classes_of(head)))[None, None]
 
-    spy = _intercepting(head, project)
-    return logits_of(
-        copied(model, lambda node: spy if node is head else None)(tokens, **inputs)
-    ), seen
+    def replacement(node: Any) -> Any:
+        if node is head and head is not None:
+            return _intercepting(head, project)
+        if shares_prompts and is_rope(node):
+            return rope_for(node, lambda: segments)
+        return dropout.in_place_of(node)
+
+    with forward_pass.entered(segments=segments):
+        output = logits_of(copied(model, replacement)(tokens, **inputs))
+    dropout.finish()
+    return output, seen
 
 
 def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
@@ -112,7 +129,7 @@ def _find(model: nn.Module) -> Found:
         with mlx_ops.use_backend("reference"), forward_pass.apart(), without_compile():
             if (head := _last_projection(probe, tokens)) is None:
                 return Found(None, "its logits do not come from a Linear or an Embedding")
-            scoring = _scale_and_cap(_with_test_logits(probe, head, tokens)[0], classes_of(head))
+            scoring = _scale_and_cap(_call_copy(probe, tokens, {}, None, head)[0], classes_of(head))
     except Exception as error:  # The model's own call will raise it, if it is a real fault.
         return Found(None, f"it could not be run on two tokens ({type(error).__name__})")
     if scoring is None:
@@ -144,21 +161,13 @@ def forward(
 
     The head is made to return the test logits, from which this call's scale and cap are read.
     """
-    # The search for the head runs other tokens, so it must come before the segments are in force.
     if (name := find_head(model).name) is not None:
-        with (
-            forward_pass.entered(segments=segments),
-            repeatable(with_positions(model, segments)) as copy,
-        ):
-            head = reduce(_child, name.split("."), copy)
-            output, seen = _with_test_logits(copy, head, tokens, **inputs)
-        if len(seen) == 1 and (scoring := _scale_and_cap(output, classes_of(head))) is not None:
+        head = reduce(_child, name.split("."), model)
+        output, seen = _call_copy(model, tokens, inputs, segments, head)
+        scoring = _scale_and_cap(output, classes_of(head), _LOGITS_READ_ON_EACH_CALL)
+        if len(seen) == 1 and scoring is not None:
             return BeforeHead(seen[0], head, *scoring)
     elif isinstance(model, nn.Module):
         remembered(model, _say_why)
-    with (
-        forward_pass.entered(segments=segments),
-        repeatable(with_positions(model, segments)) as copy,
-    ):
-        own: mx.array = logits_of(copy(tokens, **inputs))
+    own: mx.array = _call_copy(model, tokens, inputs, segments)[0]
     return own

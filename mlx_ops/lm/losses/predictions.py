@@ -1,6 +1,7 @@
 """A model's predictions of the next tokens, before its head has made them into logits."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -14,7 +15,7 @@ from mlx_ops.lm.losses.arguments import IGNORED
 from mlx_ops.lm.losses.head import classes_of, forward
 from mlx_ops.ops.losses.rows import signed_indices
 from mlx_ops.ops.scores import Scoring
-from mlx_ops.patching.copies import arrays_in
+from mlx_ops.patching.copies import modules_of
 from mlx_ops.runtime.internals.gradients import may_be_differentiated
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays
@@ -47,11 +48,17 @@ class Predictions(NamedTuple):
         # A model that skips nn.Module's constructor, as Recurrent Gemma does, cannot be trained.
         if not may_be_transformed() or not hasattr(self.model, "training"):
             return False
-        trainable = arrays_in(self.model.trainable_parameters())
-        return any(map(may_be_differentiated, trainable[-1:]))
+        trainable = (
+            array
+            for module in reversed(modules_of(self.model))
+            for name, array in module.items()
+            if isinstance(array, mx.array)
+            and module.trainable_parameter_filter(module, name, array)
+        )
+        return any(map(may_be_differentiated, islice(trainable, 1)))
 
     def logprobs(self, targets: mx.array, temperature: float, with_entropy: bool) -> Arrays:
-        """The targets' log-probabilities, and any entropies. Both are 0 where a target is `IGNORED`."""
+        """The targets' log-probabilities, and any entropies. Both are 0 for `IGNORED`."""
         scale, cap, _ = self.scoring(temperature)
         options: Any = {"scale": scale, "softcap": cap, "ignore_index": IGNORED}
         if self.head is None:

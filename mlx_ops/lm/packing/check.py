@@ -155,7 +155,7 @@ class _Documents:
 
 @dataclass
 class _Verdict:
-    """The longest row that has passed the check, and the shortest that has failed, with the cause."""
+    """The longest row that has passed, and the shortest that has failed, with the cause."""
 
     passed: int = 0
     failed: float = float("inf")

@@ -1,7 +1,6 @@
 """Describes the kernels of `kernels/attention/` to the runtime."""
 
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -74,11 +73,18 @@ def _whole_heads(
     """The entry point, the files and the own choices of a kernel that holds whole heads."""
     words = configs.memory_words(s.units, kernel, tiling, s.widths, s.dtype.size)
     choices = {"KEY_COLUMNS": s.widths[0], "VALUE_COLUMNS": s.widths[1], "MEMORY_WORDS": words}
-    files, has_loop = configs.FILES[kernel], configs.has_interior_loop(s.units, kernel)
-    choices["INTERIOR_LOOP"] = has_loop and s.mask is None
-    if has_loop and s.units == WGMMA:
-        files += ("attention/cuda_addresses.h",)
-    return Path(files[0]).stem, files, choices
+    hopper: tuple[str, ...] = ()
+    if configs.has_interior_loop(s.units, kernel):
+        hopper += ("attention/hopper/interior.h",) * (s.mask is None)
+        hopper += ("attention/hopper/addresses.h",) * (s.units == WGMMA)
+    entry = (
+        "forward"
+        if kernel in FORWARD
+        else "backward_keys"
+        if kernel in BY_KEYS
+        else f"backward_{kernel}"
+    )
+    return entry, (*hopper, *configs.FILES[kernel]), choices
 
 
 def _sliced(
@@ -92,9 +98,9 @@ def _sliced(
         "MEMORY_WORDS": slicing.memory_words(s.units, kernel, config, s.sizes, s.dtype),
     }
     if kernel in FORWARD:
-        return "sliced_forward", ("attention/sliced_forward.h",), choices
+        return "sliced_forward", ("attention/sliced/forward.h",), choices
     entry = "sliced_product" if kernel in slicing.PRODUCTS else kernel
-    return entry, ("attention/sliced_backward.h",), choices
+    return entry, ("attention/sliced/backward.h",), choices
 
 
 @cache
@@ -126,8 +132,6 @@ def tiled(signature: Signature, kernel: AnyPass, tiling: Tiling | Slicing, split
         "SHARED_PROMPTS": s.shared_prompts,
         "MASKED": s.mask is not None,
         "ADDITIVE": s.additive,
-        # The kernels that gain from an inner loop are those whose tilings leave no registers free.
-        "FEW_REGISTERS": configs.has_interior_loop(s.units, kernel),
         "BITS": bits,
         "GROUP_SIZE": group_size,
     }
@@ -161,7 +165,7 @@ def merge_splits(header: str, additive: bool) -> Kernel:
 def statistics(dtype: mx.Dtype, value_size: int, lanes: int) -> Kernel:
     return Kernel(
         "attention_statistics",
-        ("attention/statistics.h",),
+        ("attention/backward/statistics.h",),
         struct(
             "Config", {"T": TYPE_NAMES[dtype]}, {"VALUE_SIZE": value_size, "LANES_PER_ROW": lanes}
         ),

@@ -29,13 +29,13 @@ Pass = Literal[
 FORWARD: tuple[Pass, ...] = ("forward", "decode", "quantized", "quantized_decode")
 BY_KEYS: tuple[Pass, ...] = ("keys_and_values", "keys", "values")
 
-# The files of each kernel, of which the first holds its entry point.
+# The files of each kernel.
 FILES: dict[Pass, tuple[str, ...]] = {
     **dict.fromkeys(FORWARD[:2], ("attention/forward.h",)),
     **dict.fromkeys(FORWARD[2:], ("attention/forward.h", "attention/quantized.h")),
-    "queries": ("attention/backward_queries.h",),
-    **dict.fromkeys(BY_KEYS, ("attention/backward_keys.h",)),
-    "mask": ("attention/backward_mask.h",),
+    "queries": ("attention/backward/queries.h",),
+    **dict.fromkeys(BY_KEYS, ("attention/backward/keys.h",)),
+    "mask": ("attention/backward/mask.h",),
 }
 
 MAX_DECODE_ROWS = 64
@@ -156,7 +156,7 @@ def backward_passes(units: MatrixUnits, sizes: tuple[int, int], itemsize: int) -
 
 
 def has_interior_loop(units: MatrixUnits, kernel: str) -> bool:
-    """Whether blocks with no hidden score get a loop of their own, as `interior.h` describes.
+    """Whether blocks with no hidden score get the loop of `hopper/interior.h`.
 
     That doubles a kernel's code, so only the units on which we have measured a gain do it.
     """

@@ -61,7 +61,7 @@ class Launches(NamedTuple):
         return max(configs.MAX_PRODUCTS[self.context.backend] // work, 1)
 
     def groups(self, kernel: AnyPass, a: Named, region: Region) -> int:
-        """The threadgroups for each split: one for each tile of rows and each column tile of a result."""
+        """The threadgroups for each split: one for each tile of a result."""
         s, config, (queries, keys) = self.signature, self.config(kernel), region.lengths
         tiles = ceil_div(
             keys if kernel in kernels.BY_KEYS else queries * s.group, self.rows(kernel)
@@ -86,7 +86,7 @@ class Launches(NamedTuple):
         return {f"{side}_ids": ids, f"{side}_summaries": results["summaries"]}
 
     def _seen(self, by_keys: bool, *arrays: mx.array) -> mx.array:
-        """Under a mask array, which queries see any key or, unless `by_keys`, which keys are seen."""
+        """Which keys a mask array shows to any query or, `by_keys`, which queries see a key."""
         a = self.options.named([*arrays])
         shown, (q, k) = visibility.visible_under_mask(self.options, a), arrays[:2]
         seen = (

@@ -27,7 +27,7 @@ class Region(NamedTuple):
         return self.queries.stop - self.queries.start, self.keys.stop - self.keys.start
 
     def of(self, inputs: Named, by_keys: bool) -> Named:
-        """The region's share of a kernel's inputs. `seen` is for the queries if that goes `by_keys`."""
+        """The region's share of a kernel's inputs. With `by_keys`, `seen` is for the queries."""
         every, queries, keys = slice(None), self.queries, self.keys
         indices = dict.fromkeys(_OF_QUERIES, (every, every, queries))
         indices |= dict.fromkeys(_OF_KEYS, (every, every, keys))

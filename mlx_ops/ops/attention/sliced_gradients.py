@@ -1,4 +1,4 @@
-"""The backward pass for wide heads, which `kernels/attention/sliced_backward.h` describes."""
+"""The backward pass for wide heads, which `kernels/attention/sliced/backward.h` describes."""
 
 import mlx.core as mx
 

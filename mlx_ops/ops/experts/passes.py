@@ -46,7 +46,7 @@ class Passes:
         return configs.tiling_for(self._context, self._dtype, self._quantized, each, first)
 
     def _tiling(self, kind: Kind, first: bool = False) -> Tiling:
-        """The tiling of a product. Without its large term, it is bound by memory as an adapter's is."""
+        """The tiling of a product. Without its large term, it takes an adapter's."""
         if self._multiplies:
             return self._large_tiling(first)
         return adapter_tiling(self._context, kind, 1, self._dtype)
@@ -194,7 +194,7 @@ def _sorted_product(
     experts: mx.array,
     *arrays: mx.array,
 ) -> mx.array:
-    """MLX's product of each row with its expert's weight, for rows in the order of their experts."""
+    """MLX's product of each row with its expert's weight, for rows sorted by expert."""
     weight = Weight(dict(zip(names, arrays, strict=True)), quantization)
     return gathered_product(rows[:, None], weight, experts, transpose, True).squeeze(1)
 

@@ -121,7 +121,8 @@ def _plain_head(layer: Any) -> Head:
 
 def _adapted_head(layer: Any) -> Head | None:
     """The head inside a LoRA layer, plus the product of the features `low_rank` and `lora`."""
-    if not is_one_of(base := layer.get("linear", layer.get("embedding")), _LAYERS):
+    base = layer.get("linear", layer.get("embedding"))
+    if not is_one_of(base, _LAYERS) or not _has_the_lora_formula(layer):
         return None
     if "embedding" in layer:  # Used as a linear layer, an embedding applies its factors in reverse.
         down, up, name = layer.lora_b.T, layer.lora_a, "lora_a"
@@ -160,7 +161,7 @@ def read_module(module: Any) -> Head | None:
     if is_one_of(module, _LAYERS):
         return _plain_head(module)
     is_lora = isinstance(module, nn.Module) and module.keys() - {"linear", "embedding"} == _ADAPTER
-    return _adapted_head(module) if is_lora and _has_the_lora_formula(module) else None
+    return _adapted_head(module) if is_lora else None
 
 
 def as_head(op: str, name: str, value: Any, hidden: mx.array) -> Head:

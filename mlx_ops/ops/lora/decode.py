@@ -64,5 +64,5 @@ def _plan(context: Context, arrays: Arrays, scale: float) -> Function:
 
 
 def update(x: mx.array, addend: mx.array, down: mx.array, up: mx.array, scale: float) -> Arrays:
-    """`addend + scale * x @ down @ up` in a list, which is empty if no kernel takes these arrays."""
+    """`addend + scale * x @ down @ up` in a list, which is empty if no kernel takes it."""
     return run(_plan, None, [x, addend, down, up], scale)

@@ -45,7 +45,7 @@ class Layer(NamedTuple):
         return apply(lambda x, w: x @ w.T, x, a["weight"])
 
     def definition(self, a: Named, x: mx.array, dropped: mx.array) -> mx.array:
-        """The layer's result, rounded once. The adapter reads `dropped`, which is `x` after dropout."""
+        """The layer's result, rounded once. The adapter reads `dropped`: `x` after any dropout."""
         down, up = (a[name].astype(mx.float32) for name in ("lora_a", "lora_b"))
         y = self.base(a, x) + self.scale * (dropped @ down @ up)
         if "m" in a:

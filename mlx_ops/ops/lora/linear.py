@@ -47,7 +47,7 @@ class _Layers(NamedTuple):
         return [layer.definition(a, x, inputs.get("dropped", x)) for layer, a in layers]
 
     def base_gradients(self, arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        """The gradients of LoRA's base layers. Those are mostly frozen, and MLX then drops these."""
+        """The gradients of LoRA's base layers. MLX never computes them for frozen ones."""
         (inputs, layers), found = self.named(arrays), []
         x = self.x(inputs).flatten(0, -2)
         for (layer, a), cotangent in zip(layers, cotangents, strict=True):

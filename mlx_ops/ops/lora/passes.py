@@ -31,7 +31,7 @@ class Passes:
 
     Args:
         context: Where it runs.
-        inputs: `x` and any `dropped`, or else the `gate` and `up` from which `activation` makes `x`.
+        inputs: `x` and any `dropped`, or the `gate` and `up` from which `activation` makes `x`.
             The backward pass then makes `x` again, so that it need not be kept.
         layers: Each layer with its arrays. Their adapters have one rank.
         activation: A key of `GATED_MAPS`, or None.

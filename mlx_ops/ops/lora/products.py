@@ -36,8 +36,8 @@ def narrow_product(
 ) -> Partials:
     """The float32 sum of terms whose right factors are precise and `rank` wide.
 
-    Its columns are cut into so many `matrices` of this shape. `offsets` is as in `Product`, and with
-    it the result is already summed.
+    Its columns are cut into so many `matrices` of this shape. `offsets` is as in `Product`, and
+    with it the result is already summed.
     """
     left, depth = terms[0][0], max(term[0].shape[1] for term in terms)
     rows, dtype = left.shape[0], left.weight.arrays["weight"].dtype

@@ -1,7 +1,6 @@
 """The factors of a product, and the tiles and loaders that each one gets."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -115,7 +114,7 @@ class Factor(NamedTuple):
     def as_array(self) -> mx.array:
         """Its rows, for MLX's own ops, which do not gather."""
         rows = self.weight.arrays["weight"].reshape(self.stored)
-        return rows if self.indices is None else apply(operator.getitem, rows, self.indices)
+        return rows if self.indices is None else apply(lambda x, i: x[i], rows, self.indices)
 
     def after(self, other: mx.array) -> "Factor":
         """An equal factor, whose array `mx.compile` makes again and does not keep from earlier."""

@@ -216,7 +216,7 @@ class Product(NamedTuple):
         return launch.launch(self.context, kernel, inputs, outputs, grid, settings_of(**values))
 
     def plus(self, name: str, tiling: Tiling, inputs: Named, shape: Shape) -> Named:
-        """`out`: the sum plus `addend`, times the columns' `factors`, as far as `inputs` has those."""
+        """`out` is the sum plus any `addend`, times any `factors` of its columns."""
         epilogue = Epilogue("AddAndRound", 1, ("addend", "factors"), (), "addend" in inputs)
         return self.run(name, tiling, epilogue, inputs, {"out": (shape, self.dtype)})
 

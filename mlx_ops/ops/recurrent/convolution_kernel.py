@@ -23,7 +23,7 @@ def _kernel(backend: str, mode: str, dtype: mx.Dtype, taps: int, silu: bool) -> 
     return Kernel(
         f"convolution_{mode}",
         (
-            f"matrix/{backend}.h",
+            "matrix/metal.h" if backend == "metal" else "matrix/cuda/fragments.h",
             "recurrent/convolution.h",
         ),
         struct("Config", {"T": TYPE_NAMES[dtype]}, constants),

@@ -61,7 +61,7 @@ def watch_cotangent(array: mx.array, on_used: Callable[[], None]) -> mx.array:
 def watch_gradients(
     function: Function, arrays: Arrays, watched: Sequence[int], on_wanted: Callable[[int], None]
 ) -> Arrays:
-    """`function(arrays)`. Before its VJP, `on_wanted(k)` runs for each watched input needing one."""
+    """`function(arrays)`. Before its VJP, `on_wanted(k)` tells of each wanted watched input."""
     if _signals_come_first():
         return _with_signals(function, arrays, watched, on_wanted)
     for k in watched:

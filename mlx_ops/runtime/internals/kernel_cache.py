@@ -24,6 +24,7 @@ from mlx_ops.runtime.internals.assumptions import assumption
 
 MLXKernel = Callable[..., list[mx.array]]
 
+_new_kernel: Callable[..., Any] = mx.fast.cuda_kernel
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -55,7 +56,7 @@ def _as_mlx_builds_it(
 @assumption("MLX compiles each kernel again in every process")
 def _sources_can_be_read() -> bool:
     body = "y[0] = x[0];"
-    kernel: Any = mx.fast.cuda_kernel("probe", ["x"], ["y"], body)
+    kernel = _new_kernel("probe", ["x"], ["y"], body)
     function, text, text_hash = _as_mlx_builds_it(kernel, [mx.float32], [mx.float32])
     return "probe" in function and function in text and body in text and type(text_hash) is int
 

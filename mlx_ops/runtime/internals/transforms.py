@@ -65,7 +65,7 @@ _probe = _Probe()
 
 @assumption("every op attaches its derivative rules, which costs the host some time")
 def _transforms_are_noticed() -> bool:
-    seen, x = [], mx.zeros(1)
+    seen, x = list[bool](), mx.zeros(1)
 
     def look(y: mx.array) -> mx.array:
         seen.extend(_probe.is_transforming() for _ in range(2))

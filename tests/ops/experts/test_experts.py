@@ -122,7 +122,12 @@ def test_on_either_route(programs, whose, kind):
     parts = ("weight", *ADAPTERS) if kind == "trained" else ADAPTERS
     with routed_to(whose):
         check(projections, layers.random_choices(70, SIZES), dtype, parts=parts)
-    reads_weights = any("stacked(" in each.body and "gathered(" in each.body for each in programs)
+    reads_weights = any(
+        each.name == "experts_activate"
+        and "Other" in each.definitions
+        and "PRECISE = 0" in each.definitions
+        for each in programs
+    )
     assert reads_weights == (whose == KERNEL)
 
 

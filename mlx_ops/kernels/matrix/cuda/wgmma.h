@@ -4,7 +4,7 @@
 // tiles straight from threadgroup memory. A lane holds the same elements as with mma.sync.
 #pragma once
 
-#include "cuda.h"
+#include "fragments.h"
 
 namespace ops {
 
@@ -15,9 +15,10 @@ enum { INDEPENDENT_SIMDGROUPS = false };
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_128                                                                            \
-  NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-           ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_128                                                                    \
+  NAMES_64                                                                           \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define REGISTERS_8(i) "+f"(d[i][0][0]), "+f"(d[i][0][1]), "+f"(d[i][1][0]), "+f"(d[i][1][1])
 #define REGISTERS_16(i) REGISTERS_8(i), REGISTERS_8(i + 1)
 #define REGISTERS_32(i) REGISTERS_16(i), REGISTERS_16(i + 2)
@@ -31,22 +32,23 @@ struct Wgmma;
 // d = a x b, added to d if ADD. The left operand is a descriptor or registers. An operand is TRANSPOSED
 // if its tile's rows, not its columns, run along the sum. The macro's last seven arguments name the
 // instruction's operands that follow the accumulator.
-#define DEFINE_WGMMA_OF(T, type, N, x0, x1, x2, x3, x4, x5, x6)                                     \
-  template <>                                                                                       \
-  struct Wgmma<T, N> {                                                                              \
-    template <int ADD, int A_TRANSPOSED, int B_TRANSPOSED>                                                \
-    static inline void run(float (*d)[2][2], uint64_t a, uint64_t b) {                              \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                  \
-                   " {" NAMES_##N "}, " x0 ", " x1 ", " x2 ", 1, 1, " x3 ", " x4 ";"                \
-                   : REGISTERS_##N(0) : "l"(a), "l"(b), "n"(ADD), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));  \
-    }                                                                                               \
+#define DEFINE_WGMMA_OF(T, type, N, x0, x1, x2, x3, x4, x5, x6)                                        \
+  template <>                                                                                          \
+  struct Wgmma<T, N> {                                                                                 \
+    template <int ADD, int A_TRANSPOSED, int B_TRANSPOSED>                                             \
+    static inline void run(float (*d)[2][2], uint64_t a, uint64_t b) {                                 \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" NAMES_##N      \
+                   "}, " x0 ", " x1 ", " x2 ", 1, 1, " x3 ", " x4 ";"                                  \
+                   : REGISTERS_##N(0)                                                                  \
+                   : "l"(a), "l"(b), "n"(ADD), "n"(A_TRANSPOSED), "n"(B_TRANSPOSED));                  \
+    }                                                                                                  \
     template <int ADD, int, int B_TRANSPOSED>                                                          \
-    static inline void run(float (*d)[2][2], const uint (&a)[4], uint64_t b) {                      \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" NAMES_##N   \
-                   "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", " x5 ", 1, 1, " x6 ";"             \
-                   : REGISTERS_##N(0)                                                               \
+    static inline void run(float (*d)[2][2], const uint (&a)[4], uint64_t b) {                         \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" NAMES_##N      \
+                   "}, {" x0 ", " x1 ", " x2 ", " x3 "}, " x4 ", " x5 ", 1, 1, " x6 ";"                \
+                   : REGISTERS_##N(0)                                                                  \
                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD), "n"(B_TRANSPOSED)); \
-    }                                                                                               \
+    }                                                                                                  \
   };
 #define DEFINE_WGMMA(...) DEFINE_WGMMA_OF(half, "f16", __VA_ARGS__) DEFINE_WGMMA_OF(bfloat, "bf16", __VA_ARGS__)
 DEFINE_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
@@ -90,7 +92,8 @@ struct Operand<Transposed<Tile>> {
   enum { TRANSPOSED = true };
   uint start;
 
-  inline Operand(Transposed<Tile> view, uint first_row) : start(location(view.tile, first_row / 64 * Tile::PANEL_BYTES)) {}
+  inline Operand(Transposed<Tile> view, uint first_row)
+      : start(location(view.tile, first_row / 64 * Tile::PANEL_BYTES)) {}
   inline uint64_t step(int row, int k) const { return descriptor(start + Tile::offset(16 * k, row / 8) / 16); }
 };
 
@@ -111,7 +114,8 @@ inline Operand<Tile> left_operand(const Tile& a, Place place) {
 template <typename T, int K>
 inline Operand<HalfOperand<T, K>> left_operand(const Accumulator<K>& a, Place) {
   Operand<HalfOperand<T, K>> left = {as_half_operand<T>(a)};
-  UNROLL for (int i = 0; i < K / 4; ++i) asm volatile("" : "+r"(left.rounded.word[i / 4][i % 4])::"memory");
+  UNROLL
+  for (int i = 0; i < K / 4; ++i) asm volatile("" : "+r"(left.rounded.word[i / 4][i % 4])::"memory");
   return left;
 }
 
@@ -119,7 +123,8 @@ inline Operand<HalfOperand<T, K>> left_operand(const Accumulator<K>& a, Place) {
 template <typename T, bool ADD, int FIRST, int N, typename Left, typename Right>
 inline void run_step(Accumulator<N>& c, const Left& a, Right b, int k) {
   constexpr int WIDTH = N - FIRST >= 128 ? 128 : N - FIRST >= 64 ? 64 : N - FIRST;
-  Wgmma<T, WIDTH>::template run<ADD, Left::TRANSPOSED, Right::TRANSPOSED>(c.at + FIRST / 8, a.step(0, k), b.step(FIRST, k));
+  Wgmma<T, WIDTH>::template run<ADD, Left::TRANSPOSED, Right::TRANSPOSED>(c.at + FIRST / 8, a.step(0, k),
+                                                                          b.step(FIRST, k));
   if constexpr (FIRST + WIDTH < N) run_step<T, ADD, FIRST + WIDTH>(c, a, b, k);
 }
 
@@ -132,15 +137,20 @@ inline void start_product(Accumulator<N>& c, const Left& a, Right b, Place place
   if (ADD) pin(c);
   begin_batch();
   run_step<T, ADD, 0>(c, left, right, 0);
-  UNROLL for (int k = 1; k < Right::ROWS / 16; ++k) run_step<T, true, 0>(c, left, right, k);
+  UNROLL
+  for (int k = 1; k < Right::ROWS / 16; ++k) run_step<T, true, 0>(c, left, right, k);
   end_batch();
 }
 
 template <int N, typename Left, typename Right>
-inline void multiply_add(Accumulator<N>& c, const Left& a, Right b, Place place) { start_product<true>(c, a, b, place); }
+inline void multiply_add(Accumulator<N>& c, const Left& a, Right b, Place place) {
+  start_product<true>(c, a, b, place);
+}
 
 template <int N, typename Left, typename Right>
-inline void multiply(Accumulator<N>& c, const Left& a, Right b, Place place) { start_product<false>(c, a, b, place); }
+inline void multiply(Accumulator<N>& c, const Left& a, Right b, Place place) {
+  start_product<false>(c, a, b, place);
+}
 
 template <int N>
 inline void finish_products(Accumulator<N>& result) {

@@ -5,7 +5,6 @@
 // only MAKES_DK set, and another only MAKES_DV.
 #pragma once
 
-#include "interior.h"
 #include "score_gradients.h"
 
 namespace ops {
@@ -24,7 +23,8 @@ inline void attention_backward_keys(thread const Args& args, Place place, thread
   start_block(k, key_input<C::KEY_SIZE>(problem, args.k, args.k_strides), problem.tile, place);
   if (C::MAKES_DK) start_block(v, key_input<C::VALUE_SIZE>(problem, args.v, args.v_strides), problem.tile, place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
-  auto pipeline = attention_pipeline(query_loader(stages, args, problem, place), problem.visible_blocks(), args, problem, place);
+  auto pipeline =
+      attention_pipeline(query_loader(stages, args, problem, place), problem.visible_blocks(), args, problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);

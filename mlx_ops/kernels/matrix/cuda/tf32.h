@@ -5,7 +5,7 @@
 // free, so a lane supplies two adjacent columns where the instruction expects two that lie four apart.
 #pragma once
 
-#include "cuda.h"
+#include "fragments.h"
 
 namespace ops {
 
@@ -18,7 +18,8 @@ struct SplitOperand {
   uint high[N], low[N];
 
   inline SplitOperand(const float (&values)[N]) {
-    UNROLL for (int i = 0; i < N; ++i) {
+    UNROLL
+    for (int i = 0; i < N; ++i) {
       high[i] = __float_as_uint(values[i]), low[i] = 0;
       if (!HAS_LOW) continue;
       asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(high[i]) : "f"(values[i]));
@@ -41,12 +42,15 @@ inline void accumulate(float (&total)[2][2], const A& a, const B& b) {
   if (A::HAS_LOW) mma(sum, a.low, b.high);
   if (B::HAS_LOW) mma(sum, a.high, b.low);
   mma(sum, a.high, b.high);
-  UNROLL for (int i = 0; i < 4; ++i) total[i / 2][i % 2] += sum[i];
+  UNROLL
+  for (int i = 0; i < 4; ++i) total[i / 2][i % 2] += sum[i];
 }
 
 // Two adjacent elements of a row of a tile.
 template <typename Tile>
-inline void load_pair(float (&to)[2], Tile tile, int row, int column) { tile.load_pair(row, column, to); }
+inline void load_pair(float (&to)[2], Tile tile, int row, int column) {
+  tile.load_pair(row, column, to);
+}
 
 template <typename Tile>
 inline void load_pair(float (&to)[2], Transposed<Tile> view, int row, int column) {
@@ -55,9 +59,11 @@ inline void load_pair(float (&to)[2], Transposed<Tile> view, int row, int column
 
 // Adds the products of 8 columns of the left operand, from `first` on. The lane gives its two rows' pairs.
 template <typename T, int N, typename Right>
-inline void add_step(Accumulator<N>& c, const float (&upper)[2], const float (&lower)[2], Right b, int first, Place place) {
+inline void add_step(Accumulator<N>& c, const float (&upper)[2], const float (&lower)[2], Right b, int first,
+                     Place place) {
   const SplitOperand<T, 4> left({upper[0], lower[0], upper[1], lower[1]});
-  UNROLL for (int i = 0; i < N / 8; ++i) {
+  UNROLL
+  for (int i = 0; i < N / 8; ++i) {
     float right[2];
     load_pair(right, transposed(b), 8 * i + (place.lane >> 2), first + lane_column(place));
     accumulate(c.at[i], left, SplitOperand<typename Right::Element, 2>(right));
@@ -81,7 +87,8 @@ inline void multiply_add(Accumulator<N>& c, const Left& a, Right b, Place place)
 template <int N, int K, typename Right>
 inline void multiply_add(Accumulator<N>& c, const Accumulator<K>& a, Right b, Place place) {
   static_assert(K == Right::ROWS && Right::COLUMNS == N, "the shapes do not match");
-  UNROLL for (int k = 0; k < K / 8; ++k) add_step<float>(c, a.at[k][0], a.at[k][1], b, 8 * k, place);
+  UNROLL
+  for (int k = 0; k < K / 8; ++k) add_step<float>(c, a.at[k][0], a.at[k][1], b, 8 * k, place);
 }
 
 template <int N>

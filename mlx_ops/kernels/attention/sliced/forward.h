@@ -2,7 +2,7 @@
 // If a value has more than C::OUT_COLUMNS features, several threadgroups each make the scores for a part of them.
 #pragma once
 
-#include "forward.h"
+#include "../forward.h"
 #include "slices.h"
 
 namespace ops {
@@ -21,11 +21,15 @@ struct ForwardItems {
     thread const Args& a = next.blocks.args;
     const Problem<C> p = next.blocks.problem;
     if (next.step < SLICES) {
-      const auto keys = cached<C::KEY_SIZE>(p, a.k, a.k_strides, a.k_scales, a.k_scales_strides, a.k_biases, a.k_biases_strides);
-      SlicePair<C>::load(memory, query_input<C::KEY_SIZE>(p, a.q, a.q_strides), keys, p, next.block, next.step, next.blocks.place);
+      const auto keys =
+          cached<C::KEY_SIZE>(p, a.k, a.k_strides, a.k_scales, a.k_scales_strides, a.k_biases, a.k_biases_strides);
+      SlicePair<C>::load(memory, query_input<C::KEY_SIZE>(p, a.q, a.q_strides), keys, p, next.block, next.step,
+                         next.blocks.place);
     } else {
-      const auto values = cached<C::VALUE_SIZE>(p, a.v, a.v_strides, a.v_scales, a.v_scales_strides, a.v_biases, a.v_biases_strides);
-      load_tile(Values{memory}, values, next.block * C::BLOCK + (next.step - SLICES) * C::TERMS, first_feature, next.blocks.place);
+      const auto values =
+          cached<C::VALUE_SIZE>(p, a.v, a.v_strides, a.v_scales, a.v_scales_strides, a.v_biases, a.v_biases_strides);
+      load_tile(Values{memory}, values, next.block * C::BLOCK + (next.step - SLICES) * C::TERMS, first_feature,
+                next.blocks.place);
     }
     next.advance();
   }
@@ -52,14 +56,16 @@ inline void attention_sliced_forward(thread const Args& args, Place place, threa
   output.clear();
 
   const bool wanted = !is_idle(problem, place);
-  for (ScoreBlock block = blocks.from(blocks.span.begin); block.index < blocks.span.end; block = blocks.from(block.index + 1)) {
+  for (ScoreBlock block = blocks.from(blocks.span.begin); block.index < blocks.span.end;
+       block = blocks.from(block.index + 1)) {
     Accumulator<C::BLOCK> scores;
     SlicePair<C>::multiply_all(scores, ring, Items::SLICES, wanted, place);
     finish_products(output);
     scale_and_cap<C>(scores, args);
     mask.apply(scores, args, block);
     softmax.step(scores, output);
-    UNROLL for (int start = 0; start < C::BLOCK; start += C::TERMS) {
+    UNROLL
+    for (int start = 0; start < C::BLOCK; start += C::TERMS) {
       const typename Items::Values values = {ring.wait()};
       clear_unseen(block, start, mask, args, values);
       Accumulator<C::TERMS> weights;

@@ -3,12 +3,14 @@
 // with a large max first rounds its scores and subtracts that max, as the forward pass does.
 #pragma once
 
-#include "../common/online_softmax.h"
+#include "../../common/online_softmax.h"
 
 namespace ops {
 
 template <typename C>
-inline bool fuses_scale() { return sizeof(typename C::T) == 2 && !C::CAPPED && !C::ADDITIVE; }
+inline bool fuses_scale() {
+  return sizeof(typename C::T) == 2 && !C::CAPPED && !C::ADDITIVE;
+}
 
 inline bool is_large(float max) { return fabs(max) > 256.0f; }
 

@@ -1,10 +1,10 @@
 // What the backward kernels share: a block's recomputed probabilities, and the scores' gradients.
 #pragma once
 
-#include "../matrix/store.h"
+#include "../../matrix/store.h"
 #include "fused_scale.h"
-#include "softmax.h"
-#include "unseen.h"
+#include "../softmax.h"
+#include "../unseen.h"
 
 namespace ops {
 
@@ -18,8 +18,10 @@ struct RowStatistics {
   template <typename C, typename Args>
   inline void begin(thread const Args& args, thread const Mask<C>& mask) thread {
     const auto from = query_output<STATISTICS>(mask.problem, args.statistics);
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      UNROLL for (int i = 0; i < STATISTICS; ++i) values[r][i] = from.row(mask.row(r))[i];
+    UNROLL
+    for (int r = 0; r < LANE_ROWS; ++r) {
+      UNROLL
+      for (int i = 0; i < STATISTICS; ++i) values[r][i] = from.row(mask.row(r))[i];
     }
     has_large = simd_any(is_large(values[0][MAX]) || is_large(values[LANE_ROWS - 1][MAX]));
   }
@@ -35,7 +37,8 @@ struct ColumnStatistics {
 
   inline void begin(threadgroup uint* block, Place place) thread {
     first = block + lane_column(place), has_large = false;
-    UNROLL for (int i = 0; i < C::BLOCK; i += 32) {
+    UNROLL
+    for (int i = 0; i < C::BLOCK; i += 32) {
       has_large |= is_large(as_type<float>(block[minimum(i + place.lane, C::BLOCK - 1)]));
     }
     has_large = fuses_scale<C>() && simd_any(has_large);
@@ -80,7 +83,9 @@ inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<
   mask.apply(p, args, block);
   EACH_ELEMENT(C::BLOCK, i, r, c) {
     if (fuses_scale<C>()) p.at[i][r][c] = exponential<C>(p.at[i][r][c]);
-    else p.at[i][r][c] = exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
+    else
+      p.at[i][r][c] =
+          exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
   }
   if (!takes_cap) subtract_delta<C>(gradient, statistics);
   EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] *= p.at[i][r][c];

@@ -1,33 +1,38 @@
-// The loop over a tile's blocks:
-//
-//   pipeline.begin();
-//   EACH_BLOCK(C, pipeline) { ...; pipeline.prefetch(); ... }
+// Hopper's form of the loop over a tile's blocks, which takes the place of that in blocks.h.
 //
 // Most blocks are interior ones: none of their scores is hidden, and the next block is adjacent and whole.
-// With C::INTERIOR_LOOP the body is compiled twice, and runs of those blocks take an inner loop without
-// the code for masks and edges. The compiler then keeps what that loop needs in registers.
+// Here the body is compiled twice, and runs of those blocks take an inner loop without the code for masks
+// and edges. The compiler then keeps what that loop needs in registers.
 #pragma once
-
-#include "blocks.h"
+#include "../blocks.h"
 
 // Each turn of the outer loop takes one block of any kind, and then the interior ones that follow it.
+#undef EACH_BLOCK
+// clang-format off
 #define EACH_BLOCK(C, pipeline)                                                    \
   while (pipeline.wait())                                                          \
-    UNROLL for (int interior = 0; interior <= C::INTERIOR_LOOP; ++interior)        \
+    UNROLL for (int interior = 0; interior <= 1; ++interior)                       \
       for (int left = interior ? same_in_all_lanes(interior_run<C>(pipeline)) : 1; \
            left > 0 && (!interior || wait_for_interior(pipeline)); --left, pipeline.advance())
+// clang-format on
 
 namespace ops {
 
 // How many of a loader's first blocks are whole.
 template <typename Loader>
-inline int whole_blocks(thread const Loader&) { return 0; }
+inline int whole_blocks(thread const Loader&) {
+  return 0;
+}
 
 template <typename First, typename Second>
-inline int whole_blocks(thread const ColumnLoaders<First, Second>& loader) { return loader.whole_blocks; }
+inline int whole_blocks(thread const ColumnLoaders<First, Second>& loader) {
+  return loader.whole_blocks;
+}
 
 template <typename First, typename Second>
-inline int whole_blocks(thread const LoaderPair<First, Second>& loader) { return whole_blocks(loader.first); }
+inline int whole_blocks(thread const LoaderPair<First, Second>& loader) {
+  return whole_blocks(loader.first);
+}
 
 // How many interior blocks there are from the pipeline's own on, or a number below 1. All threads find the same.
 template <typename C, typename Pipeline>

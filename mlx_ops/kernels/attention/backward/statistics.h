@@ -30,13 +30,15 @@ inline void attention_statistics(thread const Args& args, Place place) {
     Pack<typename C::T, N> a[PACKS] = {}, b[PACKS] = {};
     load_packs(a, output + lane * N, int(STEP), C::VALUE_SIZE - lane * N);
     load_packs(b, cotangent + lane * N, int(STEP), C::VALUE_SIZE - lane * N);
-    UNROLL for (int i = 0; i < PACKS * N; ++i) delta += float(element(a[i / N], i % N)) * float(element(b[i / N], i % N));
+    UNROLL
+    for (int i = 0; i < PACKS * N; ++i) delta += float(element(a[i / N], i % N)) * float(element(b[i / N], i % N));
   } else {
     for (int i = lane; i < C::VALUE_SIZE; i += LANES_PER_ROW) {
       delta += float(output[i * args.output_strides[3]]) * float(cotangent[i * args.cotangent_strides[3]]);
     }
   }
-  UNROLL for (ushort distance = 1; distance < LANES_PER_ROW; distance *= 2) delta += simd_shuffle_xor(delta, distance);
+  UNROLL
+  for (ushort distance = 1; distance < LANES_PER_ROW; distance *= 2) delta += simd_shuffle_xor(delta, distance);
 
   const int64_t at = row;
   const float max = args.state[2 * at], inverse = normalizer(args.state[2 * at + 1], true);

@@ -1,10 +1,9 @@
 // The gradient of the queries. A threadgroup takes a tile of query rows, and walks over the keys.
 //
-// This and backward_keys.h each recompute the scores. One kernel for both would need atomic
+// This and backward/keys.h each recompute the scores. One kernel for both would need atomic
 // additions, whose order changes from run to run.
 #pragma once
 
-#include "interior.h"
 #include "score_gradients.h"
 
 namespace ops {
@@ -21,9 +20,11 @@ inline void attention_backward_queries(thread const Args& args, Place place, thr
   Queries q = {memory};
   Cotangents cotangent = {memory + Queries::WORDS};
   start_block(q, query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.tile, place);
-  start_block(cotangent, query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.tile, place);
+  start_block(cotangent, query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.tile,
+              place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
-  auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), problem.visible_blocks(), args, problem, place);
+  auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), problem.visible_blocks(), args,
+                                     problem, place);
   pipeline.begin();
   Mask<C> mask = {problem, place};
   mask.begin(args);

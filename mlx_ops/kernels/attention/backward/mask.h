@@ -30,7 +30,8 @@ inline void add_mask_gradient(thread Accumulator<C::BLOCK>& total, thread const 
   Queries q = {memory};
   Cotangents cotangent = {memory + Queries::WORDS};
   start_block(q, query_input<C::KEY_SIZE>(problem, args.q, args.q_strides), problem.tile, place);
-  start_block(cotangent, query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.tile, place);
+  start_block(cotangent, query_input<C::VALUE_SIZE>(problem, args.cotangent, args.cotangent_strides), problem.tile,
+              place);
   const Stages<C> stages = stages_in<C, RESIDENT_WORDS>(memory);
   const Span own = {clamped(visible.begin, blocks.begin, blocks.end), minimum(visible.end, blocks.end)};
   auto pipeline = attention_pipeline(key_loader(stages, args, problem, Absent(), place), own, args, problem, place);
@@ -80,7 +81,8 @@ inline void attention_backward_mask(thread const Args& args, Place place, thread
   EACH_ELEMENT(C::BLOCK, i, r, c) {
     const int row = tiles.begin * C::ROWS + lane_row(place) + 8 * r;
     const int column = blocks.begin * C::BLOCK + lane_column(place) + 8 * i + c;
-    if (row < rows && column < columns) store_one(args.dmask + ((matrix * rows + row) * columns + column), total.at[i][r][c]);
+    if (row < rows && column < columns)
+      store_one(args.dmask + ((matrix * rows + row) * columns + column), total.at[i][r][c]);
   }
 }
 

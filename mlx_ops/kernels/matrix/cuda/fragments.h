@@ -1,8 +1,8 @@
 // Fragments and tiles for CUDA, as matrix.h lists them. The products are in the files beside this.
 #pragma once
 
-#include "device_matrix.h"
-#include "matrix.h"
+#include "../device_matrix.h"
+#include "../matrix.h"
 
 // wgmma's swizzle works on address bits, so tiles must start at multiples of 1024 bytes.
 #undef THREADGROUP_MEMORY
@@ -74,7 +74,8 @@ inline int same_in_all_lanes(int x) { return __shfl_sync(~0u, x, 0); }
 // Starts to copy one float, or else a zero. wait_for_tiles() waits for it.
 inline void start_float_copy(uint* to, const float* from, bool exists) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(uint(__cvta_generic_to_shared(to))), "l"(from),
-               "r"(exists ? 4 : 0) : "memory");
+               "r"(exists ? 4 : 0)
+               : "memory");
 }
 
 // A tile is a series of panels, each 128 bytes wide. In a panel's row, the 16-byte chunks are
@@ -109,7 +110,9 @@ struct SharedTile {
   }
 
   inline void store_pair(int row, int column, const float (&values)[2]) const { store(pointer(row, column), values); }
-  inline void store_chunk(int row, int column, const float (&values)[CHUNK]) const { store(pointer(row, column), values); }
+  inline void store_chunk(int row, int column, const float (&values)[CHUNK]) const {
+    store(pointer(row, column), values);
+  }
 
   // Stores scale * code + bias for the eight codes of 4 bits in a word. Scale and bias are exact in T.
   // It works on pairs of halves, and so takes half the instructions that floats would.
@@ -119,7 +122,8 @@ struct SharedTile {
       // From this number on, the type's last bit stands for 1.
       const auto base = pair_of(T(), is_bfloat(T()) ? 128.0f : 1024.0f);
       Words<4> words;
-      UNROLL for (int i = 0; i < 4; ++i) {
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
         const uint bits = and_or(__byte_perm(codes, codes >> 4, 0x0400 + 0x0101 * i), 0x000f000f, as_type<uint>(base));
         const auto pair = __hsub2(as_type<decltype(pair_of(T(), 0.0f))>(bits), base);
         words.word[i] = as_type<uint>(__hfma2(pair, pair_of(T(), scale), pair_of(T(), bias)));
@@ -131,7 +135,8 @@ struct SharedTile {
   // Starts to copy a chunk from an aligned address, or else to fill it with zeros.
   inline void start_chunk(int row, int column, const T* from, bool exists) const {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, column / CHUNK)), "l"(from),
-                 "r"(exists ? 16 : 0) : "memory");
+                 "r"(exists ? 16 : 0)
+                 : "memory");
   }
 
   // Takes the part of a matrix that starts at this row and column. What lies outside it is zero.
@@ -143,16 +148,19 @@ struct SharedTile {
     const uint chunk = uint(place.index()) % 8;
     if (COLUMNS < 8 * CHUNK && chunk * CHUNK >= COLUMNS) return;
     const int width = minimum(from.columns() - first_column, int(COLUMNS));
-    UNROLL for (int pass = 0; pass < ROWS; pass += THREADS / 8) {
+    UNROLL
+    for (int pass = 0; pass < ROWS; pass += THREADS / 8) {
       const int row = pass + uint(place.index()) / 8;
       if (pass + THREADS / 8 > ROWS && row >= ROWS) continue;
       const T* line = from.row(first_row + row) + first_column + chunk * CHUNK;
-      UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+      UNROLL
+      for (int panel = 0; panel < PANELS; ++panel) {
         const int column = (8 * panel + chunk) * CHUNK;
         const bool is_column = 8 * (panel + 1) * CHUNK <= width || column < width;
         const T* source = is_column ? line + 8 * panel * CHUNK : from.storage().base;
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, chunk) + panel * PANEL_BYTES),
-                     "l"(source), "r"(is_column && first_row + row < from.rows ? 16 : 0) : "memory");
+                     "l"(source), "r"(is_column && first_row + row < from.rows ? 16 : 0)
+                     : "memory");
       }
     }
   }
@@ -161,12 +169,14 @@ struct SharedTile {
   template <typename Matrix>
   inline void load_elements(Matrix from, int first_row, int first_column, Place place) const {
     const int64_t stride = from.storage().column_stride;
-    NO_UNROLL for (uint index = place.index(); index < ROWS * COLUMNS / CHUNK; index += THREADS) {
+    NO_UNROLL
+    for (uint index = place.index(); index < ROWS * COLUMNS / CHUNK; index += THREADS) {
       const int row = index / (COLUMNS / CHUNK), column = index % (COLUMNS / CHUNK) * CHUNK;
       const int count = first_row + row < from.rows ? from.columns() - first_column - column : 0;
       const T* source = from.row(first_row + row) + (first_column + column) * stride;
       T items[CHUNK];
-      UNROLL for (int i = 0; i < CHUNK; ++i, source += stride) items[i] = i < count ? *source : T(0.0f);
+      UNROLL
+      for (int i = 0; i < CHUNK; ++i, source += stride) items[i] = i < count ? *source : T(0.0f);
       Words<4> words;
       memcpy(&words, items, 16);
       *(Words<4>*)pointer(row, column) = words;
@@ -201,8 +211,10 @@ struct HalfOperand {
   uint word[K / 16][4];
 
   inline HalfOperand(const Accumulator<K>& from) {
-    UNROLL for (int i = 0; i < K / 8; ++i) {
-      UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int i = 0; i < K / 8; ++i) {
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
         alignas(4) T pair[2];
         round_pair(pair, from.at[i][r][0], from.at[i][r][1]);
         memcpy(&word[i / 2][i % 2 * 2 + r], pair, 4);
@@ -213,9 +225,13 @@ struct HalfOperand {
 
 // A left operand as the half-type instructions take it. A tile already is.
 template <typename T, typename Tile>
-inline Tile as_half_operand(const Tile& a) { return a; }
+inline Tile as_half_operand(const Tile& a) {
+  return a;
+}
 
 template <typename T, int K>
-inline HalfOperand<T, K> as_half_operand(const Accumulator<K>& a) { return HalfOperand<T, K>(a); }
+inline HalfOperand<T, K> as_half_operand(const Accumulator<K>& a) {
+  return HalfOperand<T, K>(a);
+}
 
 }  // namespace ops

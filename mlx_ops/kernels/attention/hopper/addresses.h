@@ -1,6 +1,7 @@
 // Makes addresses cheaper to find on compute capability 9, for the kernels that take whole heads and many queries.
 // Kernels that dequantize, or take heads in slices, are up to a tenth slower with it.
 #pragma once
+#include "../blocks.h"
 
 // These threadgroups have one axis.
 #undef thread_index_in_simdgroup
@@ -10,6 +11,10 @@
 
 #undef THREADGROUP_MEMORY
 #define THREADGROUP_MEMORY(name, words) uint* const name = ops::memory_at_constant_address();
+
+// These kernels have no register to spare, so a mask array's addresses are found again for each block.
+#undef PLACE_IN_MASK_ARRAY
+#define PLACE_IN_MASK_ARRAY(place) not_hoisted(place)
 
 namespace ops {
 
