@@ -47,6 +47,27 @@ def subclass(
     )
 
 
+class _Member:
+    """Finds one of a module's layers or arrays. `nn.Module` does that only after a slow failure."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, _: type) -> Any:
+        if module is None or (value := module.get(self._name)) is None:
+            raise AttributeError(self._name)
+        return value
+
+
+class _QuickMembers(nn.Module):
+    """In a decode step the host sets the pace, and this saves it more than our wrappers cost."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            setattr(type(self), name, _Member(name))
+        return super().__getattr__(name)
+
+
 def _reduce(module: nn.Module, _: int) -> tuple[Any, ...]:
     """Pickle cannot find a patched class by its name, so it makes the class again."""
     arguments = stock_class(cls := type(module)), replacements_in(cls)
@@ -65,7 +86,7 @@ def _patched_class(stock: type, replacements: Replacements, _: tuple[Any, ...]) 
     for mixin in mixins:
         functions |= getattr(mixin, "FUNCTIONS", {})
     marks = {STOCK_ATTRIBUTE: stock, "_mlx_ops_replacements": replacements}
-    return subclass(stock, mixins, functions, __reduce_ex__=_reduce, **marks)
+    return subclass(stock, (*mixins, _QuickMembers), functions, __reduce_ex__=_reduce, **marks)
 
 
 def patched_class(stock: type, replacements: Replacements) -> type:

@@ -15,7 +15,10 @@ _entries: dict[Hashable, Any] = {}
 _MISSING: Any = object()
 
 
-def _store(key: Hashable, value: T) -> T:
+lookup = _entries.get
+
+
+def store(key: Hashable, value: T) -> T:
     if len(_entries) >= MAX_ENTRIES:
         _entries.clear()
     _entries[key] = value
@@ -25,7 +28,7 @@ def _store(key: Hashable, value: T) -> T:
 def cached(build: Callable[..., T], *arguments: Any) -> T:
     """`build(*arguments)`, made once."""
     found: T = _entries.get(key := (build, arguments), _MISSING)
-    return _store(key, build(*arguments)) if found is _MISSING else found
+    return store(key, build(*arguments)) if found is _MISSING else found
 
 
 def plan_for(build: Callable[..., T], context: Context, arrays: list[mx.array], *options: Any) -> T:
@@ -37,7 +40,7 @@ def plan_for(build: Callable[..., T], context: Context, arrays: list[mx.array], 
     for array in arrays:
         key += array.shape, array.dtype
     found: T | None = _entries.get(whole := tuple(key))
-    return _store(whole, build(context, arrays, *options)) if found is None else found
+    return store(whole, build(context, arrays, *options)) if found is None else found
 
 
 def clear() -> None:

@@ -7,9 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlx_ops.runtime import backends
 from mlx_ops.runtime.autodiff import Batching, Pullback, all_at_once, custom_function, pull_back
-from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
-from mlx_ops.runtime.cache import plan_for
+from mlx_ops.runtime.backends import Context, StreamOrDevice
+from mlx_ops.runtime.cache import lookup, plan_for, store
 from mlx_ops.runtime.internals.transforms import may_be_transformed, replay_of
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.passes import BoundPass
@@ -72,14 +73,14 @@ class Plan:
     """
 
     _calls = 0
-    _replay: Callable[..., Arrays | None] | None = None
+    replay: Callable[..., Any] | None = None  # MLX's trace of the forward pass
 
     def __init__(self, op: Op) -> None:
         self._op = op
 
     def __call__(self, arrays: Arrays) -> Arrays:
-        if self._replay is not None and (results := self._replay(*arrays)) is not None:
-            return results
+        if self.replay is not None and (results := self.replay(*arrays)) is not None:
+            return [results] if type(results) is mx.array else results
         return self.with_rules(arrays) if may_be_transformed() else self.without_rules(arrays)
 
     def function(self, transformed: bool) -> Function:
@@ -91,7 +92,7 @@ class Plan:
         if self._calls == 1:
             return self._op.forward(arrays)
         if self._calls == CALLS_BEFORE_REPLAY and self._op.replays:
-            self._replay = replay_of(self._forward, arrays)
+            self.replay = replay_of(self._forward, arrays)
         return self._forward(arrays)
 
     @cached_property
@@ -141,7 +142,14 @@ def run(
     build: Callable[..., Function], stream: StreamOrDevice, arrays: Arrays, *options: Any
 ) -> Arrays:
     """Call the function `build(context, arrays, *options)`, which `plan_for` makes only once."""
-    if stream is None:
-        return plan_for(build, context_of(None), arrays, *options)(arrays)
-    with mx.stream(stream):
-        return run(build, None, arrays, *options)
+    if stream is not None:
+        with mx.stream(stream):
+            return run(build, None, arrays, *options)
+    # A replay itself checks the stream and all shapes and types, so a shorter key finds it.
+    key = arrays[0].shape, arrays[-1].shape, backends.state.choice, build, options
+    if (replay := lookup(key)) is not None and (results := replay(*arrays)) is not None:
+        return [results] if type(results) is mx.array else results
+    plan = plan_for(build, backends.context_of(None), arrays, *options)
+    if type(plan) is Plan and plan.replay is not None:
+        store(key, plan.replay)
+    return plan(arrays)

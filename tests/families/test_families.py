@@ -21,7 +21,7 @@ SEEN_ELSEWHERE = {"softmax", "softmax capped", "cross_entropy capped", *MAPS} - 
 
 def test_every_folder_of_ops_has_a_record():
     folders = {path.parent.name for path in Path(mlx_ops.__file__).parent.glob("ops/*/__init__.py")}
-    assert {family.name for family in FAMILIES} == folders - {"rows", "grouped"}
+    assert {family.name for family in FAMILIES} == folders - {"rows", "matmul"}
 
 
 def test_every_launch_config_is_in_a_record():

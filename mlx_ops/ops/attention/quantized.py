@@ -148,7 +148,8 @@ def _op(
     if (units := units_for(context, dtypes, sizes)) is None:
         return definition
     flash = Flash(context, options, units, dtypes, sizes, group, quantization)
-    return Op(context, flash.output, definition, batching=one_by_one)
+    replays = "mask" not in options.names
+    return Op(context, flash.output, definition, batching=one_by_one, replays=replays)
 
 
 def _plan(

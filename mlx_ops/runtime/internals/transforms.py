@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -86,13 +87,21 @@ def may_be_transformed() -> bool:
     return not _transforms_are_noticed() or _probe.is_transforming()
 
 
-def replay_of(function: Callable[[Arrays], Arrays], arrays: Arrays) -> Callable[..., Arrays | None]:
+def replay_of(function: Callable[[Arrays], Arrays], arrays: Arrays) -> Callable[..., Any]:
     """Trace `function` while no transform is active. MLX replays a trace in a quarter of the time.
 
-    The replay takes arrays like these. It gives None under a transform, or if `mx.compile` is off.
+    The replay gives the list of results, or just the result if there is one. It gives None for
+    arrays of other shapes or types, on another stream, in a transform, or if `mx.compile` is off.
     """
     tracing = True
-    compiled = mx.compile(lambda _, *given: function([*given]) if tracing else None)
+
+    def traced(_: mx.array, *given: mx.array) -> Any:
+        if not tracing:
+            return None
+        results = function([*given])
+        return results[0] if len(results) == 1 else results
+
+    compiled = mx.compile(traced)
     replay = partial(compiled, _probe.tracer)
     if compile_is_enabled():
         replay(*arrays)
