@@ -121,14 +121,14 @@ def _emulated_contexts():
 @pytest.fixture
 def programs(backend, monkeypatch):
     """The kernels that this test launches."""
-    seen, call = [], launch.Launcher.run
+    seen, bind = [], launch.Launcher.bound
 
     def recording(launcher, *arguments):
-        seen.append(launcher.kernel)
-        return call(launcher, *arguments)
+        bound = bind(launcher, *arguments)
+        return lambda *arrays: seen.append(launcher.kernel) or bound(*arrays)
 
     monkeypatch.setattr(plan, "CALLS_BEFORE_REPLAY", math.inf)  # A replay would go unseen.
-    monkeypatch.setattr(launch.Launcher, "run", recording)
+    monkeypatch.setattr(launch.Launcher, "bound", recording)
     return seen
 
 

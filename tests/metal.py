@@ -112,7 +112,7 @@ class Mac:
     def without_running_kernels(self):
         """Makes the backend Metal. Our kernels then give zeros, so any size will do."""
 
-        def call(launcher, shapes, grid, settings, arrays):
+        def call(launcher, shapes, grid, settings, *arrays):
             zeros = [*map(mx.zeros, shapes, launcher.dtypes)]
             return self._marked(
                 launcher.kernel.name, zeros, dict(zip(launcher.inputs, arrays, strict=True))
@@ -120,7 +120,7 @@ class Mac:
 
         self._monkeypatch.setattr(launch, "_build", lambda *_: None)
         self._monkeypatch.setattr(launch, "_launchers", launch.Launcher)
-        self._monkeypatch.setattr(launch.Launcher, "run", call)
+        self._monkeypatch.setattr(launch.Launcher, "bound", lambda *bound: partial(call, *bound))
         self._monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
         self._monkeypatch.setattr(backends, "state", backends.ThreadState())
 

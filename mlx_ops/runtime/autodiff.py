@@ -119,21 +119,23 @@ def custom_function(
     """
 
     def vjp(inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        # This runs for every op of a step that is not compiled, and plain loops are the quickest.
         found: list[Any] = [None] * len(inputs)
         count = len(outputs) - saved
+        cotangents, kept = cotangents[:count], outputs[count:]
         with mx.stream(stream):
-            cotangents = [cotangents[k].astype(outputs[k].dtype) for k in range(count)]
+            for k in range(count):
+                cotangents[k] = cotangents[k].astype(outputs[k].dtype)
             for of, run, unread, _ in pullbacks(inputs):
-                read = (
-                    [_blank(a) if k in unread else a for k, a in enumerate(inputs)]
-                    if unread
-                    else inputs
-                )
-                for k, gradient in zip(of, run(read, cotangents, outputs[count:]), strict=True):
-                    found[k] = gradient
-            return [
-                mx.zeros_like(a) if g is None else g for a, g in zip(inputs, found, strict=True)
-            ]
+                read = [*inputs]
+                for k in unread:
+                    read[k] = _blank(read[k])
+                for place, gradient in enumerate(run(read, cotangents, kept)):
+                    found[of[place]] = gradient
+            for k, each in enumerate(found):
+                if each is None:
+                    found[k] = mx.zeros_like(inputs[k])
+        return found
 
     def jvp(inputs: Arrays, tangents: list[mx.array | None]) -> Arrays:
         varying = {

@@ -16,6 +16,7 @@ from mlx_ops.runtime.program import Fields, Kernel, header_and_body
 Arrays = list[mx.array]
 Named = dict[str, mx.array]
 Function = Callable[[Arrays], Arrays]
+Launch = Callable[..., Arrays]
 Shape = tuple[int, ...]
 Types = dict[str, mx.Dtype]
 Outputs = Mapping[str, tuple[Shape, mx.Dtype]]
@@ -88,26 +89,26 @@ class Launcher:
         fields = () if settings is None else settings.fields
         return _launchers(context, kernel, fields, *inputs.items(), None, *outputs.items())
 
-    def run(
-        self, shapes: list[Shape], grid: Grid, settings: Settings | None, arrays: Arrays
-    ) -> Arrays:
-        """Launch the kernel. The arrays and the outputs' shapes are in the launcher's order."""
-        return self._run(
-            inputs=arrays if settings is None else [*arrays, settings.array],
+    def bound(self, shapes: list[Shape], grid: Grid, settings: Settings | None) -> Launch:
+        """The launch as a function of its inputs. Inputs and shapes are in the launcher's order."""
+        run, dtypes, stream, (threads, threadgroup) = self._run, self.dtypes, self._stream, grid
+        last = () if settings is None else (settings.array,)
+        return lambda *arrays: run(
+            inputs=arrays + last,
             output_shapes=shapes,
-            output_dtypes=self.dtypes,
-            grid=grid[0],
-            threadgroup=grid[1],
-            stream=self._stream,
+            output_dtypes=dtypes,
+            grid=threads,
+            threadgroup=threadgroup,
+            stream=stream,
         )
 
     def __call__(
         self, arrays: Arrays, shapes: list[Shape], grid: Grid, settings: Settings | None
     ) -> Arrays:
         """Launch the kernel or, on placeholders, add that launch to their pass."""
+        bound = self.bound(shapes, grid, settings)
         if isinstance(arrays[0], mx.array):
-            return self.run(shapes, grid, settings, arrays)
-        bound = partial(self.run, shapes, grid, settings)
+            return bound(*arrays)
         return add_step(bound, arrays, zip(shapes, self.dtypes, strict=True))
 
 

@@ -8,6 +8,7 @@ launch configs and its kernels' settings are thus all done once.
 
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar, cast
 
 import mlx.core as mx
@@ -18,7 +19,7 @@ Result = TypeVar("Result", mx.array, Arrays)
 
 
 class _Step(NamedTuple):
-    function: Function
+    function: Callable[..., Arrays]
     inputs: list["Placeholder"]
     outputs: list["Placeholder"]
 
@@ -53,7 +54,9 @@ class Placeholder:
 
 
 def add_step(
-    function: Function, inputs: Sequence[Any], outputs: Iterable[tuple[Sequence[int], mx.Dtype]]
+    function: Callable[..., Arrays],
+    inputs: Sequence[Any],
+    outputs: Iterable[tuple[Sequence[int], mx.Dtype]],
 ) -> Arrays:
     """Note that `function` makes arrays of these shapes and types from some placeholders."""
     steps = inputs[0].steps
@@ -71,10 +74,10 @@ def apply(function: Callable[..., Result], *arrays: mx.array) -> Result:
     run: Any = function
     example = run(*(mx.zeros(each.shape, each.dtype) for each in arrays))  # It is never evaluated.
     if isinstance(example, mx.array):
-        found = add_step(lambda given: [run(*given)], arrays, [(example.shape, example.dtype)])
+        found = add_step(lambda *given: [run(*given)], arrays, [(example.shape, example.dtype)])
         return cast(Result, found[0])
     specs = [(each.shape, each.dtype) for each in example]
-    return cast(Result, add_step(lambda given: run(*given), arrays, specs))
+    return cast(Result, add_step(run, arrays, specs))
 
 
 def after(array: mx.array, others: Sequence[mx.array]) -> mx.array:
@@ -106,15 +109,22 @@ def _needed(steps: list[_Step], results: Iterable[Placeholder]) -> list[_Step]:
     return found[::-1]
 
 
+def _picker(numbers: list[int]) -> Callable[[Arrays], Sequence[mx.array]]:
+    """A quick function that picks these arrays from a list."""
+    return (
+        itemgetter(*numbers) if len(numbers) > 1 else itemgetter(slice(numbers[0], numbers[0] + 1))
+    )
+
+
 class BoundPass:
     """A pass, for arrays with the shapes and types of its first call."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
-        self._steps: list[tuple[Function, list[int]]] = []
-        self._results: list[int] | None = None
+        self._steps: list[tuple[Callable[..., Arrays], Callable[..., Any]]] = []
+        self._results: Callable[..., Any] | None = None
 
-    def _bind(self, arrays: Arrays) -> list[int]:
+    def _bind(self, arrays: Arrays) -> Callable[..., Any]:
         """Arrays are known by number: first the inputs, and then the outputs of each step."""
         steps: list[_Step] = []
         inputs = [Placeholder(each.shape, each.dtype, steps) for each in arrays]
@@ -122,12 +132,12 @@ class BoundPass:
         steps = _needed(steps, results)
         known = [*inputs, *(each for step in steps for each in step.outputs)]
         number = {each: k for k, each in enumerate(known)}
-        self._steps = [(step.function, [number[each] for each in step.inputs]) for step in steps]
-        self._results = [number[each] for each in results]
+        self._steps = [(s.function, _picker([number[each] for each in s.inputs])) for s in steps]
+        self._results = _picker([number[each] for each in results])
         return self._results
 
     def __call__(self, arrays: Arrays) -> Arrays:
         results, known = self._results or self._bind(arrays), [*arrays]
-        for function, numbers in self._steps:
-            known += function([known[k] for k in numbers])
-        return [known[k] for k in results]
+        for function, inputs in self._steps:
+            known += function(*inputs(known))
+        return [*results(known)]

@@ -31,7 +31,8 @@ class Op:
             None, all gradients come from `reference`.
         saved: How many of the last outputs are only for the pullbacks.
         batching: How to run on arrays with a new first axis.
-        binds: Whether its passes take placeholders. If not, they run anew on each call.
+        binds: Whether its passes take placeholders. If not, they run anew on each call, and
+            `pullbacks` is read anew too.
         replays: Whether a trace of `forward` may stand for it, since `mx.compile` would fuse
             nothing. That pays where a call is so small that the host sets the pace.
     """
@@ -101,15 +102,16 @@ class Plan:
 
     @cached_property
     def with_rules(self) -> Function:
-        op, planned = self._op, dict[Pullback, Pullback]()
+        op = self._op
+        planned: list[Pullback] = []
 
         def pullbacks(inputs: Arrays) -> list[Pullback]:
             if op.pullbacks is None:
                 floats = [k for k, a in enumerate(inputs) if mx.issubdtype(a.dtype, mx.floating)]
-                return [Pullback.by_mlx(floats, op.reference)]
-            return [
-                planned.get(p) or planned.setdefault(p, _with_rules(op, p)) for p in op.pullbacks
-            ]
+                planned[:] = [Pullback.by_mlx(floats, op.reference)]
+            elif not (planned and op.binds):
+                planned[:] = [_with_rules(op, each) for each in op.pullbacks]
+            return planned
 
         def batched(batches: Arrays) -> Arrays:
             return op.batching(op, batches)

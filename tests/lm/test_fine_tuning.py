@@ -132,8 +132,7 @@ def test_experts_and_their_router_learn_as_in_stock(backend, programs, family, b
     assert ("experts (x2)" in lm.patch(model).changed) == kernels
     programs.clear()
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
-    fused = [each for each in programs if each.name == "experts_activate"]
-    assert len(fused) == 2 * kernels
+    assert names(programs).count("experts_activation_gradient") == 2 * kernels
     clone = pickle.loads(pickle.dumps(model))
     assert [replacements_in(type(m)) for m in clone.modules()] == [
         replacements_in(type(m)) for m in model.modules()

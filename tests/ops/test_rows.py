@@ -12,7 +12,7 @@ from mlx_ops.families.oracle import exact
 from mlx_ops.families.tiers import split_shape, strided_shapes, tier_shapes
 from mlx_ops.ops.rows import grid
 from mlx_ops.ops.rows.launch_configs import ANY, HOPPER, HOPPER_HALF, METAL, Tier, table_for
-from mlx_ops.runtime import backends, launch
+from mlx_ops.runtime import backends, cache, launch
 from tests.helpers import assert_close, normal
 from tests.ops.losses.test_cross_entropy import check as check_loss
 from tests.rows import OPS, check_row_op
@@ -173,6 +173,7 @@ def test_indices_are_32_bit_until_an_array_needs_more(programs, monkeypatch):
 
     assert run_each_engine() == {False}
     monkeypatch.setattr(launch, "LARGE_ARRAY", 0)
+    cache.clear()
     assert run_each_engine() == {True}
 
 
@@ -180,7 +181,7 @@ def test_indices_are_32_bit_until_an_array_needs_more(programs, monkeypatch):
 def test_growing_rows_compile_few_kernels(backend, monkeypatch, dtype):
     keys = []
     monkeypatch.setattr(
-        launch.Launcher, "run", lambda self, *_: keys.append(self) or {"out": mx.array(0.0)}
+        launch.Launcher, "bound", lambda self, *_: keys.append(self) or (lambda x: [x])
     )
     for length in range(1, 8193):
         mlx_ops.softmax(mx.zeros((1, length), dtype), -1, scale=1 / length)

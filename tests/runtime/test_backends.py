@@ -79,7 +79,7 @@ def test_a_failing_kernel_is_not_hidden(programs, monkeypatch):
     def broken(*_):
         raise RuntimeError("no kernel")
 
-    monkeypatch.setattr(launch.Launcher, "run", broken)
+    monkeypatch.setattr(launch.Launcher, "bound", broken)
     with pytest.raises(RuntimeError, match="no kernel"):
         mlx_ops.softmax(mx.ones(9))
 
@@ -124,7 +124,7 @@ def test_a_replayed_shape_still_heeds_the_device_the_backend_and_the_type(backen
     for _ in range(plan.CALLS_BEFORE_REPLAY + 2):
         assert_close(mlx_ops.softmax(x), want)
     assert_close(mlx_ops.softmax(x.astype(mx.float16)), want)
-    monkeypatch.setattr(launch.Launcher, "run", None)
+    monkeypatch.setattr(launch.Launcher, "bound", None)
     assert_close(mlx_ops.softmax(x), want)
     assert_close(mlx_ops.softmax(mx.array([0.0, 1.0, 2.0], mx.float64), stream=mx.cpu), want)
     assert_close(mlx_ops.softmax(x, stream=mx.cpu), want)

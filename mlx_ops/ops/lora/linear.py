@@ -12,10 +12,10 @@ from mlx_ops.ops.matmul.factors import MAX_CONCATENATED
 from mlx_ops.ops.matmul.product import units_for
 from mlx_ops.ops.quantized import matmul
 from mlx_ops.runtime.autodiff import Pullback, one_by_one
-from mlx_ops.runtime.backends import Context
-from mlx_ops.runtime.cache import cached
+from mlx_ops.runtime.backends import Context, context_of
+from mlx_ops.runtime.cache import cached, plan_for
 from mlx_ops.runtime.launch import LARGE_ARRAY, Arrays, Function, Named
-from mlx_ops.runtime.plan import Op, Plan, run
+from mlx_ops.runtime.plan import Op, Plan
 
 MAX_RANK = 256
 _OF_KERNELS = ("lora_a", "lora_b", "m", "addend")  # the arrays whose gradients the kernels make
@@ -48,15 +48,17 @@ class _Layers(NamedTuple):
 
     def base_gradients(self, arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
         """The gradients of LoRA's base layers. MLX never computes them for frozen ones."""
-        (inputs, layers), found = self.named(arrays), []
-        x = self.x(inputs).flatten(0, -2)
-        for (layer, a), cotangent in zip(layers, cotangents, strict=True):
-            g = cotangent.flatten(0, -2)
-            if "biases" in a:
-                found += matmul.affine_gradients(x, layer.weight(a), g)
-            elif "weight" in a and layer.quantization is None:
+        x = arrays[0] if self.activation is None else self.x(self.named(arrays)[0])
+        x, found = x.flatten(0, -2), []
+        for number, layer in enumerate(self.layers):
+            g = cotangents[number].flatten(0, -2)
+            if "biases" in layer.names:
+                found += matmul.affine_gradients(
+                    x, layer.weight(self.named(arrays)[1][number][1]), g
+                )
+            elif "weight" in layer.names and layer.quantization is None:
                 found.append(g.T @ x)
-            if "bias" in a:
+            if "bias" in layer.names:
                 found.append(g.sum(0))
         return found
 
@@ -142,8 +144,8 @@ def _plan(context: Context, arrays: Arrays, *given: object) -> Function:
     options = _Layers._make(given)
     if not supports(context, *options.named(arrays)):
         return lambda _: []
-    plan, count = Plan(cached(_op, context, options)), len(options.layers)
-    return lambda arrays: plan(arrays)[:count]
+    # A call has many rows and mostly a gradient, so asking whether it needs rules would not pay.
+    return Plan(cached(_op, context, options)).with_rules
 
 
 def adapted(
@@ -161,4 +163,5 @@ def adapted(
     for layer, own in layers:
         arrays += own
         options.append(layer)
-    return run(_plan, None, arrays, (*inputs,), (*options,), activation)
+    plan = plan_for(_plan, context_of(None), arrays, (*inputs,), (*options,), activation)
+    return plan(arrays)[: len(layers)]

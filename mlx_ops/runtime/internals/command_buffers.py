@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Launcher
+from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Launch, Launcher
 from mlx_ops.runtime.program import Kernel
 
 BUFFERS_IN_FLIGHT = 11
@@ -20,9 +20,11 @@ _CUDA_BUFFER_ELEMENTS = 1 << 30
 _END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
 
 
-def _launcher(context: Context, repeats: int) -> Launcher:
+def _launch(context: Context, repeats: int) -> Launch:
     inputs = {f"in{k}": mx.uint8 for k in range(repeats)}
-    return Launcher.of(context, _END_BUFFER, inputs, {"token": mx.uint32})
+    return Launcher.of(context, _END_BUFFER, inputs, {"token": mx.uint32}).bound(
+        [(1,)], ONE_THREAD, None
+    )
 
 
 def end_buffers(context: Context, results: Arrays, filler: mx.array, count: int = 1) -> Arrays:
@@ -34,6 +36,6 @@ def end_buffers(context: Context, results: Arrays, filler: mx.array, count: int 
     (filler,) = mx.depends([mx.view(filler, mx.uint8)], results)
     enough = (n for n in (4, 8, 16) if n * filler.size >= _CUDA_BUFFER_ELEMENTS)
     repeats = next(enough, 32) if context.backend == "cuda" else 1
-    launcher = cached(_launcher, context, repeats)
-    tokens = [launcher.run([(1,)], ONE_THREAD, None, [filler] * repeats)[0] for _ in range(count)]
+    launch, fillers = cached(_launch, context, repeats), [filler] * repeats
+    tokens = [launch(*fillers)[0] for _ in range(count)]
     return list(mx.depends(results, tokens))
