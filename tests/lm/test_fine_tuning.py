@@ -132,7 +132,8 @@ def test_experts_and_their_router_learn_as_in_stock(backend, programs, family, b
     assert ("experts (x2)" in lm.patch(model).changed) == kernels
     programs.clear()
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
-    assert names(programs).count("experts_activation_gradient") == 2 * kernels
+    # Each of two layers builds its experts' results, and then their weighted sum in their place.
+    assert names(programs).count("experts_activate") == 4 * kernels
     clone = pickle.loads(pickle.dumps(model))
     assert [replacements_in(type(m)) for m in clone.modules()] == [
         replacements_in(type(m)) for m in model.modules()
