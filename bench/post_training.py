@@ -47,7 +47,7 @@ def _repeated(model: nn.Module, tokens: mx.array, mask: mx.array) -> tuple[mx.ar
 
 
 def _repeated_without_logits(model: nn.Module, tokens: mx.array, mask: mx.array) -> Any:
-    """The same from `lm.logprobs`, whose head runs on the completions alone."""
+    """The log-probabilities from `lm.logprobs`, whose head runs on the completions alone."""
     length = mask.shape[1]
     counts = np.broadcast_to(np.arange(tokens.shape[1])[::-1] < length, tokens.shape)
     return lm.logprobs(model, tokens, mask=counts)[:, -length:] * mask, mask

@@ -62,7 +62,7 @@ def prepare(
 
 
 def _first_heads(x: Any) -> Any:
-    """Those of the first key head. The loop in float64 would take too long over all of them."""
+    """The heads that share the first key head. The loop in float64 would take too long for all."""
     return x[:, :, : x.shape[2] // 16]
 
 

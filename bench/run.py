@@ -92,7 +92,7 @@ def _key(result: tables.Result) -> tuple[Any, ...]:
 
 
 def _earlier_results(path: Path | None, environment: dict[str, str]) -> dict[Any, tables.Result]:
-    """Those in a file from the same device and versions, which a partial run leaves in place."""
+    """A file's results from the same device and versions, which a partial run leaves in place."""
     record = json.loads(path.read_text()) if path and path.exists() else {}
     same = record.get("environment") == environment
     return {_key(result): result for result in record["results"]} if same else {}

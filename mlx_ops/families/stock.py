@@ -1,4 +1,4 @@
-"""The same computations in stock MLX, to compare with."""
+"""Our ops' computations in stock MLX, to compare with."""
 
 import math
 from collections.abc import Callable

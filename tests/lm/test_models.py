@@ -255,6 +255,19 @@ def test_a_patch_touches_one_instance_once(calls, family):
     assert (vars(family), vars(family.Attention)) == before
 
 
+def test_a_hook_that_is_set_after_the_patch_is_called(monkeypatch):
+    lm.patch(model := tiny("llama"), verify=False)
+    want, stock, seen = model(tokens(1, 12)), llama.scaled_dot_product_attention, []
+
+    def hook(*arguments, **options):
+        seen.append(None)
+        return stock(*arguments, **options)
+
+    monkeypatch.setattr(llama, "scaled_dot_product_attention", hook)
+    assert mx.array_equal(model(tokens(1, 12)), want)
+    assert len(seen) == len(model.layers)
+
+
 def test_a_foreign_attention_still_gets_an_array_mask(backend):
     class Foreign(gemma2.Attention):
         pass

@@ -97,6 +97,25 @@ def test_a_file_of_format_1_keeps_every_choice_through_its_migration():
     assert everything() == before
 
 
+def test_a_released_file_of_format_2_keeps_every_entry(monkeypatch):
+    """If this fails after an edit to a kernel whose choices still fit, add to `digests.json`."""
+    monkeypatch.setattr(backends, "MLX_VERSION", "0.32.5")
+    (path := tuning_file.path(mx.cpu)).parent.mkdir(parents=True)
+    shutil.copy(Path(__file__).parent / "data/tuning-format-2.json", path)
+    entries = tuning_file.stored(mx.cpu)
+    tunables = {
+        tunable.key(dtype): (tunable, dtype)
+        for family in FAMILIES
+        for tunable in family.tunables
+        for dtype in (mx.float32, mx.float16)
+    }
+    assert len(entries) > 20
+    for key, (entry,) in entries.items():
+        tunable, dtype = tunables[key]
+        assert tunable.entry(entries, "metal", dtype) == entry, key
+        assert in_use(tunable, dtype).keys() == entry.choices.keys()
+
+
 def test_an_edit_to_one_kernel_discards_only_its_own_choices(monkeypatch, tmp_path):
     def edit(text):
         with (kernels / "rows/whole.h").open("a") as file:

@@ -47,7 +47,7 @@ class Shape(NamedTuple):
 
     @property
     def flops(self) -> float:
-        """Those of the two products of a forward pass, over the visible scores alone."""
+        """The operations in the two products of a forward pass, over the visible scores alone."""
         lengths = np.concatenate([np.bincount(row) for row in self.segments()])
         seen = sum(np.minimum(np.arange(1, n + 1), self.window or n).sum() for n in lengths)
         return 2.0 * self.heads * (self.size + (self.value_size or self.size)) * int(seen)

@@ -66,7 +66,7 @@ class Attention:
         return Sum(value.reshape(shape).sum(2), np.sqrt(squares.reshape(shape).sum(2)))
 
     def gradients(self, cotangent: Floats, to_logsumexp: Floats | float = 0.0) -> dict[str, Sum]:
-        """Those of q, k, v, and any sinks and additive mask."""
+        """The gradients of q, k, v, and any sinks and additive mask."""
         g, p, v = cotangent, self._p, self._v
         delta = (g * self.output.value).sum(-1) - to_logsumexp
         delta_squares = (g**2 * (self.output.value**2 + self.output.terms**2)).sum(-1) + delta**2

@@ -31,7 +31,7 @@ def as_weight(floats: mx.array, quantization: Quantization | None) -> Weight:
 
 
 def random_weight(shape: Shape, dtype: mx.Dtype, quantization: Quantization | None) -> Weight:
-    """Its product with an input has about the size of that input."""
+    """A weight whose product with an input has about the size of that input."""
     return as_weight(mx.random.normal(shape, dtype, scale=shape[-1] ** -0.5), quantization)
 
 

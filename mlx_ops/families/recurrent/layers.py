@@ -14,7 +14,7 @@ from mlx_ops.runtime.launch import Arrays
 
 
 class Sizes(NamedTuple):
-    """Those of a recurrence. `heads` and `sizes` are the key's, and then the value's."""
+    """The sizes of a recurrence. `heads` and `sizes` are the key's, and then the value's."""
 
     batch: int
     length: int

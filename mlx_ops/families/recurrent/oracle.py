@@ -74,7 +74,7 @@ def convolution(
     segments: Any = None,
     silu: bool = True,
 ) -> list[Floats]:
-    """The same for `causal_conv1d` of `x`, `weight`, `bias` and `state`."""
+    """The results and gradients of `causal_conv1d` of `x`, `weight`, `bias` and `state`."""
     x, weight, bias, state = inputs
     kept, taps = state.shape[1], weight[..., 0].T
     # A window holds places in `joined`, whose last row is zeros.

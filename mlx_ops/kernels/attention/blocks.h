@@ -77,7 +77,7 @@ struct VisitedBlocks {
   }
 };
 
-// Those of the `candidates` that the tile must visit.
+// The blocks among the `candidates` that the tile must visit.
 template <typename C, typename Args>
 inline VisitedBlocks<C, Args> visited_blocks(Span candidates, thread const Args& args, Problem<C> problem,
                                              Place place) {

@@ -56,7 +56,7 @@ struct IdRule {
   inline bool sees_all(Summary<Id> queries, Summary<Id> keys) const thread { return queries.is_one_segment_with(keys); }
 };
 
-// The same for the ids of ops/attention/shared_prompts.py, which rise along the row.
+// The rule for the ids of ops/attention/shared_prompts.py, which rise along the row.
 template <typename Id>
 struct IdRule<Id, true> {
   int lookback;

@@ -30,13 +30,13 @@ struct Chunk {
   int start, length;           // in its own row
   uint64_t real;               // the tokens that exist and are not padding
 
-  // Its part of one head of an array with any strides.
+  // The chunk's rows of one head of an array with any strides.
   template <typename Pointer, typename Strides>
   inline RowBlock<Pointer> of(Pointer array, Strides strides, int head, int size) const thread {
     return {array + (batch * strides[0] + start * strides[1] + head * strides[2]), strides[1], strides[3], real, size};
   }
 
-  // The same for a row-major array.
+  // The chunk's rows of one head of a row-major array.
   template <typename Pointer>
   inline RowBlock<Pointer> of(Pointer array, int head, int heads, int size) const thread {
     return {array + (first_token * heads + head) * size, heads * size, 1, real, size};

@@ -90,7 +90,7 @@ struct ValueProducts {
     if (C::DELTA) finish_products(dread);
   }
 
-  // That of the keys that write to the state, and on a diagonal that of the state's own decay.
+  // The gradient of the keys that write to the state, and on a diagonal that of the state's own decay.
   inline void of_writes(thread Slice& dwrite, thread Slice& ddecay) const thread {
     UNROLL
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
@@ -101,7 +101,7 @@ struct ValueProducts {
     finish_products(dwrite), finish_products(ddecay);
   }
 
-  // That of P.
+  // The gradient of P.
   inline void of_scores(thread Slice& dscores) const thread {
     UNROLL
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
@@ -111,7 +111,7 @@ struct ValueProducts {
     finish_products(dscores);
   }
 
-  // That of A, negated.
+  // The gradient of A, negated.
   inline void of_system(thread Slice& dsystem) const thread {
     UNROLL
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
@@ -150,7 +150,7 @@ inline void add_row(thread Slice& to, float factor, thread const Slice& matrix, 
 }
 
 // Makes an operand of an accumulator, moved down by SHIFT rows. It WAITS if its memory may still be read.
-// That is the place of an input which is no longer needed. Unless inputs are STAGED, all have one place.
+// The memory is that of an input which is no longer needed. Unless inputs are STAGED, all have one place.
 template <typename C, bool WAITS, int SHIFT = 0>
 inline auto as_tile(thread const Slice& matrix, threadgroup uint* memory, Place place) {
   const SharedTile<typename C::T, CHUNK_TOKENS, CHUNK_TOKENS, C::THREADS> tile = {memory};

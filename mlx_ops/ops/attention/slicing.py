@@ -75,7 +75,7 @@ def slicing_for(units: MatrixUnits, kernel: Pass) -> Slicing:
 
 
 def stored_type(units: MatrixUnits, dtype: mx.Dtype) -> mx.Dtype:
-    """That of the backward pass's scores. Only the units for half types round them anyway."""
+    """The type of the backward pass's stored scores. The units for half types round them anyway."""
     return dtype if units in (WGMMA, MMA) else mx.float32
 
 

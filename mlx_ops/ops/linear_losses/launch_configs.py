@@ -36,7 +36,7 @@ def limits_for(context: Context, dtype: mx.Dtype) -> TileLimits:
 
 
 def online_limits(context: Context, limits: TileLimits) -> TileLimits:
-    """Those of `Tiled.forward_online`, which holds the fewest arrays for each tile.
+    """The tile limits of `Tiled.forward_online`, which holds the fewest arrays for each tile.
 
     On CUDA the gaps between tiles take a few percent of its time, so there it has half as many.
     """

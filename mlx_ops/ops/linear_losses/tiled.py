@@ -48,12 +48,12 @@ class Side(NamedTuple):
         return tuple(self.prefix + name for name in self.projection.head)
 
     def inputs(self, arrays: Named) -> Named:
-        """Its own arrays, by the names that its projection knows."""
+        """The projection's arrays, by the names that it knows."""
         names = self.projection.features + self.projection.head
         return {name: arrays[self.prefix + name] for name in names}
 
     def sliced(self, arrays: Named, rows: slice, classes: slice) -> Named:
-        """The same for one tile."""
+        """The projection's arrays, cut to one tile."""
         features = self.projection.features
         return {n: a[rows if n in features else classes] for n, a in self.inputs(arrays).items()}
 

@@ -105,14 +105,14 @@ class Factor(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Its size across the sum, and along it."""
+        """The factor's size across the sum, and along it."""
         rows, columns = self.stored
         rows = rows if self.indices is None else self.indices.size
         columns *= 1 + len(self.concatenated)
         return (columns, rows) if self.transposed else (rows, columns)
 
     def as_array(self) -> mx.array:
-        """Its rows, for MLX's own ops, which do not gather."""
+        """The factor's rows, for MLX's own ops, which do not gather."""
         rows = self.weight.arrays["weight"].reshape(self.stored)
         return rows if self.indices is None else apply(lambda x, i: x[i], rows, self.indices)
 

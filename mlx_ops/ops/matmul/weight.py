@@ -68,7 +68,7 @@ class Weight(NamedTuple):
         return others | self.quantization._asdict()
 
     def dequantized(self, dtype: mx.Dtype | None = None) -> mx.array:
-        """Its floats, by MLX's own op."""
+        """The weight as floats, by MLX's own op."""
         if self.quantization is None:
             return self.arrays["weight"]
         return mx.dequantize(self.arrays["weight"], **self.arguments(), dtype=dtype)

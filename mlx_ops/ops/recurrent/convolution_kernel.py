@@ -59,7 +59,7 @@ def output(context: Context, a: Named, silu: bool) -> mx.array:
 
 
 def input_gradients(context: Context, a: Named, silu: bool, cotangent: mx.array) -> Named:
-    """Those of `x` and any `state`."""
+    """The gradients of `x` and any `state`."""
     names = {"x": "out"} | ({"state": "dstate"} if "state" in a else {})
     outputs = {name: (a[of].shape, a[of].dtype) for of, name in names.items()}
     found = _run(context, "input_gradient", a | {"cotangent": cotangent}, silu, outputs)
@@ -67,7 +67,7 @@ def input_gradients(context: Context, a: Named, silu: bool, cotangent: mx.array)
 
 
 def weight_gradients(context: Context, a: Named, silu: bool, cotangent: mx.array) -> Named:
-    """Those of `weight` and `bias`."""
+    """The gradients of `weight` and `bias`."""
     (batch, length, channels), taps, mode = a["x"].shape, a["weight"].shape[1], "weight_gradient"
     shape = batch * ceil_div(length, _run_length(mode, a)), taps + 1, channels
     partials = _run(context, mode, a | {"cotangent": cotangent}, silu, {"out": (shape, mx.float32)})

@@ -19,9 +19,9 @@ def restarts(segments: mx.array) -> mx.array:
 
 
 def in_order(segments: mx.array, reach: int) -> tuple[mx.array, mx.array]:
-    """Each row's tokens with the padding moved to the end, and how many before it each one sees.
+    """Each row's tokens with the padding moved to the end, and each one's position in its document.
 
-    That is -1 for padding. The first document also sees `reach` positions before the row.
+    The position is -1 for padding. The first document also sees `reach` positions before the row.
     """
     positions = mx.arange(length := segments.shape[1])
     order = mx.argsort(mx.where(segments < 0, positions + length, positions), 1).astype(mx.int32)

@@ -45,7 +45,7 @@ class Layout(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """Those that make the products."""
+        """The threads that make the products."""
         return self.rows // self.units.rows * SIMD
 
     @property

@@ -116,7 +116,7 @@ class RowKernel:
         return grid.supports_strided_rows(self._table, outer, length, inner, self._pack)
 
     def __call__(self, arrays: Named) -> Named:
-        """Its outputs, in the order in which they were given."""
+        """The kernel's outputs, in the order in which they were given."""
         x, row_axes, table, pack = arrays["x"], len(self._axes), self._table, self._pack
         shape, size, tiers = x.shape, x.size, self._tiers
         if strided := self._axes == STRIDED:

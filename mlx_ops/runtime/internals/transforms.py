@@ -50,7 +50,7 @@ class _Probe(threading.local):
         if self.is_replayed(self.tracer):
             return False
         if self.is_replayed():
-            return True
+            return not self.is_replayed(self.tracer)  # The call above may have been its first.
         # `mx.compile` is disabled, or has only now traced the function. This test is the slower.
         try:
             mx.eval(self.tracer)

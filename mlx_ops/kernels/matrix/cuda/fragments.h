@@ -165,7 +165,7 @@ struct SharedTile {
     }
   }
 
-  // The same for rows that are strided or misaligned, an element at a time.
+  // Loads rows that are strided or misaligned, an element at a time.
   template <typename Matrix>
   inline void load_elements(Matrix from, int first_row, int first_column, Place place) const {
     const int64_t stride = from.storage().column_stride;

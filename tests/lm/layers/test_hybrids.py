@@ -1,4 +1,4 @@
-"""Models with recurrent layers, patched against stock. test_architectures.py has all of them."""
+"""Models with recurrent layers, patched against stock. ../test_architectures.py has all of them."""
 
 import functools
 import io

@@ -16,10 +16,10 @@ from mlx_lm_lora.trainer import dpo_trainer, grpo_trainer
 
 from mlx_ops.runtime.internals.transforms import without_compile
 from tests.lm.architectures import tokens
+from tests.lm.losses.test_post_training import adapted
 from tests.lm.survey import assert_same_step
-from tests.lm.test_post_training import adapted
 
-PAGE = Path(__file__).parents[2] / "docs/post-training.md"
+PAGE = Path(__file__).parents[3] / "docs/post-training.md"
 ROWS = tokens(4, 9).tolist()
 
 

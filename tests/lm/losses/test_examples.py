@@ -16,7 +16,7 @@ import mlx_lm
 from mlx_ops.runtime.internals.transforms import without_compile
 from tests.lm.architectures import tokens
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 @pytest.fixture(autouse=True)

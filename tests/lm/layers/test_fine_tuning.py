@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 from mlx_lm.models import switch_layers
+from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.lora import LoRASwitchLinear
 from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
@@ -88,6 +89,18 @@ def test_projections_share_their_passes(backend, programs, dora, bits):
     assert names(programs).count("lora_norms") == 14 * dora
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
     assert names(programs).count("lora_activation_gradient") == 2
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("bits", [0, 4])
+def test_an_adapter_takes_one_launch_in_decoding(backend, programs, bits):
+    model, token = adapted("llama", bits=bits).eval(), tokens(2, 1)
+    with mx.stream(mx.cpu):
+        mx.eval(want := model(token, cache=make_prompt_cache(model)))
+    lm.patch(model, verify=False)
+    programs.clear()
+    assert_close(model(token, cache=make_prompt_cache(model)), exact(want), 1e-3, 1e-3)
+    assert [name for name in names(programs) if name.startswith("lora")] == ["lora_decode"] * 14
 
 
 @pytest.mark.kernels
