@@ -46,6 +46,7 @@ class Mac:
         self._monkeypatch, self._on_cpu = monkeypatch, mx.fast.scaled_dot_product_attention
         self._gradients, self._markers = 0, []
         monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", self._attention)
+        monkeypatch.setattr("mlx_ops.ops.attention.builtin.mlx_attention", self._attention)
         monkeypatch.setattr(mx, "vjp", self._differentiating(mx.vjp))
         for name in ("grad", "value_and_grad"):
             monkeypatch.setattr(mx, name, partial(self._transform, getattr(mx, name)))

@@ -13,6 +13,9 @@ from mlx_ops.patching.patcher import Patcher, parts_in
 from mlx_ops.patching.report import Report
 from mlx_ops.patching.table import Parts
 
+PACKING_PARTS = Parts(["attention", "recurrent"])
+_DEFERRED = "_mlx_ops_deferred"  # a model's attribute: the parts that it gets once it is packed
+
 
 def _check_model(op: str, model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
@@ -77,12 +80,24 @@ def patch(model: nn.Module, *, skip: Collection[str] = (), verify: bool = True) 
 def patch_parts(model: nn.Module, skip: Parts, losing: Collection[str], verify: bool) -> Report:
     """`patch`, for a caller that decides which of the saved results apply."""
     earlier = ["it was already patched"] if parts_in(model) else []
-    earlier += [f"{part} stays stock, as compare found it slower here" for part in losing]
+    vars(model)[_DEFERRED] = deferred = PACKING_PARTS.intersection(losing) - skip
+    earlier += [
+        f"{part} stays stock{' until rows are packed' * (part in deferred)}, "
+        "as compare found it slower here"
+        for part in losing
+    ]
     changes, notes = Patcher(model, TABLE).patch(Parts(PARTS) - skip - Parts(losing), verify)
     labels, (head, reason) = sorted(changes.keys() - _idle_labels()), find_head(model)
     changed = [each if changes[each] == 1 else f"{each} (x{changes[each]})" for each in labels]
     loss = "lm.loss needs no logits" if head else f"lm.loss takes its own logits, as {reason}"
     return Report(saved.name_of(model), tuple(changed), (*earlier, *notes, *_limits(changes), loss))
+
+
+def prepare_for_packing(model: nn.Module) -> None:
+    """Add the parts that packing needs, if `patch` left them out only for their speed."""
+    if deferred := vars(model).pop(_DEFERRED, None):
+        # `compare` has verified them on this device, and in a compiled step nothing could.
+        Patcher(model, TABLE).patch(parts_in(model) | deferred, verify=False)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -100,4 +115,5 @@ def unpatch(model: nn.Module) -> None:
         True
     """
     _check_model("unpatch", model)
+    vars(model).pop(_DEFERRED, None)
     patcher.unpatch(model)

@@ -98,6 +98,21 @@ def rebuilt(
     return replacement("", model)
 
 
+def has_positions_for(module: Any, tokens: mx.array) -> bool:
+    """Whether a module has kept positions that have the shape of these tokens."""
+    kept = module.get("_position_ids")
+    return kept is not None and kept.shape[-2:] == tokens.shape
+
+
+def without_last_call(module: nn.Module) -> Any:
+    """A shallow copy of `module` that has forgotten its last call."""
+    _remembered_of(module)
+    new = as_class(module, type(module))
+    for key in _KEPT_FROM_A_CALL & new.keys():
+        setattr(new, key, None)
+    return new
+
+
 @cache
 def _intercepting(cls: type, method: str) -> type:
     """One class serves all calls. A class that held the function would keep its arrays alive."""

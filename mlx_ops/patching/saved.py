@@ -1,5 +1,6 @@
 """The parts of a patch that `compare --save` found slower than stock on this device."""
 
+import warnings
 from collections.abc import Collection
 
 import mlx.core as mx
@@ -24,14 +25,25 @@ def _bucket(model: nn.Module) -> str:
 
 
 def losing_parts(model: nn.Module) -> list[str]:
-    entries = tuning_file.stored(mx.default_device().type).get(_KEY)
-    return entries[0].choices.get(_bucket(model), []) if entries else []
+    """The parts that lost with this version of MLX. Those of another version get a warning."""
+    entries = tuning_file.stored(mx.default_device().type).get(_KEY, [])
+    bucket = _bucket(model) if entries else ""
+    found = {entry.mlx: entry.choices[bucket] for entry in entries if bucket in entry.choices}
+    if backends.MLX_VERSION not in found and any(found.values()):
+        warnings.warn(
+            "[mlx_ops] what compare --save found for this model was for another version of MLX, "
+            "so no part is left out. Run it again.",
+            stacklevel=1,
+        )
+    parts: list[str] = found.get(backends.MLX_VERSION, [])
+    return parts
 
 
 def save(model: nn.Module, parts: Collection[str]) -> None:
     def change(entries: Entries) -> None:
-        choices = entries[_KEY][0].choices if entries.get(_KEY) else {}
-        choices[_bucket(model)] = sorted(parts)
-        entries[_KEY] = [Entry(None, backends.MLX_VERSION, choices, [])]
+        versions = {entry.mlx: entry for entry in entries.get(_KEY, [])}
+        entry = versions.pop(backends.MLX_VERSION, Entry(None, backends.MLX_VERSION, {}, []))
+        entry.choices[_bucket(model)] = sorted(parts)
+        entries[_KEY] = [entry, *versions.values()]
 
     tuning_file.update(mx.default_device().type, change)

@@ -4,6 +4,7 @@ import ctypes
 import plistlib
 import subprocess
 from functools import cache
+from xml.parsers.expat import ExpatError
 
 import mlx.core as mx
 
@@ -15,9 +16,11 @@ _ASSUMED_CORES = 16
 
 def _apple_cores() -> int:
     command = ["/usr/sbin/ioreg", "-a", "-r", "-d", "1", "-c", "AGXAccelerator"]
-    listing = subprocess.run(command, capture_output=True, check=False).stdout
-    devices = plistlib.loads(listing) if listing.strip() else [{}]
-    return int(devices[0].get("gpu-core-count", _ASSUMED_CORES))
+    try:
+        listing = subprocess.run(command, capture_output=True, check=True, timeout=2).stdout
+        return max(int(plistlib.loads(listing)[0]["gpu-core-count"]), 1)
+    except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError, ExpatError):
+        return _ASSUMED_CORES  # The count only decides how finely some sums are split.
 
 
 def _nvidia_cores() -> int:

@@ -255,6 +255,17 @@ def test_a_patch_touches_one_instance_once(calls, family):
     assert (vars(family), vars(family.Attention)) == before
 
 
+def test_a_model_that_gives_attention_a_mask_of_integers_trains(backend):
+    class Masking(llama.Attention):
+        def __call__(self, x, mask=None, cache=None):
+            return super().__call__(x, -9 * (1 - mx.tri(x.shape[1], dtype=mx.int32)), None)
+
+    object.__setattr__((model := tiny("llama")).layers[0].self_attn, "__class__", Masking)
+    want = training_step(model, default_loss)
+    assert "attention (x2)" in lm.patch(model).changed
+    assert_same_step(training_step(model, lm.loss), want, 1e-3)
+
+
 def test_a_hook_that_is_set_after_the_patch_is_called(monkeypatch):
     lm.patch(model := tiny("llama"), verify=False)
     want, stock, seen = model(tokens(1, 12)), llama.scaled_dot_product_attention, []

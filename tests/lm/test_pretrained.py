@@ -15,7 +15,6 @@ from mlx_lm.tuner import trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
-from mlx_ops.lm.packing.batches import counted_batches
 
 STEPS, LAYERS, LORA = 36, 4, {"rank": 8, "scale": 20.0, "dropout": 0.0}
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -33,7 +32,7 @@ def fine_tuned(name, folder, patched):
     mx.random.seed(0), np.random.seed(0)
     linear_to_lora_layers(model, LAYERS, LORA)
     data = [(tokenizer.encode(line), 2) for line in TEXT.splitlines() if len(line) > 30]
-    ours = {"loss": lm.loss, "iterate_batches": counted_batches} if patched else {}
+    ours = {"loss": lm.loss} if patched else {}
     assert not patched or lm.patch(model)
     folder.mkdir()
     config = {"num_layers": LAYERS, "lora_parameters": LORA}

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import mlx.core as mx
 import numpy as np
@@ -132,9 +133,20 @@ def test_a_replayed_shape_still_heeds_the_device_the_backend_and_the_type(backen
         assert_close(mlx_ops.softmax(x), want)
 
 
-@pytest.mark.parametrize(("listing", "cores"), [([{"gpu-core-count": 38}], 38), (None, 16)])
-def test_a_macs_cores_are_those_that_its_registry_lists(monkeypatch, listing, cores):
-    output = SimpleNamespace(stdout=plistlib.dumps(listing) if listing else b"")
-    monkeypatch.setattr(device.subprocess, "run", lambda *_, **__: output)
+@pytest.mark.parametrize(
+    ("outcome", "cores"),
+    [
+        (plistlib.dumps([{"gpu-core-count": 38}]), 38),
+        (plistlib.dumps([{}]), 16),
+        (plistlib.dumps([{"gpu-core-count": 38}])[:-30], 16),
+        (b"", 16),
+        (PermissionError(), 16),
+        (subprocess.TimeoutExpired("ioreg", 2), 16),
+    ],
+    ids=["listed", "not listed", "cut short", "silent", "refused", "hung"],
+)
+def test_a_macs_cores_are_those_that_its_registry_lists(monkeypatch, outcome, cores):
+    result = SimpleNamespace(stdout=outcome) if isinstance(outcome, bytes) else outcome
+    monkeypatch.setattr(device.subprocess, "run", Mock(side_effect=[result]))
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     assert device.gpu_cores.__wrapped__() == cores

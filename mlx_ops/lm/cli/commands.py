@@ -18,7 +18,8 @@ from mlx_lm.tuner import datasets
 
 from mlx_ops.lm import logprobs, loss, packed_batches, patch
 from mlx_ops.lm.cli import data as data_files
-from mlx_ops.lm.model_patch import patch_parts
+from mlx_ops.lm.cli import training_data
+from mlx_ops.lm.model_patch import PACKING_PARTS, patch_parts
 from mlx_ops.lm.packing.batches import counted_batches
 from mlx_ops.lm.packing.check import CannotPackError
 from mlx_ops.patching import saved
@@ -31,6 +32,14 @@ MODULES = {
 
 # What mlx-lm imports only for some commands, and its extra that installs it.
 _EXTRAS = {"datasets": "train", "lm_eval": "evaluate"}
+
+# The data sets that `lora` gives to `train` and `evaluate`, by their parameters.
+_SETS = {"train_dataset": "training", "val_dataset": "validation", "dataset": "test"}
+
+
+def _say(line: object) -> None:
+    if str(line) and mx.distributed.init().rank() == 0:
+        print(line)
 
 
 def _patch(model: nn.Module, skip: list[str], verify: bool = True) -> None:
@@ -66,28 +75,39 @@ def _adapt_lora(lora: Any, skip: list[str]) -> None:
         parser.add_argument("--pack", action="store_true", default=None, help=what)
         return parser
 
-    def with_ours(
-        function: Callable[..., Any], pack: bool, steps: int, *, model: nn.Module, **options: Any
-    ) -> Any:
-        if id(model) not in patched:  # By now it has its adapters, which may change its head.
-            losing = set(saved.losing_parts(model)) - ({"attention"} if pack else set())
-            report = patch_parts(model, frozenset(skip), sorted(losing), verify=True)
+    def fitted(dataset: Any, name: str, args: Any) -> Any:
+        line = ""
+        if dataset and args.pack:
+            steps = args.iters * (name == "training")
+            dataset, line = training_data.for_packing(dataset, name, args, steps)
+        elif dataset and args.mask_prompt:
+            dataset, line = training_data.without_long_prompts(dataset, name, args)
+        _say(line and f"mlx_ops: {line}")
+        return dataset
+
+    def with_ours(function: Callable[..., Any], flags: Any, /, **options: Any) -> Any:
+        options |= {key: fitted(options[key], _SETS[key], flags) for key in _SETS if key in options}
+        if id(model := options["model"]) not in patched:
+            # By now the model has its adapters, which may change its head.
+            losing = set(saved.losing_parts(model)) - (PACKING_PARTS if flags.pack else set())
+            _say(patch_parts(model, frozenset(skip), sorted(losing), verify=True))
+            _say(
+                "mlx_ops: losses leave out padding, so they differ from mlx-lm's, which count some"
+            )
             patched.add(id(model))
-            if mx.distributed.init().rank() == 0:
-                print(report)
 
         def batches(*args: Any, **more: Any) -> Any:
-            if pack:
+            if flags.pack:
                 return packed_batches(*args, **more)
-            return counted_batches(*args, steps=steps if more.get("loop") else 0, **more)
+            return counted_batches(*args, steps=flags.iters if more.get("loop") else 0, **more)
 
-        return function(model=model, loss=loss, iterate_batches=batches, **options)
+        return function(loss=loss, iterate_batches=batches, **options)
 
     def run_with_ours(args: Any) -> None:
         if args.pack and "attention" in skip:
             sys.exit("mlx_ops: --pack needs our attention, which --skip names.")
         lora.train, lora.evaluate = (
-            partial(with_ours, each, args.pack, args.iters) for each in (lora.train, lora.evaluate)
+            partial(with_ours, each, args) for each in (lora.train, lora.evaluate)
         )
         run(args)
 

@@ -2,12 +2,15 @@
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx.utils import tree_flatten
 from mlx_lm.tuner import trainer, utils
 from tqdm import tqdm
 
@@ -37,6 +40,9 @@ MIN_ROUNDS, MAX_ROUNDS, SECONDS = 3, 60, 5.0
 # over the layers, and a token that is routed to another expert moves a gradient by more.
 TOLERANCES = {mx.bfloat16: 0.25, mx.float16: 0.1, mx.float32: 0.02}
 
+_LORA_B_SIZE = 1e-3  # about what some hundred steps give
+MUCH_MEMORY = 1.1  # A part is worth some time if the peak is this many times as high without it.
+
 
 class Result(NamedTuple):
     """One variant in one phase. `difference` is from stock's results, relative to their size."""
@@ -50,12 +56,16 @@ Results = dict[Parts, Result]  # by the parts that are ours, among them `LOSS`
 
 
 def _with_adapters(model: nn.Module) -> nn.Module:
-    """A copy to train, with its own adapters or else mlx-lm's default ones."""
+    """A copy to train, with its own adapters or else ones of mlx-lm's default size."""
     copy: nn.Module = rebuilt(model).freeze()
     if any("lora_a" in module for module in copy.modules()):
-        return copy.unfreeze(keys=["lora_a", "lora_b", "m"])
-    layers = min(phases.LORA_LAYERS, len(copy.layers))
-    utils.linear_to_lora_layers(copy, layers, phases.LORA)
+        copy.unfreeze(keys=["lora_a", "lora_b", "m"])
+    else:
+        utils.linear_to_lora_layers(copy, min(phases.LORA_LAYERS, len(copy.layers)), phases.LORA)
+    # Where `lora_b` is zero, so is the gradient of `lora_a`, however wrong its kernel is.
+    for module in copy.modules():
+        if isinstance(b := module.get("lora_b"), mx.array) and not b.any():
+            module.lora_b = mx.random.normal(b.shape, b.dtype, scale=_LORA_B_SIZE)
     mx.eval(copy.parameters())
     return copy
 
@@ -152,13 +162,22 @@ class Comparison:
             return f"{type(error).__name__}: {error}"
         return None
 
+    def _by_kind(self, value: mx.array, gradients: mx.array) -> list[mx.array]:
+        """A step's loss, and its gradients for each kind of weight, since those differ in size."""
+        weights = dict(tree_flatten(self._models[TRAINING].trainable_parameters()))
+        ends = [*accumulate(weight.size for weight in weights.values())]
+        kinds = defaultdict(list)
+        for name, gradient in zip(weights, mx.split(gradients, ends[:-1]), strict=True):
+            kinds[name.rpartition(".")[2]].append(gradient)
+        return [value, *map(mx.concatenate, kinds.values())]
+
     def run(self, phase: str, variants: list[Parts], bar: "tqdm[Any]") -> Results:
         """Measure variants. Their differences are from the first."""
         calls, outputs, peaks = [self._call(phase, parts) for parts in variants], [], []
         for call in calls:
             bar.set_description(f"{phase}: compiling")
-            outputs.append(arrays_in([call()]))
-            mx.eval(outputs[-1])
+            mx.eval(found := arrays_in([call()]))
+            outputs.append(self._by_kind(*found) if phase == TRAINING else found)
             peaks.append(max(timing.peak_bytes(call, []) for _ in range(2)))
             bar.update()
         bar.set_description(f"{phase}: timing")
@@ -175,12 +194,23 @@ class Comparison:
 
     def losing_parts(self, bar: "tqdm[Any]") -> list[str]:
         """The parts that only cost time, and then more until no phase is slower than stock."""
-        optional = [part for part in self.parts if part not in self._needed]
+        lean = Parts(filter(self._saves_much_memory, self.parts))
+        kept = self._needed | lean | {LOSS}
+        optional = [part for part in self.parts if part not in kept]
         losing = [part for part in optional if self._only_costs_time(part, bar)]
-        while (phase := self._slow_phase(losing, bar)) is not None:
-            left = self.variant(phase, [*losing, LOSS, *self._needed])
+        while (phase := self._slow_phase(losing, lean, bar)) is not None:
+            left = self.variant(phase, [*losing, *kept])
             losing.append(min(sorted(left), key=partial(self.gain, phase)))
         return losing
+
+    def _saves_much_memory(self, part: str) -> bool:
+        """Whether it saves a larger share of some phase's memory than it costs of any's time."""
+        least = max(MUCH_MEMORY, *(1 / self.gain(phase, part) for phase in self.results))
+        return any(
+            results[self.variant(phase, [part])].peak_bytes
+            > least * results[self.variant(phase)].peak_bytes
+            for phase, results in self.results.items()
+        )
 
     def _is_slower(self, phase: str, parts: Parts, than: Parts, bar: "tqdm[Any]") -> bool:
         """Whether one variant is slower than another. It may be noise, so it must show twice."""
@@ -199,10 +229,11 @@ class Comparison:
             for phase in self.results
         )
 
-    def _slow_phase(self, without: list[str], bar: "tqdm[Any]") -> str | None:
-        """A phase that is slower than stock, and still has a part to give up."""
+    def _slow_phase(self, without: list[str], lean: Parts, bar: "tqdm[Any]") -> str | None:
+        """A phase that is slower than stock with the `lean` parts, and has a part to give up."""
         for phase in self.results:
             parts = self.variant(phase, without)
-            if parts - {LOSS} - self._needed and self._is_slower(phase, parts, Parts(), bar):
+            optional = parts - lean - self._needed - {LOSS}
+            if optional and self._is_slower(phase, parts, parts & lean, bar):
                 return phase
         return None

@@ -9,8 +9,11 @@ import numpy as np
 
 from mlx_ops.lm.packing.check import check_packable
 from mlx_ops.ops import checks as check
+from mlx_ops.patching.copies import remembered
 
 IGNORED = -100
+NO_CLASS = -1  # a target whose result is NaN
+WITHOUT_ADAPTERS = "_mlx_ops_without_adapters"  # a key that a model has inside that block
 
 
 def as_array(op: str, name: str, value: Any) -> mx.array:
@@ -81,11 +84,20 @@ def on_host(*arrays: mx.array) -> list[np.ndarray] | None:
     return [np.array(each) for each in arrays]
 
 
+def _embedded_ids(model: nn.Module) -> int:
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.QuantizedEmbedding))
+    return len(next(tables, {"weight": ()})["weight"])
+
+
+def id_limit(model: Any, classes: int) -> int:
+    """How many ids a model takes. That is more than the `classes` that some models predict."""
+    return max(classes, remembered(model, _embedded_ids) if isinstance(model, nn.Module) else 0)
+
+
 def check_ids(op: str, name: str, ids: np.ndarray, model: Any, classes: int) -> None:
-    """`classes` is how many the model predicts. Some models take more ids than that."""
-    if (ids >= classes).any() and isinstance(model, nn.Module):
-        tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.QuantizedEmbedding))
-        classes = max(classes, len(next(tables, {"weight": ()})["weight"]))
+    """`classes` is how many the model predicts."""
+    if (ids >= classes).any():
+        classes = id_limit(model, classes)
     if (wrong := ids[(ids < 0) | (ids >= classes)]).size:
         raise ValueError(
             f"[{op}] {name} holds the id {wrong[0]}, and the model's go from 0 to {classes - 1}."

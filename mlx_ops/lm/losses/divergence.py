@@ -16,6 +16,7 @@ from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import Named
 
 _OP = "lm.divergence"
+_MAX_PADDING = 1024  # Vocabularies are padded to a multiple of this at most.
 
 
 def _head(side: Predictions, classes: int) -> Head:
@@ -58,8 +59,8 @@ def divergence(
 ) -> mx.array:
     """`mlx_ops.divergence(student(tokens), teacher(tokens))`, without the logits of either.
 
-    Each model keeps its own logit scale and cap. If one vocabulary is wider, as padded ones are,
-    both are cut to the narrower.
+    Each model keeps its own logit scale and cap. If one vocabulary is wider by under 1,024
+    classes, as padded ones are, both are cut to the narrower. A larger difference is an error.
 
     Args:
         student: An mlx-lm model. Neither needs `patch`, except with `segments`.
@@ -83,6 +84,11 @@ def divergence(
     """
     arguments.check_model(_OP, student, "student")
     arguments.check_model(_OP, teacher, "teacher")
+    if student is teacher and hasattr(student, arguments.WITHOUT_ADAPTERS):
+        raise ValueError(
+            f"[{_OP}] the student and the teacher are one model, which is without its adapters "
+            "here. Pass copy.copy(model), made before that block, as the one that has them."
+        )
     tokens = arguments.batch_of_tokens(_OP, tokens)
     temperature = arguments.temperature(_OP, temperature)
     mask = arguments.counted_targets(_OP, mask, tokens)
@@ -94,6 +100,11 @@ def divergence(
     own = counted(_OP, student, tokens, mask, segments, {}, [other.predictions.rows])
     s, t, context = own.predictions, other.predictions, context_of(None)
     objective = objective._replace(scorings=(s.scoring(temperature), t.scoring(temperature)))
+    if abs(s.classes - t.classes) >= _MAX_PADDING:
+        raise ValueError(
+            f"[{_OP}] the student has {s.classes} classes and the teacher {t.classes}. "
+            "They must share a tokenizer."
+        )
     classes = min(s.classes, t.classes)
     if s.head is None or t.head is None:
         logits = [_logits(s, classes), mx.stop_gradient(_logits(t, classes))]
@@ -101,4 +112,5 @@ def divergence(
     else:
         projected = [(s.rows, _head(s, classes)), (t.rows, _frozen(_head(t, classes)))]
         values = linear_loss(context, objective, projected, None, training=s.is_training())[0]
+    values = mx.where(own.targets == arguments.NO_CLASS, mx.nan, values)
     return own.spread(mx.where(own.targets == arguments.IGNORED, 0, values))

@@ -15,7 +15,14 @@ from mlx_ops.lm.layers.groups import Groups, Segments, is_rope, rope_for
 from mlx_ops.lm.losses.dropout import RepeatedDropout
 from mlx_ops.ops.linear_losses.heads import read_module
 from mlx_ops.patching import forward as forward_pass
-from mlx_ops.patching.copies import copied, intercepted, remembered, without_weights
+from mlx_ops.patching.copies import (
+    copied,
+    has_positions_for,
+    intercepted,
+    remembered,
+    without_last_call,
+    without_weights,
+)
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.launch import Arrays
 
@@ -100,8 +107,12 @@ def _call_copy(
             return rope_for(node, lambda: segments)
         return dropout.in_place_of(node)
 
+    model = copied(model, replacement)
+    # Some of mlx-vlm's models are given their positions beforehand, along with the embeddings.
+    if isinstance(model, nn.Module) and not (inputs and has_positions_for(model, tokens)):
+        model = without_last_call(model)
     with forward_pass.entered(segments=segments):
-        output = logits_of(copied(model, replacement)(tokens, **inputs))
+        output = logits_of(model(tokens, **inputs))
     dropout.finish()
     return output, seen
 

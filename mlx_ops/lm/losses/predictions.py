@@ -11,8 +11,9 @@ import numpy as np
 import mlx_ops
 from mlx_ops.lm.layers.groups import Segments
 from mlx_ops.lm.losses import arguments
-from mlx_ops.lm.losses.arguments import IGNORED
+from mlx_ops.lm.losses.arguments import IGNORED, NO_CLASS
 from mlx_ops.lm.losses.head import classes_of, forward
+from mlx_ops.lm.losses.images import check_image_inputs
 from mlx_ops.ops.losses.rows import signed_indices
 from mlx_ops.ops.scores import Scoring
 from mlx_ops.patching.copies import modules_of
@@ -20,6 +21,8 @@ from mlx_ops.runtime.internals.gradients import may_be_differentiated
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.passes import after
+
+_SEE_ACROSS_DOCUMENTS = ("mask", "attention_mask", "attention_mask_4d", "cache")
 
 
 class Predictions(NamedTuple):
@@ -34,6 +37,11 @@ class Predictions(NamedTuple):
     @property
     def classes(self) -> int:
         return self.rows.shape[-1] if self.head is None else classes_of(self.head)
+
+    def is_no_id(self, tokens: mx.array) -> mx.array:
+        """Which of these are outside the model's vocabulary."""
+        ids = tokens.astype(mx.int64)
+        return (ids < 0) | (ids >= arguments.id_limit(self.model, self.classes))
 
     def at(self, places: Any) -> "Predictions":
         """The predictions at some flat indices of the batch."""
@@ -91,20 +99,29 @@ def with_targets(
 ) -> tuple[Predictions, mx.array]:
     """The predictions of all but the last token, and the targets within each document.
 
-    The model runs only once the `earlier` arrays are made.
+    A target that follows an id outside the vocabulary is `NO_CLASS`. The model runs only once the
+    `earlier` arrays are made.
     """
     # We cannot tell which axes of other inputs go with the tokens, so they keep the last one.
     given = slice(None if inputs else -1)
     targets = signed_indices(tokens[:, 1:], IGNORED).astype(mx.int64)
+    ids = mx.zeros(tokens.shape, mx.int32)
     if segments is not None:
+        if others := [name for name in _SEE_ACROSS_DOCUMENTS if inputs.get(name) is not None]:
+            raise ValueError(f"[{op}] segments cannot be combined with the model's {others[0]}.")
         ids = arguments.documents(op, model, segments, tokens)
         targets = mx.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0), targets, IGNORED)
         tokens, segments = mx.where(ids < 0, 0, tokens), ids[:, given]
     # Some models scale their embeddings in place, which must not change the caller's array.
     inputs = {name: mx.array(x) if isinstance(x, mx.array) else x for name, x in inputs.items()}
+    check_image_inputs(op, model, tokens, inputs)
     tokens = after(tokens, [*map(mx.stop_gradient, earlier)]) if earlier else tokens
     found = predict(model, tokens[:, given], segments, **inputs)
-    return found._replace(rows=found.rows[:, :-1]) if inputs else found, targets
+    if inputs:  # With other inputs, an id may stand for a part of an image.
+        return found._replace(rows=found.rows[:, :-1]), targets
+    is_bad = found.is_no_id(tokens[:, :-1])
+    follows_one = mx.cummax(mx.where(is_bad, ids[:, :-1], -1), 1) == ids[:, 1:]
+    return found, mx.where(follows_one & (targets != IGNORED), NO_CLASS, targets)
 
 
 class Counted(NamedTuple):
@@ -140,7 +157,9 @@ def _check_tokens(
         return
     ids, counts, is_padding = known[0], known[1] != IGNORED, known[2] < 0
     last = np.where(counts, np.arange(1, ids.shape[1]), -1).max(1, keepdims=True)
-    used = (np.arange(ids.shape[1]) <= last) & ~is_padding & (ids != IGNORED)
+    used = (np.arange(ids.shape[1]) <= last) & ~is_padding
+    if not (known[1] == NO_CLASS).any():  # Then -100 only ends documents, and no result reads it.
+        used &= ids != IGNORED
     arguments.check_ids(op, "tokens", ids[used], found.model, found.classes)
 
 
@@ -157,7 +176,7 @@ def counted(
     found, targets = with_targets(op, model, tokens, segments, inputs, earlier)
     if mask is not None:
         targets = mx.where(mx.array(mask), targets, IGNORED)
-    if not inputs:  # With other inputs, an id may stand for a part of an image.
+    if not inputs:
         _check_tokens(op, found, tokens, targets, segments)
     if not isinstance(mask, np.ndarray):
         return Counted(found, targets, targets.shape)

@@ -3,13 +3,14 @@
 import bisect
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx_lm.tuner import trainer
 
+from mlx_ops.lm.packing.documents import Document, Fitted
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.tiling import rounded_up
 
@@ -41,10 +42,12 @@ def counted_batches(
 ) -> Iterator[Batch]:
     """mlx-lm's own batches, each with the positions of the targets that count.
 
+    In mlx-lm the padding token after each row counts too, and here it does not.
     The batches of the first `steps` steps are read ahead. Those of one shape then all get as many
     positions, so that a step is traced no more often than in mlx-lm.
     """
-    batches = trainer.iterate_batches(dataset, batch_size, *args, **options)
+    stock = trainer.iterate_batches(dataset, batch_size, *args, **options)
+    batches = ((batch, lengths - mx.array([0, 1])) for batch, lengths in stock)
     ahead = list(itertools.islice(batches, min(steps, len(dataset) // batch_size)))
     most: dict[tuple[int, ...], int] = {}
 
@@ -59,11 +62,14 @@ def counted_batches(
         yield batch, lengths, None, _positions_of(targets, count(targets))
 
 
-def _rows(lengths: Sequence[int], room: int) -> list[list[int]]:
-    """The documents of each row. From the longest down, each goes where it fits most tightly."""
+def _rows(lengths: Sequence[int], room: int, order: Iterable[int]) -> list[list[int]]:
+    """The documents of each row. From the longest down, each goes where it fits most tightly.
+
+    Documents of one length take their turns in `order`.
+    """
     rows: list[list[int]] = []
     free: list[tuple[int, int]] = []  # the room left in each row and its number, in order
-    for number in sorted(np.random.permutation(len(lengths)), key=lambda n: -lengths[n]):
+    for number in sorted(order, key=lambda n: -lengths[n]):
         at = bisect.bisect_left(free, (lengths[number], 0))
         if at == len(free):
             rows.append([])
@@ -74,8 +80,7 @@ def _rows(lengths: Sequence[int], room: int) -> list[list[int]]:
     return rows
 
 
-def _batch(rows: list[list[tuple[Any, int]]], shape: tuple[int, int]) -> Batch:
-    """Rows of documents, each of which is its tokens and the position of its first target."""
+def _batch(rows: list[list[Document]], shape: tuple[int, int]) -> Batch:
     tokens, segments = np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
     targets, lengths = np.zeros(shape, bool), np.zeros((shape[0], 2), np.int32)
     for i, row in enumerate(rows):
@@ -93,17 +98,16 @@ def _row_length(lengths: Sequence[int], rows: int, most: int) -> int:
     """`most`, or the least multiple of 32 with which all documents still fit in so many rows."""
     least = max(max(lengths), -(-sum(lengths) // rows))
     shorter = range(-(-least // 32) * 32, most, 32)
-    return next((room for room in shorter if len(_rows(lengths, room)) <= rows), most)
+    order = range(len(lengths))
+    return next((room for room in shorter if len(_rows(lengths, room, order)) <= rows), most)
 
 
-def _document(number: int, item: Any) -> tuple[Any, int]:
-    """An item as its tokens and the position of its first target."""
-    if isinstance(item, Mapping | str) or not hasattr(item, "__len__"):
-        raise TypeError(
-            f"[{_OP}] item {number} must be tokens, or tokens and an offset, got "
-            f"{type(item).__name__}. mlx_lm.tuner.datasets.CacheDataset tokenizes a data set."
-        )
-    return (item[0], item[1]) if len(item) == 2 and np.ndim(item[0]) else (item, 0)
+def row_count(documents: Sequence[Document], batch_size: int, max_seq_length: int) -> int:
+    """How many rows `packed_batches` makes of documents that each fit one."""
+    lengths = [len(tokens) for tokens, _ in documents]
+    return len(
+        _rows(lengths, _row_length(lengths, batch_size, max_seq_length), range(len(lengths)))
+    )
 
 
 def packed_batches(
@@ -122,9 +126,11 @@ def packed_batches(
         dataset: Items that are tokens, or pairs of tokens and the position of the first target.
         batch_size: The rows of a batch, over all ranks. A row holds several documents.
         max_seq_length: The length of a row, unless one batch of shorter rows holds everything. A
-            longer document is cut to it, with a warning.
+            longer text is split. A longer document with a prompt is cut, or dropped if the prompt
+            fills the row, with a warning.
         loop: Whether to go on for ever.
-        seed: Seeds NumPy's random numbers, which all ranks must share, as in mlx-lm.
+        seed: Alone decides the order of all passes. Without it, one is drawn from NumPy's random
+            numbers, which all ranks must then share, as in mlx-lm.
         comm_group: The ranks that share each batch.
 
     Yields:
@@ -143,21 +149,18 @@ def packed_batches(
         )
     if check.integer(_OP, "max_seq_length", max_seq_length) < 2:
         raise ValueError(f"[{_OP}] max_seq_length must be at least 2, got {max_seq_length}.")
-    items = [_document(i, dataset[i]) for i in range(len(dataset))]
-    if not (items := [(tokens, offset) for tokens, offset in items if len(tokens)]):
-        raise ValueError(f"[{_OP}] the dataset is empty.")
-    if empty := len(dataset) - len(items):
-        warnings.warn(f"[{_OP}] {empty} empty documents are skipped.", stacklevel=2)
-    if cut := sum(len(tokens) > max_seq_length for tokens, _ in items):
-        warnings.warn(f"[{_OP}] {cut} documents are cut to {max_seq_length} tokens.", stacklevel=2)
-    documents = [(tokens[:max_seq_length], offset) for tokens, offset in items]
-    if seed is not None:
-        np.random.seed(seed)
+    fitted = Fitted.of(_OP, dataset, max_seq_length)
+    if not (documents := fitted.documents):
+        why = "; ".join(fitted.losses(max_seq_length))
+        raise ValueError(f"[{_OP}] the dataset is empty{': ' * bool(why)}{why}.")
+    for each in fitted.losses(max_seq_length):
+        warnings.warn(f"[{_OP}] {each}.", stacklevel=2)
+    generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
     lengths = [len(tokens) for tokens, _ in documents]
     room = _row_length(lengths, batch_size, max_seq_length)
     while True:
-        rows = _rows(lengths, room)
-        order = np.random.permutation(len(rows))
+        rows = _rows(lengths, room, generator.permutation(len(lengths)))
+        order = generator.permutation(len(rows))
         for start in range(0, len(rows), batch_size):
             mine = order[start : start + batch_size][rank::ranks]
             shape = batch_size // ranks, room

@@ -15,10 +15,11 @@ import mlx_ops
 from mlx_ops.lm.layers.examples import logits_of, some_tokens
 from mlx_ops.lm.layers.groups import Groups, Tokens, is_rope, rope_for
 from mlx_ops.lm.layers.masks import Mask, as_stock, attending_modules, has_our_attention
+from mlx_ops.lm.model_patch import PACKING_PARTS, prepare_for_packing
 from mlx_ops.lm.packing.light import light_copy
 from mlx_ops.ops.attention.shared_prompts import MAX_COMPLETIONS, MAX_PROMPTS
 from mlx_ops.patching import forward
-from mlx_ops.patching.copies import remembered
+from mlx_ops.patching.copies import remembered, without_last_call
 from mlx_ops.patching.patcher import parts_in
 from mlx_ops.patching.table import find
 from mlx_ops.patching.watcher import Watcher, distance, largest_distance
@@ -98,7 +99,8 @@ class _Documents:
         return self._watcher.watch(module) if "attention" in parts_in(module, False) else module
 
     def _outputs(self, tokens: mx.array, expected: Any = (), **options: Any) -> list[mx.array]:
-        return self._watcher.run(lambda: logits_of(self._model(tokens, **options)), expected)
+        model = without_last_call(self._model)
+        return self._watcher.run(lambda: logits_of(model(tokens, **options)), expected)
 
     def _caches(self, offset: int, updates: list[int]) -> list[Any]:
         return [_emptied(each, offset, updates) for each in cache.make_prompt_cache(self._model)]
@@ -163,7 +165,7 @@ class _Verdict:
 
 
 def _new_verdict(model: nn.Module) -> _Verdict:
-    if not {"attention", "recurrent"} & parts_in(model):
+    if not PACKING_PARTS & parts_in(model):
         return _Verdict(0, 0, "none of its attention is patched. Call mlx_ops.lm.patch first")
     if not all(map(has_our_attention, attending_modules(model) or ())):
         return _Verdict(0, 0, "some of its attention is not patched")
@@ -178,7 +180,7 @@ def _on_the_cpu() -> Iterator[mx.Device]:
         yield device
 
 
-def _check(model: nn.Module, length: int, verdict: _Verdict) -> None:
+def _check(op: str, model: nn.Module, length: int, verdict: _Verdict) -> None:
     with _on_the_cpu() as device:
         try:
             rows = _Documents(model, device)
@@ -190,16 +192,19 @@ def _check(model: nn.Module, length: int, verdict: _Verdict) -> None:
                     verdict.passed = each
                     return
                 verdict.failed, verdict.cause = each, cause
-        except Exception as error:
-            verdict.failed = 0
-            verdict.cause = f"it could not be run on a packed row ({type(error).__name__}: {error})"
+        except MemoryError:
+            raise
+        except Exception as error:  # It may be a passing one, and so is not remembered.
+            cause = f"it could not be run on a packed row ({type(error).__name__}: {error})"
+            raise CannotPackError(op, cause) from error
 
 
 def check_packable(op: str, model: nn.Module, length: int) -> None:
     """Raise ValueError unless the model keeps documents apart in rows of this length."""
+    prepare_for_packing(model)
     verdict = remembered(model, _new_verdict)
     if verdict.passed < length < verdict.failed:
-        _check(model, length, verdict)
+        _check(op, model, length, verdict)
     if length >= verdict.failed:
         raise CannotPackError(op, verdict.cause)
 
@@ -208,7 +213,7 @@ def _shares_prompts(model: nn.Module) -> bool:
     with _on_the_cpu() as device:
         try:
             return _Documents(model, device).shares_a_prompt()
-        except Exception:  # Its RoPE may not take a position for each token.
+        except (ValueError, TypeError):  # The model's RoPE may not take a position for each token.
             return False
 
 

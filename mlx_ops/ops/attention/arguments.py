@@ -102,6 +102,8 @@ def collected(
     `flags` are the last fields of the request. This runs on every call, so it does little.
     """
     if type(scale) is not float or softcap is not None:
+        if isinstance(scale, mx.array) and scale.size == 1:  # MLX reads such an array too.
+            scale = scale.item()
         scale, softcap = check.scale(op, scale), check.softcap(op, softcap)
     if sinks is not None:
         named["sinks"] = sinks
@@ -113,6 +115,8 @@ def collected(
     elif mask is not None and not causal:
         causal = check.mask(op, mask, (1, 1), None)[1]
     arrays = [x if type(x) is mx.array else check.array(op, name, x) for name, x in named.items()]
+    if "mask" in named and mx.issubdtype(arrays[-1].dtype, mx.integer):  # MLX adds such a mask.
+        arrays[-1] = arrays[-1].astype(check.promoted(arrays[0].dtype))
     window_size = check.integer(op, "window_size", window_size)
     return Request(scale, window_size, causal, softcap, (*named,), *flags), arrays
 

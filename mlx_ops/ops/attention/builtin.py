@@ -26,6 +26,8 @@ LONGEST_OWN_WINDOW = 512  # Up to this window, our kernels train faster than cuD
 FEW_QUERIES = 16
 WIDEST_DECODED_HEAD = 128  # On wider heads, our decode step is faster than MLX's on CUDA.
 
+# A user may assign our op to MLX's name for it, so this is looked up once.
+mlx_attention = mx.fast.scaled_dot_product_attention
 _contiguous_cotangent = identity_with_vjp(lambda cotangents: [mx.contiguous(cotangents[0])])
 
 
@@ -138,14 +140,13 @@ def fused(
     backend: str, q: mx.array, k: mx.array, v: mx.array, force_fused: bool, **options: Any
 ) -> mx.array | None:
     """MLX's attention, or None if it has no fused kernel for the call."""
-    attention = mx.fast.scaled_dot_product_attention
     try:
-        output = attention(q, k, v, **options, force_fused=True)
+        output = mlx_attention(q, k, v, **options, force_fused=True)
     except ValueError:  # This is how MLX says, before any launch, that it has no kernel.
         return None
     wide = q.shape[3] >= MIN_WIDE_HEAD and q.shape[2] > MAX_VECTOR_QUERIES
     if wide and backend == "metal" and not force_fused:
-        return attention(q, k, v, **options)
+        return mlx_attention(q, k, v, **options)
     return output
 
 

@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,8 +20,10 @@ from mlx_lm import cache_prompt, lora, perplexity
 from mlx_lm.quant import dwq
 from mlx_lm.tuner import datasets
 
+from mlx_ops import lm
 from mlx_ops.lm.__main__ import main
 from mlx_ops.lm.cli import commands
+from mlx_ops.lm.cli.training_data import for_packing
 from mlx_ops.patching.patcher import parts_in
 from tests.helpers import assert_sums_close, on_two_ranks
 from tests.lm.architectures import tiny, tokens
@@ -35,6 +38,7 @@ def run(*arguments):
 
 
 def test_it_trains_as_mlx_lm_does(folder):
+    """Every text fills its row, since mlx-lm would count a token of any padding."""
     flags = [
         "--model",
         folder,
@@ -55,6 +59,8 @@ def test_it_trains_as_mlx_lm_does(folder):
         "--learning-rate",
         0.001,
         "--grad-checkpoint",
+        "--max-seq-length",
+        20,
     ]
     runs = {
         name: run(name, "lora", *flags, "--adapter-path", folder / name)
@@ -179,6 +185,44 @@ def test_a_missing_package_is_named(folder, monkeypatch, name, package):
     monkeypatch.setattr(sys, "argv", ["mlx_ops.lm", name, "--model", str(folder)])
     with pytest.raises(SystemExit, match=f"needs the package {package}. Run pip install"):
         main()
+
+
+def _test_loss(monkeypatch, capsys, folder, rows, *flags):
+    (folder / "test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = ["--model", folder, "--data", folder, "--test", "--adapter-path", "", *flags]
+    with monkeypatch.context() as inner:
+        in_this_process(inner, "lora", *flags, "--batch-size", 2)
+    printed = capsys.readouterr().out
+    return float(re.search(r"Test loss (\d+\.\d+)", printed)[1]), printed
+
+
+def test_padding_and_prompts_that_fill_a_row_count_for_nothing(folder, monkeypatch, capsys):
+    (folder / "train.jsonl").unlink(), (folder / "valid.jsonl").unlink()
+    rows = [{"prompt": "w5 w6 w7", "completion": "w8"}, {"prompt": "w9", "completion": "w3 w4"}]
+    long = [{"prompt": "w5 " * 20, "completion": "w8"}] * 2
+    model, flags = mlx_lm.load(str(folder))[0], ["--mask-prompt", "--max-seq-length", 16]
+    first, second = (lm.logprobs(model, [row])[0].tolist() for row in ([5, 6, 7, 8], [9, 3, 4]))
+    want = pytest.approx(-(first[-1] + sum(second)) / 3, abs=2e-3)
+
+    got, printed = _test_loss(monkeypatch, capsys, folder, long + rows, *flags)
+    assert got == want
+    assert "2 of 4 test rows have a prompt that fills 16 tokens, and are dropped" in printed
+    assert "differ from mlx-lm's" in printed
+    got, printed = _test_loss(monkeypatch, capsys, folder, long + rows, *flags, "--pack")
+    assert got == want
+    assert "4 test documents into 1 rows; 2 documents are dropped" in printed
+    for more in ([], ["--pack"]):
+        with pytest.raises(SystemExit, match=r"prompt .*fills .*16.* Raise --max-seq-length"):
+            _test_loss(monkeypatch, capsys, folder, long, *flags, *more)
+
+
+def test_packing_says_how_many_passes_it_makes():
+    flags = SimpleNamespace(max_seq_length=64, batch_size=2)
+    _, line = for_packing([[1] * 8] * 56 + [[2] * 127], "training", flags, steps=20)
+    assert line == (
+        "packed 57 training documents into 9 rows; 20 steps make 4 passes, and would make 0.702 "
+        "without --pack; 1 long documents are split; 0 tokens are lost"
+    )
 
 
 def test_a_model_that_cannot_pack_gets_one_line(folder, monkeypatch):

@@ -17,25 +17,36 @@ from mlx_ops.lm.__main__ import main
 from mlx_ops.lm.cli import comparison
 from mlx_ops.lm.cli import phases as phase_runs
 from mlx_ops.lm.cli.compare import _text
+from mlx_ops.lm.layers import adapters
+from mlx_ops.patching.copies import as_class
 from mlx_ops.patching.patcher import parts_in
+from mlx_ops.runtime import backends
+from mlx_ops.runtime.autodiff import identity_with_vjp
 from tests.lm.architectures import tiny
+from tests.lm.survey import packs
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
 
 
 @pytest.fixture
 def compare(folder, monkeypatch, capsys):
-    """Runs the command. `costs` multiplies the time of a phase for each part that is ours."""
+    """Runs the command. `costs` multiplies the time of a phase for each part that is ours.
 
-    def run(*flags, costs=None):
-        calls, make = {}, comparison.Comparison._call
+    A variant with the part `lean` takes half the memory.
+    """
+    make = comparison.Comparison._call
+
+    def run(*flags, costs=None, lean=None):
+        calls, peaks = {}, {}
 
         def noting(self, phase, parts):
             factors = [(costs or {}).get((phase, part), 1) for part in parts]
             calls[call := make(self, phase, parts)] = float(mx.array([1.0, *factors]).prod())
+            peaks[call] = 1000 if lean in parts else 2000
             return call
 
         monkeypatch.setattr(comparison.Comparison, "_call", noting)
+        monkeypatch.setattr(comparison.timing, "peak_bytes", lambda call, _: peaks[call])
         monkeypatch.setattr(comparison, "_times", lambda each, _: [calls[call] for call in each])
         monkeypatch.setattr(
             sys, "argv", ["", "compare", "--model", str(folder), "--tokens=12", *flags]
@@ -71,11 +82,14 @@ def test_stock_is_spared_a_long_loop_over_tokens(compare, monkeypatch):
     assert "LoRA step: the stock side has our recurrent layers too" in _text(record)
 
 
-def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder):
-    def patched_parts(model):
+def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder, monkeypatch):
+    def patched(model):
         with mx.stream(mx.cpu):
             lm.patch(model)
-        return parts_in(model)
+        return model
+
+    def patched_parts(model):
+        return parts_in(patched(model))
 
     # The first only loses. The second gains in training, but makes decoding slower than stock.
     costs = {("Prefill", "activations"): 1.1, ("Prefill", "attention"): 0.5}
@@ -87,8 +101,32 @@ def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder):
     assert "on this device: activations, attention." in compare("--save", costs=costs)[1].out
     assert patched_parts(mlx_lm.load(str(folder))[0]) == set()
     assert patched_parts(tiny("llama")) == {"attention", "activations"}
+    assert packs(patched(mlx_lm.load(str(folder))[0]))
+    with monkeypatch.context() as upgrade:
+        upgrade.setattr(backends, "MLX_VERSION", "0.32.99")
+        with pytest.warns(UserWarning, match="another version of MLX"):
+            assert patched_parts(mlx_lm.load(str(folder))[0]) == {"attention", "activations"}
     compare("--save", "--skip", "attention")
     assert patched_parts(mlx_lm.load(str(folder))[0]) == {"activations"}
+
+
+@pytest.mark.parametrize(("cost", "losing"), [(1.05, []), (3.0, ["attention"])])
+def test_a_part_that_saves_much_memory_may_cost_a_little_time(compare, cost, losing):
+    printed = compare("--json", costs={("LoRA step", "attention"): cost}, lean="attention")[1]
+    assert json.loads(printed.out)["losing"] == losing
+
+
+def test_a_wrong_gradient_of_lora_a_is_an_error(compare, monkeypatch):
+    call, flipped = adapters.LoRALinear.__call__, identity_with_vjp(lambda g: [-g[0]])
+
+    def spoiled(self, x):
+        (copy := as_class(self, type(self))).lora_a = flipped([self.lora_a])[0]
+        return call(copy, x)
+
+    monkeypatch.setattr(adapters.LoRALinear, "__call__", spoiled)
+    status, printed = compare("--json")
+    step = json.loads(printed.out)["phases"]["LoRA step"]
+    assert (status, step["agrees"], step["difference"]) == (1, False, pytest.approx(2, 1e-3))
 
 
 def test_results_that_disagree_are_an_error(compare, monkeypatch):

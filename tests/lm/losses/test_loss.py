@@ -118,7 +118,7 @@ def test_the_head_sees_only_the_tokens_that_count(backend, linear_calls):
         nn.value_and_grad(model, loss)(model, batch, lengths, *extra)
         for loss, extra in ((lm.loss, more), (default_loss, []))
     )
-    assert (linear_calls[0][0].shape, got[0][1].item()) == ((32, 32), 22)
+    assert (linear_calls[0][0].shape, got[0][1].item()) == ((32, 32), 20)
     assert_close(got[0][0], want[0][0], 1e-4)
     assert_sums_close(*(each[1]["model"]["norm"]["weight"] for each in (got, want)), 1e-4)
 

@@ -1,5 +1,6 @@
 """completion_logprobs, without_adapters, lm.divergence and the mask of logprobs."""
 
+import copy
 import math
 
 import pytest
@@ -20,6 +21,7 @@ from mlx_ops.families import oracle
 from mlx_ops.families.oracle import exact
 from mlx_ops.lm.packing import check as packing
 from mlx_ops.patching.copies import arrays_in
+from mlx_ops.patching.patcher import parts_in
 from tests.helpers import assert_close, assert_sums_close, coins, normal
 from tests.lm.architectures import VOCABULARY, tiny, tokens
 from tests.lm.survey import (
@@ -256,6 +258,92 @@ def test_without_adapters_is_the_model_before_them(backend, family, quantized, o
     assert mx.array_equal(model(batch), after)
 
 
+def test_a_reference_under_gradient_checkpointing_stays_without_adapters(monkeypatch):
+    model, batch = adapted(tiny("llama")), tokens(2, 9)
+    model.model.embed_tokens.unfreeze(), model.layers[1].input_layernorm.unfreeze()
+
+    def loss():
+        with lm.without_adapters(model):
+            before = lm.logprobs(model, batch)
+        return (lm.logprobs(model, batch) - 2 * before).sum()
+
+    want = nn.value_and_grad(model, loss)()[1]
+    kind = type(model.layers[0])
+    monkeypatch.setattr(kind, "__call__", kind.__call__)  # to put it back afterwards
+    grad_checkpoint(model.layers[0])
+    got = nn.value_and_grad(model, loss)()[1]
+    for own, each in zip(arrays_in(got), arrays_in(want), strict=True):
+        assert_sums_close(own, each, 1e-4)
+
+
+def test_only_the_latest_round_of_adapters_goes():
+    model, batch = adapted(tiny("llama")), tokens(2, 9)
+    before = model(batch)
+    after = adapted(model)(batch)
+    with lm.without_adapters(model), lm.without_adapters(model):
+        assert mx.array_equal(model(batch), before)
+    assert mx.array_equal(model(batch), after)
+    assert not mx.allclose(before, after)
+
+    linear_to_lora_layers(model := adapted(tiny("llama")), 1, {"rank": 2, "scale": 1, "dropout": 0})
+    with pytest.raises(ValueError, match="Fuse the earlier ones first"), lm.without_adapters(model):
+        pass
+
+
+def test_a_model_without_any_adapters_gets_a_warning():
+    with pytest.warns(UserWarning, match="has no adapters"), lm.without_adapters(tiny("llama")):
+        pass
+
+
+def test_what_is_done_to_the_model_inside_the_block_lasts():
+    model = adapted(tiny("gpt_oss").eval(), dropout=0.5)
+    names, modes = [*dict(tree_flatten(model.parameters()))], [m.training for m in model.modules()]
+    with lm.without_adapters(model):
+        pass
+    assert [module.training for module in model.modules()] == modes
+    with lm.without_adapters(model):
+        lm.patch(model.eval(), verify=False)
+        model.layers[0].self_attn.sinks = sinks = mx.ones_like(model.layers[0].self_attn.sinks)
+    assert not any(module.training for module in model.modules())
+    assert model.layers[0].self_attn.sinks is sinks
+    assert "attention" in parts_in(model.layers[0])
+    assert [*dict(tree_flatten(model.parameters()))] == names
+
+
+def test_the_divergence_from_a_models_own_reference():
+    model, batch = adapted(tiny("llama")), tokens(2, 9)
+    policy, want = copy.copy(model), lm.divergence(model, tiny("llama"), batch)
+    with lm.without_adapters(model) as reference:
+        assert_close(lm.divergence(policy, reference, batch), want, 1e-5)
+        with pytest.raises(ValueError, match=r"one model, .* copy\.copy"):
+            lm.divergence(model, reference, batch)
+    assert want.min() > 0
+
+
+def test_vocabularies_that_differ_by_more_than_padding_are_refused():
+    with pytest.raises(ValueError, match="student has 96 classes and the teacher 2000"):
+        lm.divergence(tiny("llama"), tiny("llama", vocab_size=2000), tokens(1, 4))
+
+
+@pytest.mark.parametrize("bad", [-100, -1, VOCABULARY])
+def test_no_result_follows_an_id_outside_the_vocabulary(bad):
+    model, row = tiny("llama"), mx.array([[5, 6, bad, 7, 8]])
+    with pytest.raises(ValueError, match=f"holds the id {bad}"):
+        lm.logprobs(model, row)
+    for function in (lm.logprobs, lambda model, row: lm.divergence(model, model, row)):
+        found = mx.compile(lambda row, f=function: f(model, row))(row)[0]
+        assert mx.isnan(found)[mx.array([0, 2, 3])].tolist() == [False, True, True]
+    assert mx.isnan(lm.loss(model, row, [[3, 4]])[0])
+    assert mx.isfinite(lm.loss(model, row, [[1, 1]])[0])
+
+
+def test_a_traced_prompt_with_an_id_outside_the_vocabulary_gives_nan():
+    model, completions = tiny("llama"), mx.array([[[7, 8]], [[7, -100]]])
+    prompts = mx.array([[5, 6], [-1, 6]])
+    found = mx.compile(lambda x: lm.completion_logprobs(model, x, completions)[0])(prompts)
+    assert mx.isnan(found).tolist() == [[False, False], [True, False]]
+
+
 def test_a_reference_inside_the_loss_gets_no_gradient_and_no_second_trial(monkeypatch):
     lm.patch(model := adapted(tiny("llama")), verify=False)
 
@@ -279,19 +367,24 @@ def test_a_reference_inside_the_loss_gets_no_gradient_and_no_second_trial(monkey
     [
         (("granite", {}), ("gemma2", {"vocab_size": 128}), {"temperature": 2.0}),
         (("gemma2", {"vocab_size": 100}), ("granite", {}), {"kind": "js", "beta": 0.2}),
-        (("llama", {}), ("phi3small", {}), {"kind": "reverse_kl", "temperature": 0.5}),
+        (
+            ("phi3small", {}),
+            ("phi3small", {"hidden_size": 64}),
+            {"kind": "reverse_kl", "temperature": 0.5},
+        ),
     ],
 )
 def test_divergence_is_that_of_the_logits(backend, student, teacher, options):
     s, t, batch = tiny(student[0], **student[1]), tiny(teacher[0], **teacher[1]), tokens(2, 9)
     mask, both = np.array(coins((2, 9))), nn.Sequential(s, t)
-    logits = [model(batch[:, :-1])[..., :VOCABULARY] for model in (s, t)]
+    classes = min(model(batch).shape[-1] for model in (s, t))
+    logits = [model(batch[:, :-1])[..., :classes] for model in (s, t)]
     given = {k: v for k, v in options.items() if k != "temperature"}
     want, slope, _ = oracle.divergence(
         *map(exact, logits), scale=1 / options.get("temperature", 1), **given
     )
     cotangent = mx.array(slope * mask[:, 1:, None], mx.float32)
-    plain = nn.value_and_grad(both, lambda: (s(batch[:, :-1])[..., :VOCABULARY] * cotangent).sum())
+    plain = nn.value_and_grad(both, lambda: (s(batch[:, :-1])[..., :classes] * cotangent).sum())
 
     def loss():
         found = lm.divergence(s, t, batch, mask=mask, **options)

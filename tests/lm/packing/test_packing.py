@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -178,10 +179,50 @@ def test_a_data_set_must_be_tokenized():
         next(lm.packed_batches([{"prompt": "a", "completion": "b"}], 1, 8))
 
 
-def test_a_loop_goes_on_and_long_documents_are_cut():
-    with pytest.warns(UserWarning, match="1 documents are cut to 4"):
-        batches = [*itertools.islice(lm.packed_batches([[1, 2], [3, 4, 5, 6, 7]], 2, 4, True), 3)]
-    assert sorted(contents(batches)) == [[1, 2]] * 3 + [[3, 4, 5, 6]] * 3
+@pytest.mark.parametrize("item", [[1.5, 2.0], [[1, 2], [3, 4]], [[1], [2, 3], [4]], ([1, 2], 0.5)])
+def test_an_item_that_is_not_tokens_is_named(item):
+    with pytest.raises((TypeError, ValueError), match=r"^\[lm.packed_batches\] .*item 1 must be"):
+        next(lm.packed_batches([[1, 2], item], 1, 8))
+
+
+def test_a_loop_goes_on_and_a_long_text_is_split_with_no_target_lost():
+    batches = [*itertools.islice(lm.packed_batches([[1, 2], [3, 4, 5, 6, 7]], 2, 4, True), 3)]
+    assert sorted(contents(batches)) == [[1, 2]] * 3 + [[3, 4, 5, 6]] * 3 + [[6, 7]] * 3
+
+
+def test_a_long_document_with_a_prompt_is_cut_or_dropped():
+    with pytest.warns(UserWarning, match="1 documents") as caught:
+        batches = [*lm.packed_batches([([1, 2, 3, 4, 5], 2), ([6, 7, 8, 9, 10], 4)], 2, 4)]
+    assert (contents(batches), len(caught)) == ([[1, 2, 3, 4]], 2)
+
+
+def test_a_seed_alone_decides_the_order_of_each_pass():
+    def passes(between):
+        loop, found = lm.packed_batches(documents(*[8] * 12), 12, 8, loop=True, seed=3), []
+        for _ in range(4):
+            found.append(str(next(loop)[0].tolist()))
+            between()
+        return found
+
+    alone = passes(lambda: None)
+    assert len(set(alone)) == 4
+    assert passes(lambda: (np.random.seed(1), [*lm.packed_batches([[1]], 1, 8, seed=1)])) == alone
+
+
+def test_a_mask_of_the_models_own_is_refused_with_segments():
+    lm.patch(model := tiny("llama"), verify=False)
+    with pytest.raises(ValueError, match=r"^\[lm.loss\] segments cannot be .* the model's mask"):
+        lm.loss(model, tokens(1, 4), [[0, 4]], mx.arange(4), mask=mx.ones((4, 4), mx.bool_))
+
+
+@pytest.mark.parametrize("error", [MemoryError, RuntimeError])
+def test_a_passing_error_in_the_check_is_not_remembered(monkeypatch, error):
+    lm.patch(model := tiny("llama"), verify=False)
+    with monkeypatch.context() as short_of_memory:
+        short_of_memory.setattr("mlx_ops.lm.packing.check.light_copy", Mock(side_effect=error))
+        with pytest.raises((MemoryError, ValueError)):
+            lm.logprobs(model, tokens(1, 4), segments=mx.arange(4))
+    assert packs(model)
 
 
 @pytest.mark.parametrize(

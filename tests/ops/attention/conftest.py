@@ -25,6 +25,7 @@ def handed_over(backend, monkeypatch):
         return output
 
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", recording)
+    monkeypatch.setattr("mlx_ops.ops.attention.builtin.mlx_attention", recording)
     return lengths
 
 

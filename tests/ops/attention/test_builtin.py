@@ -4,12 +4,13 @@ from functools import partial
 
 import mlx.core as mx
 import pytest
+from scipy.special import softmax
 
 import mlx_ops
 from mlx_ops.families.attention.oracle import Attention
 from mlx_ops.families.oracle import exact, numpy_options
 from mlx_ops.ops.attention import attention, builtin
-from tests.helpers import normal
+from tests.helpers import assert_sums_close, normal
 from tests.ops.attention.checking import assert_sum_close, check, qkv
 
 
@@ -117,3 +118,14 @@ def test_the_window_is_that_of_mlx(backend):
         theirs = mx.fast.scaled_dot_product_attention(*arrays, **options, stream=mx.cpu)
         assert_sum_close(theirs, Attention(*map(exact, arrays), **options).output, mx.float32)
         check(arrays, **options)
+
+
+def test_it_can_take_the_place_of_mlxs_own(backend, monkeypatch):
+    """MLX takes a scale that is an array, and adds a mask of integers."""
+    q, k, v = (normal((1, 2, 20, 64), std=1.0, seed=seed) for seed in range(3))
+    mask = normal((20, 20)).astype(mx.int32)
+    scores = exact(q) @ exact(k).swapaxes(2, 3) / 8
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", mlx_ops.attention)
+    for given, added in ((mask, exact(mask)), (None, 0)):
+        got = mx.fast.scaled_dot_product_attention(q, k, v, scale=1 / mx.sqrt(64), mask=given)
+        assert_sums_close(got, softmax(scores + added, -1) @ exact(v), 1e-4)
