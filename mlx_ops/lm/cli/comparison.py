@@ -218,7 +218,8 @@ class Comparison:
         def shows(results: Results) -> bool:
             return results[parts].seconds > MARGIN * results[than].seconds
 
-        if parts == than or (parts in self.results[phase] and not shows(self.results[phase])):
+        known = self.results[phase]
+        if parts == than or ({parts, than} <= known.keys() and not shows(known)):
             return False
         bar.total = bar.n + 3
         return shows(self.run(phase, [than, parts], bar))

@@ -82,7 +82,7 @@ def attention(
         v: The values, `(B, KV heads, S, Dv)`.
         scale: Multiplies the scores; usually `D ** -0.5`.
         window_size: A query sees only keys less than this many positions away. -1 is no window.
-        mask: `"causal"`, or a bool or float array that broadcasts to `(B, heads, L, S)`.
+        mask: `"causal"`, or a bool or additive array that broadcasts to `(B, heads, L, S)`.
         sinks: One more logit for each head, `(heads,)`, in the denominator only.
         force_fused: On Metal, rules out the unfused path that MLX prefers for wide heads, which
             holds all the scores. Elsewhere a fused kernel is chosen wherever there is one.
