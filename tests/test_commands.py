@@ -27,7 +27,7 @@ def _compile_again():
 
 
 def test_the_self_check_passes(backend, capsys):
-    """tests/testing/test_families.py runs the rest of its checks."""
+    """tests/families/test_families.py runs the rest of its checks."""
     assert main(["-k", "glu", "--jobs", "1"]) == 0
     printed = capsys.readouterr()
     assert f"backend: {mlx_ops.backend()}" in printed.out
@@ -37,13 +37,40 @@ def test_the_self_check_passes(backend, capsys):
 def test_the_self_check_runs_in_several_processes():
     command = [sys.executable, "-m", "mlx_ops", "-k", "glu", "--jobs", "2"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert printed.index("swiglu") < printed.index("geglu") < printed.index("2 of 2 checks passed")
+    assert max(map(printed.index, ("swiglu", "geglu"))) < printed.index("2 of 2 checks passed")
 
 
 def test_the_self_check_fails_on_a_wrong_kernel(backend, monkeypatch, capsys):
     monkeypatch.setattr(mlx_ops, "arctanh", mlx_ops.arcsin)
     assert main(["-k", "arctanh"]) == 1
     assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_the_self_check_fails_on_a_softmax_that_loses_its_small_probabilities(monkeypatch, capsys):
+    def lossy(x, axis, softmax=mlx_ops.softmax, **options):
+        p = softmax(x, axis, **options)
+        return p - mx.stop_gradient(mx.where(p < 1e-4, p, 0))
+
+    monkeypatch.setattr(mlx_ops, "softmax", lossy)
+    assert main(["-k", "capped, causal", "--jobs", "1"]) == 1
+    assert re.search(r"^softmax capped, causal .* MISMATCH$", capsys.readouterr().out, re.M)
+
+
+def test_the_self_check_prints_each_row_as_it_goes_and_outlasts_an_error(monkeypatch, capsys):
+    printed, geglu = [], mlx_ops.geglu
+
+    def refused(*_):
+        raise RuntimeError("Unable to build metal library\nerror: the cause")
+
+    def watching(*inputs):
+        printed.append(capsys.readouterr().out)
+        return geglu(*inputs)
+
+    monkeypatch.setattr(mlx_ops, "swiglu", refused)
+    monkeypatch.setattr(mlx_ops, "geglu", watching)
+    assert main(["-k", "glu", "--jobs", "1"]) == 1
+    assert re.search(r"^swiglu .* FAILED$", printed[0], re.M)
+    assert re.search(r"geglu .* ok\n.*error: the cause\n+1 of 2", capsys.readouterr().out, re.S)
 
 
 def test_a_wrong_result_is_not_timed():

@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 
-from mlx_ops.families.oracle import Floats
+from mlx_ops.families.oracle import Floats, exact
 from mlx_ops.runtime.launch import Shape
 
-# These are relative to the largest value. A half type is allowed one rounding.
-_TOLERANCE = {mx.float32: 2e-5, mx.bfloat16: 2**-8 + 2e-5, mx.float16: 2**-11 + 2e-5}
+# These are relative to each element. A half type is allowed one rounding.
+_FLOAT32 = 2e-5
+_TOLERANCE = {mx.float32: _FLOAT32, mx.bfloat16: 2**-8 + _FLOAT32, mx.float16: 2**-11 + _FLOAT32}
+_UNDERFLOW = {mx.float16: 2.0**-24}
 
 EXAMPLE_SHAPE = (8, 4)
 SCORING: Any = {"scale": 0.7, "softcap": 2.0}
@@ -22,7 +25,10 @@ Call = tuple[Callable[..., Any], Sequence[Any]]  # a function and its arguments
 
 
 class Check(NamedTuple):
-    """`ours`, `stock` and `true` each give a list of results; `true` from float64 inputs."""
+    """`ours`, `stock` and `true` each give a list of results; `true` from float64 inputs.
+
+    Only an op that rounds values on its way to the results needs a `tolerance` of its own.
+    """
 
     name: str
     inputs: Sequence[mx.array]
@@ -34,6 +40,23 @@ class Check(NamedTuple):
     @property
     def limit(self) -> float:
         return self.tolerance or _TOLERANCE.get(self.inputs[-1].dtype, 0)
+
+    def error(self, results: Sequence[mx.array], wanted: Sequence[Floats]) -> float:
+        """The largest error of any element, over its own size. It passes up to `limit`."""
+        return max(self._error(got, want) for got, want in zip(results, wanted, strict=True))
+
+    def _error(self, got: mx.array, want: Floats) -> float:
+        """Where terms cancel, an element's size includes theirs, which shows in its neighbours."""
+        have, finite = exact(got), np.isfinite(want)
+        if have.shape != want.shape or not np.array_equal(have[~finite], want[~finite], True):
+            return math.inf
+        have, want = (np.atleast_1d(np.where(finite, x, 0).astype(float)) for x in (have, want))
+        allowed = _UNDERFLOW.get(got.dtype, 1e-37) + np.zeros(want.shape)
+        if self.tolerance or want.min(initial=0) < 0:
+            squares = np.maximum(np.mean(want**2, -1, keepdims=True), np.mean(want**2))
+            allowed += 2 * (self.tolerance or _FLOAT32) * np.sqrt(squares)
+        worst = (np.abs(have - want) / (np.abs(want) + allowed / (self.limit or 1))).max(initial=0)
+        return math.inf if np.isnan(worst) else float(worst)
 
 
 class Example(NamedTuple):

@@ -35,8 +35,8 @@ def _timed(timers: list[Timer[Result]]) -> Iterator[Result]:
 
 def _worker(
     prepare: Callable[[int, int], Iterator[Timer[Result]]], rank: int, jobs: int, shared: Any
-) -> list[Result]:
-    barrier, lock, steps = shared
+) -> None:
+    barrier, lock, steps, results = shared
     try:
         timers = [steps.append(1) or timer for timer in prepare(rank, jobs)]
     except BaseException:
@@ -44,29 +44,35 @@ def _worker(
         raise
     barrier.wait()
     with lock:
-        return [steps.append(1) or result for result in _timed(timers)]
+        for result in _timed(timers):
+            results.append(result)
 
 
 def run(
     prepare: Callable[[int, int], Iterator[Timer[Result]]], count: int, jobs: int
-) -> list[Result]:
-    """Prepare `count` timers, then run them one at a time.
+) -> Iterator[Result]:
+    """Prepare `count` timers, then run them one at a time, and give each result as it is made.
 
     `prepare(rank, jobs)` compiles and checks one process's part. Several processes may do that at
     once, but none is timed until all are idle.
     """
     if jobs == 1:
-        return [result for timer in tqdm(prepare(0, 1), total=count) for result in _timed([timer])]
+        for timer in tqdm(prepare(0, 1), total=count):
+            yield from _timed([timer])
+        return
     context = multiprocessing.get_context("spawn")
     with (
         context.Manager() as manager,
         ProcessPoolExecutor(jobs, context) as pool,
         tqdm(total=2 * count) as bar,
     ):
-        shared = manager.Barrier(jobs), manager.Lock(), manager.list()
+        shared = manager.Barrier(jobs), manager.Lock(), manager.list(), manager.list()
         futures = [pool.submit(_worker, prepare, rank, jobs, shared) for rank in range(jobs)]
-        while wait(futures, 1).not_done:
-            bar.update(len(shared[2]) - bar.n)
+        given, is_running = 0, True
+        while is_running:
+            is_running, latest = bool(wait(futures, 1).not_done), shared[3][given:]
+            given += len(latest)
+            bar.update(len(shared[2]) + given - bar.n)
+            yield from latest
         for future in sorted(futures, key=lambda f: isinstance(f.exception(), BrokenBarrierError)):
             future.result()  # the first failure, before those that it caused
-        return [result for future in futures for result in future.result()]

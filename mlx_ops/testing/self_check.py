@@ -1,39 +1,66 @@
-"""Check every kernel against float64 on this machine, beside stock MLX. Exits 1 on a mismatch."""
+"""Check every kernel against float64 on this machine, beside stock MLX. Exits 1 if any fails."""
 
 import argparse
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import mlx.core as mx
+from tqdm import tqdm
 
 import mlx_ops
 from mlx_ops.families import FAMILIES
 from mlx_ops.families.check import Check
-from mlx_ops.families.oracle import Floats, exact, relative_error
+from mlx_ops.families.oracle import exact
 from mlx_ops.measure import parallel, timing
 
 _ROW = "{:<28}{:<18}{:<10}{:>9}{:>9}{:>11}{:>11}  {}"
+_MAX_CAUSE_LINES = 12
 
 
 class _Verdict(NamedTuple):
-    number: int
+    """A row of the table, and the text of any error that the check raised."""
+
     line: str
     right: bool
+    cause: str = ""
 
 
-def _error(results: Sequence[mx.array], wanted: Sequence[Floats]) -> float:
-    return max(relative_error(got, want) for got, want in zip(results, wanted, strict=True))
+def _title(check: Check) -> list[str]:
+    last = check.inputs[-1]
+    return [check.name, "x".join(map(str, last.shape)), timing.type_name(last.dtype)]
 
 
-def _timed(number: int, check: Check, errors: list[float]) -> _Verdict:
-    calls = [(function, check.inputs) for function in (check.ours, check.stock)]
-    on_gpu = mx.default_device().type == mx.gpu
-    times = timing.seconds(calls, *((10, 3) if on_gpu else (1, 1)))
-    last, right = check.inputs[-1], errors[0] <= check.limit
-    cells = [check.name, "x".join(map(str, last.shape)), timing.type_name(last.dtype)]
-    cells += [f"{error:.1e}" for error in errors] + [f"{time * 1e6:.0f}" for time in times]
-    return _Verdict(number, _ROW.format(*cells, "ok" if right else "MISMATCH"), right)
+def _failed(check: Check, error: Exception) -> _Verdict:
+    lines = f"{' '.join(_title(check))}: {type(error).__name__}: {error}".splitlines()
+    row = _ROW.format(*_title(check), *[""] * 4, "FAILED")
+    return _Verdict(row, False, "\n".join(lines[:_MAX_CAUSE_LINES]))
+
+
+def _timed(check: Check, errors: list[float]) -> _Verdict:
+    """`errors` has ours, and then stock's if that runs."""
+    calls = [(function, check.inputs) for function in (check.ours, check.stock)[: len(errors)]]
+    try:
+        times = timing.seconds(calls, *((10, 3) if mx.default_device().type == mx.gpu else (1, 1)))
+    except Exception as error:
+        return _failed(check, error)
+    right, blank = errors[0] <= check.limit, [""] * (2 - len(errors))
+    cells = [f"{error:.1e}" for error in errors] + blank + [f"{t * 1e6:.0f}" for t in times] + blank
+    return _Verdict(_ROW.format(*_title(check), *cells, "ok" if right else "MISMATCH"), right)
+
+
+def _checked(check: Check) -> parallel.Timer[_Verdict]:
+    """Run a check. What it raises, as when a device refuses a kernel, fails that check alone."""
+    wanted = check.true(*map(exact, check.inputs))
+    try:
+        errors = [check.error(check.ours(*check.inputs), wanted)]
+    except Exception as error:
+        return partial(_failed, check, error)
+    with suppress(RuntimeError, ValueError):  # If stock fails, its cells are left empty.
+        errors.append(check.error(check.stock(*check.inputs), wanted))
+    return partial(_timed, check, errors)
 
 
 def _selected(text: str) -> Iterator[Check]:
@@ -43,12 +70,10 @@ def _selected(text: str) -> Iterator[Check]:
 
 
 def _prepare(text: str, rank: int, jobs: int) -> Iterator[parallel.Timer[_Verdict]]:
-    for number, check in enumerate(_selected(text)):
-        if number % jobs == rank:
-            wanted = check.true(*map(exact, check.inputs))
-            errors = [_error(f(*check.inputs), wanted) for f in (check.ours, check.stock)]
-            timing.release()
-            yield partial(_timed, number, check, errors)
+    for check in islice(_selected(text), rank, None, jobs):
+        timer = _checked(check)
+        timing.release()
+        yield timer
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -75,14 +100,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # each of mlx.nn's activations would start a C++ compiler
-    print("Errors are over the largest true value. Most lines include the backward pass.")
+    print("Each element's error is over its own size. Most lines include the backward pass.")
     print(
         "These arrays are small, so times are mostly launch cost. Stock MLX is not compiled.\n",
         flush=True,
     )
-    verdicts = sorted(parallel.run(partial(_prepare, options.k), count, min(options.jobs, count)))
-    print(_ROW.format("op", "shape", "dtype", "error", "stock", "us", "stock us", ""))
-    print(*(verdict.line for verdict in verdicts), sep="\n")
+    print(_ROW.format("op", "shape", "dtype", "error", "stock", "us", "stock us", ""), flush=True)
+    verdicts = []
+    for verdict in parallel.run(partial(_prepare, options.k), count, min(options.jobs, count)):
+        verdicts.append(verdict)
+        with tqdm.external_write_mode():
+            print(verdict.line, flush=True)
+    for cause in (verdict.cause for verdict in verdicts if verdict.cause):
+        print(f"\n{cause}")
     passed = sum(verdict.right for verdict in verdicts)
     print(f"\n{passed} of {count} checks passed.")
     return int(passed < count)

@@ -159,4 +159,4 @@ def search(
     if not (groups := _by_kernel(trials())):
         return []
     count = sum(map(len, groups))
-    return parallel.run(partial(_prepare, trials, deadlines), count, min(jobs, len(groups)))
+    return [*parallel.run(partial(_prepare, trials, deadlines), count, min(jobs, len(groups)))]

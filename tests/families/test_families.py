@@ -8,7 +8,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import FAMILIES, trial
-from mlx_ops.families.oracle import MAPS, exact, relative_error
+from mlx_ops.families.oracle import MAPS, exact
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.runtime import backends
 from mlx_ops.runtime.tuned import Tunable
@@ -50,8 +50,7 @@ def test_its_checks_hold(backend, monkeypatch, family):
     for check in family.checks(mlx_ops.backend()):
         if backend == "gpu" or check.name not in SEEN_ELSEWHERE:
             wanted = check.true(*map(exact, check.inputs))
-            for got, want in zip(check.ours(*check.inputs), wanted, strict=True):
-                assert relative_error(got, want) <= check.limit, check.name
+            assert check.error(check.ours(*check.inputs), wanted) <= check.limit, check.name
 
 
 @EACH
