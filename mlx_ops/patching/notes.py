@@ -14,12 +14,17 @@ T = TypeVar("T")
 
 
 class Noted(mx.array):
-    """An array with a note. The arrays in a note must be copies, which no model can change."""
+    """An array with a note.
+
+    The arrays in a note must come from `copy.copy`, so that no model can change them. That shares
+    their memory, where `mx.array` would launch a copy.
+    """
 
     note: Any
 
     def __init__(self, array: mx.array, note: Any) -> None:
         super().__init__(array)
+        mx.array.__setitem__(self, (), array)  # The constructor alone would copy it on the GPU.
         self.note = note
 
 

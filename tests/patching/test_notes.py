@@ -3,6 +3,7 @@
 import operator
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from mlx_ops.patching.notes import Noted, note_on
@@ -28,3 +29,9 @@ def test_a_change_in_place_drops_the_note_and_spares_the_original(change):
 
 def test_a_gradient_flows_through_a_noted_array():
     assert mx.grad(lambda x: (Noted(3 * x, None) * x).sum())(mx.array(2.0)).item() == 12
+
+
+def test_a_noted_array_shares_its_memory():
+    mx.eval(original := mx.ones((1, 64, 64)))
+    mx.eval(noted := Noted(original, None))
+    assert np.shares_memory(np.array(noted, copy=False), np.array(original, copy=False))

@@ -1,6 +1,7 @@
 """emulate_metal, and the features that it has for other people's kernels."""
 
 import shutil
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +12,7 @@ from mlx_ops.families.oracle import exact
 from mlx_ops.runtime.internals.transforms import compile_is_enabled
 from mlx_ops.testing import CompileError, KernelFault, emulate_metal
 from mlx_ops.testing.emulator import Emulator, compiler
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, pull
 
 pytestmark = pytest.mark.usefixtures("emulator")
 
@@ -170,3 +171,13 @@ def test_without_a_compiler_it_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setattr(compiler, "find_spec", lambda _: None)
     with pytest.raises(RuntimeError, match=r"mlx_ops\[emulator\]"):
         Emulator(tmp_path)
+
+
+def test_our_attention_has_a_gradient_at_a_head_size_that_leaves_scratch_unwritten(emulator):
+    q, k, v, g = (normal((1, 1, 20, 320), std=0.3, seed=seed) for seed in range(4))
+    attend = partial(mlx_ops.attention, scale=0.1, mask="causal", softcap=5.0)
+    with mlx_ops.use_backend("reference"):
+        wanted = pull(attend, [q, k, v], g)
+    with emulate_metal(), mlx_ops.use_backend("metal"):
+        for got, want in zip(pull(attend, [q, k, v], g), wanted, strict=True):
+            assert_close(got, want, 1e-4, 1e-6)

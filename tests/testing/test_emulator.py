@@ -119,22 +119,18 @@ def test_bfloat_needs_a_cast(run):
         run(EACH + "out[i] = x[i];", dtype=mx.bfloat16)
 
 
-COMPILE_FAULTS = {
-    "const float* p = x;": "names no address space",
-    "float a = 0; float& b = a;": "names no address space",
-    "auto f = [](float a) { return a; };": "lambda|address space",
-    "long long a = 0;": "long long",
-    "double a = 0;": "double",
-    "struct A {}; struct B : A {};": "derived class",
-    "if constexpr (true) {}": "constexpr if",
-    "float a = erf(x[0]);": "undeclared identifier 'erf'",
-    "float vertex = 0;": "error",
-    "half4 a = 0; float4 b = a;": "cannot initialize",
-    "// \N{GREEK SMALL LETTER PI}": "ASCII",
-}
+def test_the_source_must_be_ascii(run):
+    with pytest.raises(CompileError, match="ASCII"):
+        run(EACH + "// \N{GREEK SMALL LETTER PI}\nout[i] = 0;")
 
 
-@pytest.mark.parametrize("statement", COMPILE_FAULTS)
-def test_fault_is_caught_compiling(run, statement):
-    with pytest.raises(CompileError, match=COMPILE_FAULTS[statement]):
-        run(f"{EACH}{statement}\nout[i] = 0;")
+def test_threadgroup_memory_may_hold_vectors(run):
+    body = EACH + "threadgroup float4 t[64]; t[i] = x[i];"
+    body += "threadgroup_barrier(mem_flags::mem_threadgroup); out[i] = t[63 - i].z;"
+    assert run(body).tolist() == [*range(63, -1, -1)]
+
+
+def test_a_kernel_with_too_many_locals_gets_the_blame_itself(run):
+    with pytest.raises(KernelFault, match="in planted, a thread has more than 256 KB of local"):
+        run(EACH + "float big[75000]; big[i] = x[i]; out[i] = big[i];")
+    assert run(SUM).tolist() == [2016] * 64

@@ -1,6 +1,7 @@
 """Gated activations in patched models, where ours keep less for the backward pass."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -27,7 +28,7 @@ def _activate(function: str, op: Callable[..., mx.array], gate: mx.array, x: mx.
     hidden = paced(op(gate, x))
     if forward.current().decoding or (gate.shape, gate.dtype) != (x.shape, x.dtype):
         return hidden
-    return Noted(hidden, Activated(function, mx.array(gate), mx.array(x)))
+    return Noted(hidden, Activated(function, copy(gate), copy(x)))
 
 
 def _gains(gate: mx.array) -> bool:

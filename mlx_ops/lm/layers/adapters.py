@@ -1,5 +1,6 @@
 """mlx-lm's LoRA and DoRA layers on our kernels."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,7 +97,7 @@ class _SharedInput:
             self.results = (
                 linear.adapted({"x": x}, layers) if len(layers) == len(self.layers) else []
             )
-        return [mx.array(self.results[places[0]])] if self.results else []
+        return [copy(self.results[places[0]])] if self.results else []
 
 
 def _sibling_names(module: Any) -> list[str]:
@@ -123,7 +124,7 @@ class SharesInput(nn.Module):
         ours = [each for each in layers if isinstance(each, _Adapted) and not drops(each)]
         result = super().__call__(shared := Noted(x, _SharedInput(ours)), *args[1:], **options)
         if shared.note is None:  # The module has changed its input, which its caller may rely on.
-            x[...] = shared
+            x[()] = shared
         return result
 
 

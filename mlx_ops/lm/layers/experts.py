@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import copy
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -110,7 +111,7 @@ def _ours(module: Any, x: mx.array, indices: mx.array) -> Any:
             projections[number] = _with_dropout(projections[number], layer.dropout, indices)
 
     # The model may change its own arrays in place before it asks for the result.
-    arguments = context, mx.array(x), mx.array(indices)
+    arguments = context, copy(x), copy(indices)
     run = partial(experts.experts, *arguments, projections=projections, activation=activation)
     return _Results(run(None), _Unsummed(run))
 

@@ -9,6 +9,7 @@ the two halves of the queries and of the keys, and the array is never computed.
 """
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any, ClassVar, NamedTuple
 
 import mlx.core as mx
@@ -40,7 +41,7 @@ class Scale(Noted):
     """A layer's scale, whose note is the number. Python lets a subclass multiply first."""
 
     def __rmul__(self, queries: Any) -> Any:
-        return _ScaledQueries(queries * self.note, mx.array(queries))
+        return _ScaledQueries(queries * self.note, copy(queries))
 
 
 class _ScaledQueries(Noted):

@@ -6,6 +6,7 @@ step leaves a note on its result, so that the last can make all three in one ker
 
 import functools
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -53,7 +54,7 @@ class _Convolved(NamedTuple):
 def _noted(joined: mx.array, state: mx.array | None, x: mx.array) -> mx.array:
     if forward.current().decoding or joined.ndim != 3:
         return joined
-    return Noted(joined, _Joined(None if state is None else mx.array(state), mx.array(x)))
+    return Noted(joined, _Joined(copy(state), copy(x)))
 
 
 def _concatenate(

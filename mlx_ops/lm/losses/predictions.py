@@ -1,6 +1,7 @@
 """A model's predictions of the next tokens, before its head has made them into logits."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -113,7 +114,7 @@ def with_targets(
         targets = mx.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0), targets, IGNORED)
         tokens, segments = mx.where(ids < 0, 0, tokens), ids[:, given]
     # Some models scale their embeddings in place, which must not change the caller's array.
-    inputs = {name: mx.array(x) if isinstance(x, mx.array) else x for name, x in inputs.items()}
+    inputs = {name: copy(x) if isinstance(x, mx.array) else x for name, x in inputs.items()}
     check_image_inputs(op, model, tokens, inputs)
     tokens = after(tokens, [*map(mx.stop_gradient, earlier)]) if earlier else tokens
     found = predict(model, tokens[:, given], segments, **inputs)

@@ -20,7 +20,7 @@ MAX_BUFFERS = 31
 _SANITIZE = "-fsanitize=address,undefined"
 _LANGUAGE = [
     *("-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-march=native", "-fPIC", "-O0"),
-    "-fno-omit-frame-pointer",
+    *("-fno-omit-frame-pointer", "-fstack-clash-protection"),
     *(
         "-Xclang",
         "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,+__cl_clang_variadic_functions",
@@ -35,10 +35,13 @@ _LANGUAGE = [
 _FORBIDDEN = {
     "a pointer or reference names no address space": (
         r"(?:Var|Field)Decl .* (?!used )\w+ '[^']*__generic"
+        r"|(?:CStyle|CXX\w+)CastExpr (?!.* xvalue )[^']*'[^']*__generic"
+        r"|(?:Function|CXXMethod)Decl (?!.* implicit )[^']*'[^'(]*__generic"
     ),
-    "an implicit conversion to bfloat": (
-        r"ImplicitCastExpr .*'__bf16' <(?:FloatingCast|IntegralToFloating)>$"
-    ),
+    "an implicit conversion to bfloat": r"ImplicitCastExpr .*[' ]__bf16' <FloatingCast>$",
+    "a label or goto": r"LabelStmt",
+    "the noexcept operator": r"CXXNoexceptExpr",
+    "a vector component that only OpenCL has": r"ExtVectorElementExpr .* (?:lo|hi|even|odd|s\w+)$",
     "long long": r"'(?:[^' ]+ )*long long",
 }
 # What MSL 3.1, on the oldest macOS that MLX runs on, lacks besides.
@@ -79,8 +82,8 @@ def _for_host(source: str, portable: bool) -> str:
     if buffers > MAX_BUFFERS:
         raise CompileError(f"{buffers} buffers, where Metal allows {MAX_BUFFERS}")
     source = _THREADGROUP_ARRAY.sub(
-        r"threadgroup \1 (&\2)\3 = "
-        r"*(threadgroup \1 (*)\3)emulator_threadgroup_memory(__COUNTER__, sizeof(\1\3));",
+        r"typedef threadgroup \1 emulator_\2\3; emulator_\2& \2 = "
+        r"*(emulator_\2*)emulator_threadgroup_memory(__COUNTER__, sizeof(emulator_\2));",
         source,
     )
     strict = '#pragma clang diagnostic error "-Wc++14-compat"\n' if portable else ""

@@ -103,8 +103,7 @@ class Emulator:
         library: A header to put before every kernel. Like MLX's preamble, it may use what Metal
             allows only in its own headers, such as derived classes.
         portable: Whether to refuse what some Apple GPUs or CUDA would: over 256 threads, more than
-            MSL 3.1, and SIMD-group functions that not all lanes reach. An output whose name ends in
-            `_scratch` then starts as NaN, and need not be written whole.
+            MSL 3.1, and SIMD-group functions that not all lanes reach.
     """
 
     def __init__(
@@ -133,7 +132,10 @@ class Emulator:
         *more: Any,
         **options: Any,
     ) -> Callable[..., Arrays]:
-        """Takes the arguments of `mx.fast.metal_kernel`."""
+        """Takes the arguments of `mx.fast.metal_kernel`.
+
+        An output whose name ends in `_scratch` starts as NaN, and need not be written whole.
+        """
         contiguous, names = ensure_row_contiguous, (list(input_names), list(output_names))
         kernel: Any = _metal_kernel(name, *names, source, header, contiguous, *more, **options)
 
@@ -174,10 +176,9 @@ class Emulator:
             ]
             named = zip(output_names, outputs, strict=True)
             for each, output in named:
-                is_scratch = self._portable and each.endswith("_scratch")
-                buffers.append(
-                    _output(each, *output, math.nan if is_scratch else launch.get("init_value"))
-                )
+                initial = launch.get("init_value")
+                is_scratch = initial is None and each.endswith("_scratch")
+                buffers.append(_output(each, *output, math.nan if is_scratch else initial))
             try:
                 with self._lock:
                     results = self._launch(

@@ -11,6 +11,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -26,7 +27,7 @@
 namespace {
 
 constexpr int SIMD = 32, MOST_THREADS = 1024, MOST_PORTABLE_THREADS = 256, SHARED_BYTES = 32;
-constexpr size_t STACK_BYTES = 256 << 10, MOST_THREADGROUP_BYTES = 32 << 10;
+constexpr size_t STACK_BYTES = 256 << 10, GUARD_BYTES = 64 << 10, MOST_THREADGROUP_BYTES = 32 << 10;
 
 struct Thread {  // EmulatorThread in preamble.h
   uint32_t in_grid[3], in_group[3], group[3], grid_size[3], group_size[3], groups[3];
@@ -43,6 +44,7 @@ struct Fiber {
   uintptr_t entry_frame, call_site;
   unsigned products;  // how many matrix products it has made in this threadgroup
   void* context[5];
+  char* guard;  // the pages below its stack, which no access may touch
 };
 
 void (*entry)(void**, Thread*);
@@ -87,11 +89,24 @@ void fiber_main() {
 [[gnu::noipa]] void start(Fiber& fiber) {
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+  fiber.guard = static_cast<char*>(mmap(nullptr, GUARD_BYTES + STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0));
+  mprotect(fiber.guard, GUARD_BYTES, PROT_NONE);
+  context.uc_stack.ss_sp = fiber.guard + GUARD_BYTES;
   context.uc_stack.ss_size = STACK_BYTES;
   makecontext(&context, fiber_main, 0);
   running = &fiber;
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+
+// The address sanitizer has given signals a stack of their own, and reports any other bad address.
+struct sigaction sanitizers_handler;
+
+void on_bad_address(int signal, siginfo_t* info, void* context) {
+  if (size_t(static_cast<char*>(info->si_addr) - running->guard) < GUARD_BYTES) {
+    fail("a thread has more than 256 KB of local variables");
+  }
+  sanitizers_handler.sa_sigaction(signal, info, context);
 }
 
 // Runs the lanes of a simdgroup until they wait, and says whether that is in a SIMD-group function.
@@ -335,5 +350,8 @@ int main() {
   _mm_setcsr(_mm_getcsr() | 0x8040);  // flush denormals, as Metal may
 #endif
   for (Fiber& fiber : fibers) start(fiber);
+  struct sigaction handler = {};
+  handler.sa_sigaction = on_bad_address, handler.sa_flags = SA_SIGINFO | SA_ONSTACK;
+  sigaction(SIGSEGV, &handler, &sanitizers_handler);
   for (;;) serve();
 }

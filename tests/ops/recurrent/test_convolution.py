@@ -54,6 +54,12 @@ def test_other_widths_without_an_activation(backend, taps):
     check(made((1, 50, 7), taps), activation=None)
 
 
+def test_every_remainder_of_the_kernels_step(backend):
+    """A thread takes 8 positions at a time, and the input's gradient starts a second run at 45."""
+    for length in (*range(4, 12), *range(45, 53)):
+        check(made((1, length, 4)))
+
+
 @pytest.mark.parametrize("length", [0, 1, 2, 3])
 def test_the_gradient_reaches_the_slots_of_the_state_that_survive(backend, length):
     check(made((2, length, 8)))

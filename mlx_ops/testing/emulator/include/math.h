@@ -57,10 +57,15 @@
 namespace metal {
 
 #define IF_INTEGER template <typename T, enable_if_t<is_integral_v<T>, int> = 0>
-IF_INTEGER inline T max(T a, T b) { return a > b ? a : b; }
-IF_INTEGER inline T min(T a, T b) { return a < b ? a : b; }
+// Metal has an overload of these for each type, so a call that mixes types is ambiguous.
+#define ORDERED(T)                                             \
+  inline T max(T a, T b) { return a > b || b != b ? a : b; }   \
+  inline T min(T a, T b) { return a < b || b != b ? a : b; }   \
+  inline T clamp(T x, T low, T high) { return min(max(x, low), high); }
+ORDERED(char) ORDERED(int8_t) ORDERED(uchar) ORDERED(short) ORDERED(ushort) ORDERED(int) ORDERED(uint)
+ORDERED(long) ORDERED(ulong) ORDERED(half)
+#undef ORDERED
 IF_INTEGER inline T abs(T x) { return x < 0 ? -x : x; }
-IF_INTEGER inline T clamp(T x, T low, T high) { return min(max(x, low), high); }
 IF_INTEGER inline T popcount(T x) { return __builtin_popcountl(ulong(x) << (64 - 8 * sizeof(T))); }
 IF_INTEGER inline T ctz(T x) { return x == 0 ? 8 * sizeof(T) : __builtin_ctzl(ulong(x)); }
 IF_INTEGER inline T clz(T x) { return x == 0 ? 8 * sizeof(T) : __builtin_clzl(ulong(x) << (64 - 8 * sizeof(T))); }

@@ -31,6 +31,15 @@ inline T dot(vec<T, N> a, vec<T, N> b) {
 
 }  // namespace metal
 
+// The components that the arguments of a vector's constructor hold.
+template <typename... Parts> struct EmulatorCount { enum { VALUE = 0 }; };
+template <typename S, typename... Rest>
+struct EmulatorCount<S, Rest...> { enum { VALUE = 1 + EmulatorCount<Rest...>::VALUE }; };
+template <typename S, int M, typename... Rest>
+struct EmulatorCount<metal::vec<S, M>, Rest...> { enum { VALUE = M + EmulatorCount<Rest...>::VALUE }; };
+template <typename S, int M, typename... Rest>
+struct EmulatorCount<metal::packed_vec<S, M>, Rest...> : EmulatorCount<metal::vec<S, M>, Rest...> {};
+
 // clang's vectors have no constructors. preamble.h spells a call such as float4(a, b.xy, 1) so.
 template <typename T, int N>
 struct EmulatorVector {
@@ -50,6 +59,8 @@ struct EmulatorVector {
 
   template <typename... Parts>
   static metal::vec<T, N> of(Parts... parts) {
+    enum { GIVEN = EmulatorCount<Parts...>::VALUE };
+    static_assert(GIVEN <= 1 || GIVEN == N, "a vector's constructor takes one scalar, or all components");
     EmulatorVector made;
     const int in_order[] = {0, (made.add(parts), 0)...};
     return made.count == 1 ? metal::vec<T, N>(made.value[0]) : made.value;
