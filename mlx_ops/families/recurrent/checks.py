@@ -11,6 +11,9 @@ from mlx_ops.families.check import Call, Check, Example, offset
 from mlx_ops.families.oracle import Floats
 from mlx_ops.families.recurrent import layers, oracle
 from mlx_ops.families.recurrent.layers import Sizes, cotangents, with_gradients
+from mlx_ops.families.stock import with_backward
+from mlx_ops.ops.recurrent import norm
+from mlx_ops.runtime.backends import context_of
 
 # In bfloat16 the kernels round the operands of several products in a row.
 HALF_TOLERANCE = 2**-6
@@ -57,6 +60,10 @@ EXAMPLES = {
 }
 
 
+def _normed(x: mx.array, gate: mx.array, weight: mx.array) -> mx.array:
+    return norm.head_norm(context_of(None), {"x": x, "gate": gate, "weight": weight}, 1e-6)
+
+
 def awkward_calls() -> Iterator[Call]:
     """Odd offsets, documents with padding, and last chunks and slices that are not full."""
     segments = mx.array([[0] * 30 + [-1] * 3 + [1] * 110 + [-1] * 7])
@@ -72,3 +79,6 @@ def awkward_calls() -> Iterator[Call]:
             with_gradients(layers.convolution, segments=segments),
             cotangents(inputs, (0, 3)) + inputs,
         )
+    for size in (72, 576, 2560):
+        g, x, weight = (offset(shape, mx.bfloat16, 1) for shape in ((5, size), (5, size), (size,)))
+        yield with_backward(_normed, 3), (g, x, x, weight)

@@ -12,9 +12,14 @@ import numpy as np
 from mlx_ops.ops.attention import shared_prompts
 from mlx_ops.ops.tiling import rounded_up
 from mlx_ops.patching.copies import intercepted, stock_of
+from mlx_ops.runtime.backends import backend
 
 Tokens = np.ndarray
 Pair = tuple[mx.array, mx.array]
+
+# On CUDA, MLX's RoPE cannot launch on a large batch unless each sequence has this many features to
+# rotate. Its block of threads would be too deep.
+_MIN_ROTATED = 32
 
 
 class Groups:
@@ -115,7 +120,11 @@ def _rotate(groups: Callable[[], Any], rope: Any, x: mx.array, *args: Any, **opt
     if not isinstance(row := groups(), Groups):
         return rope(x, *args, **options)
     # RoPE takes an offset for each sequence of a batch, so each token becomes one.
-    return rope(x.swapaxes(0, 2), offset=row.positions).swapaxes(0, 2)
+    x, features = x.swapaxes(0, 2), getattr(rope.__self__, "dims", x.shape[-1])
+    if features >= _MIN_ROTATED or backend() != "cuda":
+        return rope(x, offset=row.positions).swapaxes(0, 2)
+    repeated = mx.repeat(x, 2 * _MIN_ROTATED // features, 2)
+    return rope(repeated, offset=row.positions)[:, :, :1].swapaxes(0, 2)
 
 
 def rope_for(rope: nn.Module, groups: Callable[[], Any]) -> Any:

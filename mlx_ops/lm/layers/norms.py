@@ -1,4 +1,4 @@
-"""The norms of heads, in attention and around the gated delta rule, each in one pass."""
+"""RMS norms in one pass: the frozen ones in training, and those around the gated delta rule."""
 
 from collections.abc import Callable
 from typing import Any
@@ -44,16 +44,20 @@ class GatedNorm(nn.Module):
         return super().__call__(x, gate)
 
 
+def spans_a_token(layer: nn.RMSNorm) -> bool:
+    return layer.weight.size >= 512 and layer.weight.nbytes <= norm.MAX_BYTES
+
+
 def spans_one_head(layer: nn.RMSNorm) -> bool:
     return 64 <= layer.weight.size <= 256
 
 
-class HeadNorm(nn.Module):
+class FrozenNorm(nn.Module):
     """MLX's backward pass makes the weight's gradient even if it is frozen, and ours does not."""
 
     def __call__(self, x: mx.array) -> mx.array:
         weight = self["weight"]
-        gains = forward.is_training() and _is_large(x) and "weight" in self._no_grad
+        gains = forward.is_training() and "weight" in self._no_grad and _is_large(x)
         if gains and (y := _ours({"x": x, "weight": weight}, self.eps)) is not None:
             return y
         return mx.fast.rms_norm(x, weight, self.eps)

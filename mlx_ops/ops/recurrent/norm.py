@@ -1,4 +1,4 @@
-"""The RMS norm of each head around a recurrence, with its scale and gate in the same pass."""
+"""The RMS norm of each head or token, with its scale and gate in the same pass."""
 
 import mlx.core as mx
 
@@ -14,6 +14,7 @@ from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
 
 _THREADS = 256
+MAX_BYTES = 4 * 16 * _THREADS  # in a row, of which a thread holds up to four packs
 _INPUTS = ("x", "gate", "weight", "cotangent")
 
 
@@ -28,7 +29,7 @@ def supports(context: Context, a: Named) -> bool:
     return (
         alike
         and width % 16 == 0
-        and width <= 16 * SIMD
+        and width <= MAX_BYTES
         and x.size // x.shape[-1] < launch.LARGE_ARRAY
     )
 
@@ -39,15 +40,18 @@ def definition(a: Named, eps: float, scale: float) -> mx.array:
     return (y * activations.silu(widen(a["gate"])) if "gate" in a else y).astype(a["x"].dtype)
 
 
-def _kernel(backend: str, dtype: mx.Dtype, lanes: int, gated: bool, backward: bool) -> Kernel:
-    constants = {"LANES": lanes, "GATED": gated, "BACKWARD": backward}
+def _kernel(
+    backend: str, dtype: mx.Dtype, lanes: int, packs: int, gated: bool, backward: bool
+) -> Kernel:
+    constants = {"LANES": lanes, "PACKS": packs, "GATED": gated, "BACKWARD": backward}
     return Kernel(
         "head_norm" + "_backward" * backward,
         (*("elementwise/cuda_math.h",) * (backend == "cuda"), "recurrent/norm.h"),
         struct("Config", {"T": TYPE_NAMES[dtype]}, constants),
-        "ops::normalize<ops::Config>(args, place);\n",
+        "ops::normalize<ops::Config>(args, place, (threadgroup float*)memory);\n",
         strides=_INPUTS,
         optional=(*_INPUTS[1:], "dgate"),
+        memory_words=2 * _THREADS // SIMD,
     )
 
 
@@ -55,10 +59,11 @@ def _run(context: Context, a: Named, eps: float, scale: float) -> Arrays:
     """The result or, given a `cotangent`, the gradients of `x` and any `gate`."""
     x, gated, backward = a["x"], "gate" in a, "cotangent" in a
     batch, length, heads, size = shape = (1,) * (4 - x.ndim) + x.shape
-    lanes = 1 << (size * x.dtype.size // 16 - 1).bit_length()
+    packs = size * x.dtype.size // 16
+    lanes = min(1 << (packs - 1).bit_length(), _THREADS)
     results = launch.launch(
         context,
-        cached(_kernel, context.backend, x.dtype, lanes, gated, backward),
+        cached(_kernel, context.backend, x.dtype, lanes, ceil_div(packs, lanes), gated, backward),
         {name: broadcast(each, shape) for name, each in a.items()},
         dict.fromkeys(("out", "dgate")[: 1 + (gated and backward)], (x.shape, x.dtype)),
         launch.linear_grid(ceil_div(x.size // size * lanes, _THREADS), _THREADS),

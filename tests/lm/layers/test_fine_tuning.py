@@ -28,7 +28,7 @@ from mlx_ops.patching.copies import rebuilt
 from mlx_ops.patching.subclasses import replacements_in
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.tuned import KERNEL, trying
-from tests.helpers import assert_close, assert_sums_close, normal
+from tests.helpers import assert_close, assert_sums_close, normal, pull
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, training_step
 
@@ -76,6 +76,17 @@ def test_the_frozen_norms_of_heads_are_ours_in_training(backend, programs, monke
     assert "head_norm" not in names(programs)
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
     assert names(programs).count("head_norm_backward") == 3
+
+
+@pytest.mark.kernels
+def test_a_frozen_norm_of_whole_tokens_is_ours_in_training(backend, programs):
+    (layer := nn.RMSNorm(512).freeze()).weight = normal((512,))
+    x, g = (normal((2, 3, 512), seed=seed) for seed in (1, 2))
+    wanted = pull(layer, [x], g)
+    assert lm.patch(layer, verify=False).changed == ("RMS norms",)
+    for got, want in zip(pull(layer, [x], g), wanted, strict=True):
+        assert_sums_close(got, want)
+    assert names(programs) == ["head_norm", "head_norm_backward"]
 
 
 @pytest.mark.kernels

@@ -26,6 +26,8 @@ def test_the_oracles_gradients_are_those_of_its_formula():
         ((2, 5, 3, 128), mx.bfloat16, False),
         ((37, 192), mx.float16, True),
         ((3, 2, 20), mx.float32, True),
+        ((7, 576), mx.bfloat16, False),
+        ((3, 2, 2560), mx.float32, True),
     ],
 )
 def test_values_and_gradients_on_views(backend, shape, dtype, gated):
@@ -46,7 +48,7 @@ def test_values_and_gradients_on_views(backend, shape, dtype, gated):
 @pytest.mark.parametrize(
     "arrays",
     [
-        {"x": mx.zeros((2, 264), mx.bfloat16)},
+        {"x": mx.zeros((2, 8200), mx.bfloat16)},
         {"x": mx.zeros((2, 6))},
         {"x": mx.zeros((2, 8)), "gate": mx.zeros((1, 8))},
         {"x": mx.zeros((2, 8), mx.bfloat16), "weight": mx.zeros(8)},
