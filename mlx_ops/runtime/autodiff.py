@@ -72,12 +72,12 @@ def in_turn(function: Function, batches: Arrays) -> Arrays:
     """
 
     wait: Any = mx.custom_function(lambda arrays: [after(arrays[0], arrays[1:])])
-    wait.vjp(lambda arrays, g, _: [g[0], after(mx.zeros_like(arrays[1]), g)])
+    wait.vjp(lambda arrays, g, _: [g[0], *(after(mx.zeros_like(a), g) for a in arrays[1:])])
     wait.jvp(lambda arrays, t: [mx.zeros_like(arrays[0]) if t[0] is None else t[0]])
     wait.vmap(lambda arrays, axes: (wait(arrays), axes[:1]))
     results: list[Arrays] = []
     for first, *rest in _items(batches):
-        results.append(function((wait([first, results[-1][0]]) if results else [first]) + rest))
+        results.append(function((wait([first, *results[-1]]) if results else [first]) + rest))
     return _stacked(results)
 
 
