@@ -30,7 +30,10 @@ class _Globals(dict[str, Any]):
         self._real, self._rebinding = real, rebinding
 
     def __missing__(self, name: str) -> Any:
-        return self._rebinding(self._real[name]) if name in self._real else _BUILTINS[name]
+        if name not in self._real:
+            return _BUILTINS[name]
+        known = self._rebinding.known.get(id(value := self._real[name]))  # It saves a call.
+        return known[1] if known else self._rebinding(value)
 
 
 class _Module:
@@ -54,15 +57,15 @@ class Rebinding:
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         self._functions = functions
         # Each function or module that has been met, by its `id`, and what stands for it.
-        self._known: dict[int, tuple[Any, Any]] = {}
+        self.known: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
-        if (known := self._known.get(id(value))) is not None:
+        if (known := self.known.get(id(value))) is not None:
             return known[1]
         if not callable(value) and not isinstance(value, ModuleType):
             return value
-        self._known[id(value)] = value, value  # A function's closure may hold the function.
-        self._known[id(value)] = value, (found := self._in_place_of(value))
+        self.known[id(value)] = value, value  # A function's closure may hold the function.
+        self.known[id(value)] = value, (found := self._in_place_of(value))
         return found
 
     def _in_place_of(self, value: Any) -> Any:

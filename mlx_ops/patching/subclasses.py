@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache
+from operator import itemgetter
 from types import FunctionType
 from typing import Any
 
@@ -47,24 +48,33 @@ def subclass(
     )
 
 
-class _Member:
-    """Finds one of a module's layers or arrays. `nn.Module` does that only after a slow failure."""
+class _MissingMemberError(KeyError, AttributeError):
+    """A module lacks a layer or an array, whether it was asked for as a key or as an attribute."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
 
-    def __get__(self, module: Any, _: type) -> Any:
-        if module is None or (value := module.get(self._name)) is None:
-            raise AttributeError(self._name)
-        return value
+def _member(name: str) -> property:
+    """Reads a module's layer or array with no Python call. Other values live in its `__dict__`."""
+    return property(
+        itemgetter(name),
+        lambda module, value: vars(module).__setitem__(name, value),
+        lambda module: vars(module).__delitem__(name),
+    )
 
 
 class _QuickMembers(nn.Module):
-    """In a decode step the host sets the pace, and this saves it more than our wrappers cost."""
+    """In a decode step the host sets the pace, and this saves it as much as our wrappers cost.
+
+    `nn.Module` finds a layer or an array only after the usual lookup has failed.
+    """
+
+    def __missing__(self, name: str) -> Any:
+        raise _MissingMemberError(name)
 
     def __getattr__(self, name: str) -> Any:
+        if name in vars(self):  # Another module of this class has a member by that name.
+            return vars(self)[name]
         if name in self:
-            setattr(type(self), name, _Member(name))
+            setattr(type(self), name, _member(name))
         return super().__getattr__(name)
 
 

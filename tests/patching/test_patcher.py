@@ -74,3 +74,18 @@ def test_verification_reaches_the_code_for_large_inputs():
     with pytest.warns(UserWarning, match=r"\[test\] layer stays stock, as it changes"):
         assert not patch(model, "layer").changes
     assert not parts_in(model)
+
+
+def test_modules_of_one_class_may_hold_a_name_in_different_ways():
+    patch(model := nn.Sequential(*(library.Direct() for _ in range(3))))
+    first, second, third = model.layers
+    first.extra = X
+    assert first.extra is X
+    second.extra = None
+    assert (second.extra, hasattr(third, "extra"), "extra" in second) == (None, False, False)
+    with pytest.raises(KeyError):
+        third["extra"]
+    first.extra, second.extra = 1.5, X
+    assert (first.extra, first.parameters(), [*second.parameters()]) == (1.5, {}, ["extra"])
+    del first.extra, second.extra
+    assert not any(hasattr(each, "extra") for each in model.layers)

@@ -36,15 +36,26 @@ inline auto right_factor(Right right, Other other, Work work) {
   return stacked(factor_of<C, typename T::Right>(right, work), factor_of<C, typename T::Other>(other, work));
 }
 
+inline bool has_two_rights(Absent) { return false; }
+template <typename Other>
+inline bool has_two_rights(Other) {
+  return true;
+}
+
 template <typename C, typename Result>
 inline void add_terms(thread Result&, Work, bool, Place, threadgroup uint*) {}
 template <typename C, typename Result, typename First, typename... Rest>
 inline void add_terms(thread Result& c, Work work, bool wanted, Place place, threadgroup uint* memory, First first,
                       Rest... rest) {
   typedef typename First::Choices T;
-  add_product<T::STAGES, T::LAG, T::Left::PRECISE>(
-      c, factor_of<C, typename T::Left>(first.left, work), right_factor<C, T>(first.right, first.other, work),
-      work.blocks(first.left.depth, T::Left::DEPTH), wanted, place, memory);
+  const int blocks = work.blocks(first.left.depth, T::Left::DEPTH);
+  // add_product() takes no blocks too. But unless CUDA knows that there are some, it makes the products of two
+  // quantized right factors wait for the next block's loads, which takes a seventh longer.
+  if (blocks > 0 || !has_two_rights(first.other)) {
+    add_product<T::STAGES, T::LAG, T::Left::PRECISE>(c, factor_of<C, typename T::Left>(first.left, work),
+                                                     right_factor<C, T>(first.right, first.other, work), blocks, wanted,
+                                                     place, memory);
+  }
   add_terms<C>(c, work, wanted, place, memory, rest...);
 }
 

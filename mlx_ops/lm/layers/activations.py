@@ -37,7 +37,9 @@ def _gains(gate: mx.array) -> bool:
 
 
 def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
-    return _activate("silu", mlx_ops.swiglu, gate, x) if _gains(gate) else stock(gate, x)
+    if forward.current().decoding or not _gains(gate):
+        return stock(gate, x)
+    return _activate("silu", mlx_ops.swiglu, gate, x)
 
 
 def geglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:

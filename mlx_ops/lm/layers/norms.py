@@ -56,8 +56,10 @@ class FrozenNorm(nn.Module):
     """MLX's backward pass makes the weight's gradient even if it is frozen, and ours does not."""
 
     def __call__(self, x: mx.array) -> mx.array:
-        weight = self["weight"]
+        if forward.current().decoding or (y := self._frozen(x)) is None:
+            return mx.fast.rms_norm(x, self["weight"], self.eps)
+        return y
+
+    def _frozen(self, x: mx.array) -> mx.array | None:
         gains = forward.is_training() and "weight" in self._no_grad and _is_large(x)
-        if gains and (y := _ours({"x": x, "weight": weight}, self.eps)) is not None:
-            return y
-        return mx.fast.rms_norm(x, weight, self.eps)
+        return _ours({"x": x, "weight": self["weight"]}, self.eps) if gains else None
