@@ -31,7 +31,8 @@ def _checked(skip: str | Iterable[str]) -> Parts:
 
 def _idle_labels() -> set[str]:
     """The replacements that run mlx-lm's own code on this backend."""
-    idle = {table.LORA, table.DORA, table.EXPERTS} if mlx_ops.backend() == "reference" else set()
+    only_kernels = {table.LORA, table.DORA, table.EXPERTS, table.TOKEN_NORMS}
+    idle = only_kernels if mlx_ops.backend() == "reference" else set()
     return idle if quantized.is_ours() else idle | {table.QUANTIZED}
 
 

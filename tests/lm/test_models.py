@@ -19,8 +19,10 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import mlx_ops
 from mlx_ops import lm
 from mlx_ops.lm.layers import adapters, latent
+from mlx_ops.measure.timing import peak_bytes
 from mlx_ops.ops.attention import attention
 from mlx_ops.ops.linear_losses import launch_configs as tiles
+from mlx_ops.runtime.internals.transforms import without_compile
 from tests.helpers import assert_sums_close, normal
 from tests.lm.architectures import WINDOW, tiny, tokens
 from tests.lm.survey import assert_same_step, in_pieces, training_step
@@ -264,6 +266,17 @@ def test_a_model_that_gives_attention_a_mask_of_integers_trains(backend):
     want = training_step(model, default_loss)
     assert "attention (x2)" in lm.patch(model).changed
     assert_same_step(training_step(model, lm.loss), want, 1e-3)
+
+
+def test_on_a_cpu_a_patched_step_takes_less_memory_than_stock():
+    def peak(loss):
+        return peak_bytes(nn.value_and_grad(model, loss), [model, tokens(1, 1025), lengths])
+
+    with mx.stream(mx.cpu), without_compile():
+        model, lengths = tiny("llama"), mx.array([[0, 1025]])
+        stock = peak(default_loss)
+        lm.patch(model, verify=False)
+        assert peak(lm.loss) < stock
 
 
 def test_a_hook_that_is_set_after_the_patch_is_called(monkeypatch):

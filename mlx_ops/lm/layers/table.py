@@ -22,7 +22,7 @@ from mlx_ops.patching.table import Function, Layer, Table
 
 PARTS = ("attention", "activations", "adapters", "quantized", "experts", "recurrent")
 LORA, DORA, QUANTIZED, EXPERTS = "LoRA", "DoRA", "quantized layers", "experts"
-GATED_DELTA, NORMS = "gated delta rule", "head norms"
+GATED_DELTA, NORMS, TOKEN_NORMS = "gated delta rule", "head norms", "RMS norms"
 _UNREPORTED = ""
 
 _LM, _VLM, _TUNER = "mlx_lm.models", "mlx_vlm.models", "mlx_lm.tuner"
@@ -123,7 +123,7 @@ LAYERS = (
         norms.spans_one_head,
         norms.IN_ATTENTION,
     ),
-    Layer("activations", "RMS norms", "mlx.nn.RMSNorm", norms.FrozenNorm, norms.spans_a_token),
+    Layer("activations", TOKEN_NORMS, "mlx.nn.RMSNorm", norms.FrozenNorm, norms.spans_a_token),
     _adapter(LORA, f"{_TUNER}.lora.LoRALinear", adapters.LoRALinear),
     _adapter(DORA, f"{_TUNER}.dora.DoRALinear", adapters.DoRALinear),
     Layer("quantized", QUANTIZED, "mlx.nn.QuantizedLinear", quantized.QuantizedLinear),

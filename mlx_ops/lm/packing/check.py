@@ -26,6 +26,7 @@ from mlx_ops.patching.watcher import Watcher, distance, largest_distance
 
 _FIRST, _SECOND = 5, 7  # the tokens of the check's two documents
 _LONG_ROW = 1 << 14  # A model that packs rows this long needs no other check for shorter ones.
+_CHEAP_SCORES = 1 << 18
 
 # In float32, a result may move by this much, and by more where RoPE's angles are large.
 _TOLERANCE, _TOLERANCE_PER_POSITION = 1e-4, 2.0**-22
@@ -217,12 +218,23 @@ def _shares_prompts(model: nn.Module) -> bool:
             return False
 
 
+def _has_too_many_scores(
+    row: Groups, prompts: list[Tokens], completions: list[list[Tokens]]
+) -> bool:
+    """Attention's reference skips no block, so a long row can cost more than repeating prompts."""
+    pairs = zip(prompts, completions, strict=True)
+    repeated = sum((len(prompt) + len(each)) ** 2 for prompt, group in pairs for each in group)
+    return row.ids.size**2 > max(4 * repeated, _CHEAP_SCORES)
+
+
 def shared_row(model: Any, prompts: list[Tokens], completions: list[list[Tokens]]) -> Groups | None:
     """The row in which completions share their prompts, if the model takes it."""
     too_many = len(prompts) >= MAX_PROMPTS or max(map(len, completions)) > MAX_COMPLETIONS
     if too_many or not isinstance(model, nn.Module):
         return None
     row = Groups(prompts, completions)
+    if mlx_ops.backend() == "reference" and _has_too_many_scores(row, prompts, completions):
+        return None
     try:
         check_packable("", model, row.ids.size)
     except CannotPackError:

@@ -17,6 +17,7 @@ from mlx_ops.runtime.pacing import Pacer
 from mlx_ops.runtime.plan import Op, Plan
 
 TILE_ELEMENTS = 1 << 22
+CPU_TILE_ELEMENTS = 1 << 18  # A CPU loses no time on small blocks.
 MIN_QUERIES = 16  # in a block. The scores of so few take no more memory than the keys.
 _BYTES_PER_SCORE = 64  # in the dozen arrays that a block makes
 _ALLOWANCE = 2 << 30  # bytes of blocks alive at once
@@ -98,7 +99,12 @@ def _backward(
 def in_blocks(context: Context, options: Options, arrays: Arrays) -> Function:
     """The definition for arrays like these, in memory that grows only linearly with the lengths."""
     (batch, heads, queries, _), keys = arrays[0].shape, arrays[1].shape[2]
-    all_rows = blocks(queries, max(TILE_ELEMENTS // (batch * heads * keys), MIN_QUERIES))
+    elements = (
+        min(TILE_ELEMENTS, CPU_TILE_ELEMENTS)
+        if context.stream.device.type == mx.cpu
+        else TILE_ELEMENTS
+    )
+    all_rows = blocks(queries, max(elements // (batch * heads * keys), MIN_QUERIES))
     if len(all_rows) == 1:
         return partial(definition, options)
     pullbacks = [

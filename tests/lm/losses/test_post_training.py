@@ -290,6 +290,14 @@ def test_only_the_latest_round_of_adapters_goes():
         pass
 
 
+def test_without_kernels_many_completions_make_no_long_row():
+    lm.patch(model := tiny("llama"), verify=False)
+    prompts, answer = [np.arange(9)], np.arange(6)
+    with mlx_ops.use_backend("reference"):
+        assert packing.shared_row(model, prompts, [[answer] * 8]) is not None
+        assert packing.shared_row(model, prompts, [[answer] * 400]) is None
+
+
 def test_a_model_without_any_adapters_gets_a_warning():
     with pytest.warns(UserWarning, match="has no adapters"), lm.without_adapters(tiny("llama")):
         pass
