@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, settings
 
 from mlx_ops.runtime import backends, cache, launch, plan, tuning_file
 from mlx_ops.runtime.internals import command_buffers
+from mlx_ops.runtime.verification import kernels, record
 from mlx_ops.testing.emulator import Emulator
 from tests.metal import Mac
 
@@ -41,6 +42,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--steps", type=int, default=30, help="for each loop of tests/lm/test_memory.py"
     )
+    parser.addoption("--exhaustive", action="store_true", help="run every case, not a sample")
     parser.addoption("--logits", help="a file from examples/next_token.py --save-logits")
 
 
@@ -54,6 +56,11 @@ def _selected(config):
 def pytest_report_header(config):
     device = GPU and mx.device_info(mx.gpu)["device_name"]
     return f"backends: {', '.join(_selected(config))}; GPU: {device}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_generate_tests(metafunc):
@@ -73,6 +80,16 @@ def pytest_generate_tests(metafunc):
 def _new_plans():
     """An earlier test may have planned with other constants or tuned choices."""
     cache.clear()
+
+
+@pytest.fixture(autouse=True)
+def _verified_kernels(request, monkeypatch, tmp_path_factory):
+    """Every kernel counts as verified, but in the tests of verification."""
+    kernels.forget()
+    if request.node.get_closest_marker("verifies"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp()))
+    else:
+        monkeypatch.setattr(record, "has_passed", lambda context, key: True)
 
 
 @pytest.fixture(scope="session")

@@ -4,13 +4,13 @@ import argparse
 import sys
 
 from mlx_ops.lm.cli import commands, compare
-from mlx_ops.lm.layers.table import PARTS
+from mlx_ops.lm.model_patch import SKIPPABLE
 
 _NAMES = ("compare", *commands.MODULES)
 _USAGE = f"""usage: python -m mlx_ops.lm COMMAND [--skip PART ...] [the command's flags]
 COMMAND is one of {", ".join(_NAMES)}.
 All but compare are mlx-lm's own, and take its flags.
---skip leaves parts of the model as stock, from {", ".join(PARTS)}."""
+--skip leaves parts of the model as stock, from {", ".join(SKIPPABLE)}."""
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     ours = argparse.ArgumentParser(
         f"python -m mlx_ops.lm {name}", add_help=False, allow_abbrev=False
     )
-    ours.add_argument("--skip", nargs="+", action="extend", choices=PARTS, default=[])
+    ours.add_argument("--skip", nargs="+", action="extend", choices=SKIPPABLE, default=[])
     options, flags = ours.parse_known_args(flags)
     if name == "compare":
         sys.exit(compare.main(flags, options.skip))

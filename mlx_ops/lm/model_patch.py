@@ -13,7 +13,10 @@ from mlx_ops.patching.patcher import Patcher, parts_in
 from mlx_ops.patching.report import Report
 from mlx_ops.patching.table import Parts
 
+LOSS = "loss"  # It changes no module, but `skip` can name it as it does the parts that do.
+SKIPPABLE = (*PARTS, LOSS)
 PACKING_PARTS = Parts(["attention", "recurrent"])
+SKIPS_LOSS = "_mlx_ops_skips_loss"  # an attribute of a model whose patch skips the loss kernels
 _DEFERRED = "_mlx_ops_deferred"  # a model's attribute: the parts that it gets once it is packed
 
 
@@ -24,8 +27,8 @@ def _check_model(op: str, model: nn.Module) -> None:
 
 def _checked(skip: str | Iterable[str]) -> Parts:
     names = [skip] if isinstance(skip, str) or not isinstance(skip, Iterable) else list(skip)
-    if unknown := [name for name in names if name not in PARTS]:
-        raise ValueError(f"[patch] skip takes names from {PARTS}, got {unknown[0]!r}.")
+    if unknown := [name for name in names if name not in SKIPPABLE]:
+        raise ValueError(f"[patch] skip takes names from {SKIPPABLE}, got {unknown[0]!r}.")
     return Parts(names)
 
 
@@ -61,9 +64,11 @@ def patch(model: nn.Module, *, skip: Collection[str] = (), verify: bool = True) 
     Args:
         model: An mlx-lm model of any architecture, or the language model of an mlx-vlm one.
         skip: The parts to have as stock, from `"attention"`, `"activations"`, `"adapters"`,
-            `"quantized"`, `"experts"` and `"recurrent"`.
+            `"quantized"`, `"experts"` and `"recurrent"`. With `"loss"`, `loss` and the other
+            functions of this module use MLX's ops in place of our loss kernels.
         verify: Run a few tokens through the model with and without each part. One that raises, or
-            changes a result by more than rounding does, stays stock, with a warning.
+            changes a result by more than rounding does, stays stock, with a warning. Whatever this
+            says, each kernel is verified just before its first use.
 
     Returns:
         One line that says what changed, and what `loss` will do. It is false if nothing changed.
@@ -87,6 +92,10 @@ def patch_parts(model: nn.Module, skip: Parts, losing: Collection[str], verify: 
         "as compare found it slower here"
         for part in losing
     ]
+    vars(model).pop(SKIPS_LOSS, None)
+    if LOSS in skip:
+        vars(model)[SKIPS_LOSS] = True
+        earlier.append("the losses use no kernel of ours")
     changes, notes = Patcher(model, TABLE).patch(Parts(PARTS) - skip - Parts(losing), verify)
     labels, (head, reason) = sorted(changes.keys() - _idle_labels()), find_head(model)
     changed = [each if changes[each] == 1 else f"{each} (x{changes[each]})" for each in labels]
@@ -116,5 +125,6 @@ def unpatch(model: nn.Module) -> None:
         True
     """
     _check_model("unpatch", model)
-    vars(model).pop(_DEFERRED, None)
+    for name in (_DEFERRED, SKIPS_LOSS):
+        vars(model).pop(name, None)
     patcher.unpatch(model)

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from typing import TypeAlias
+from functools import cache, wraps
+from typing import Literal, ParamSpec, TypeAlias, TypeVar
 
 import mlx.core as mx
 
@@ -16,10 +16,15 @@ MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 BACKENDS = ("metal", "cuda", "reference")
 KERNEL_FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 
+# Whether ops run their kernels as they are, only once `verification/` has passed them, or never.
+Policy = Literal["trusted", "verified", "skipped"]
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """A backend and a stream. There is one object for each pair, so it serves as a cache key.
+    """A backend, a stream and a policy. Each has one object, which so serves as a cache key.
 
     Derivative rules run after the call has returned, perhaps under other defaults, and
     so hold on to the context of their forward pass.
@@ -28,10 +33,19 @@ class Context:
     backend: str
     stream: mx.Stream
     chosen: bool  # whether the user named the backend
+    policy: Policy = "trusted"
 
     def has_kernels(self, *dtypes: mx.Dtype) -> bool:
         """Whether floats of these types go to a kernel rather than to the reference."""
         return self.backend != "reference" and all(dtype in KERNEL_FLOATS for dtype in dtypes)
+
+    @property
+    def verifies(self) -> bool:
+        return self.policy == "verified" and self.has_kernels()
+
+    def without_kernels(self) -> "Context":
+        """The reference backend on the same stream."""
+        return under("skipped", context_of)(self.stream)
 
     @property
     def exporting(self) -> bool:
@@ -43,7 +57,8 @@ class ThreadState(threading.local):
     def __init__(self) -> None:
         self.choice = os.environ.get("MLX_OPS_BACKEND") or None
         self.emulating = False  # whether Metal's kernels run in the emulator
-        self.contexts: list[tuple[str | None, mx.Stream, Context]] = []
+        self.policy: Policy = "trusted"
+        self.contexts: list[tuple[str | None, Policy, mx.Stream, Context]] = []
 
 
 state = ThreadState()
@@ -82,13 +97,15 @@ def _check_choice(source: str, name: str) -> None:
         raise ValueError(f"[{source}] the {name} backend is not available on this machine.")
 
 
-def _new_context(choice: str | None, stream: mx.Stream) -> Context:
+def _new_context(choice: str | None, policy: Policy, stream: mx.Stream) -> Context:
     native = _device_backend(stream.device)
     if choice is not None:
         _check_choice("MLX_OPS_BACKEND", choice)
         if choice not in ("reference", native) and not (choice == "metal" and state.emulating):
             raise ValueError(f"[mlx_ops] the {choice} backend cannot run on {stream.device}.")
-    return Context(choice or native, stream, choice is not None)
+    if policy == "skipped":
+        return Context("reference", stream, choice == "reference", policy)
+    return Context(choice or native, stream, choice is not None, policy)
 
 
 def context_of(stream: StreamOrDevice) -> Context:
@@ -96,13 +113,13 @@ def context_of(stream: StreamOrDevice) -> Context:
     if stream is not None:
         with mx.stream(stream):
             return context_of(None)
-    current, choice = mx.default_stream(mx.default_device()), state.choice
+    current, choice, policy = mx.default_stream(mx.default_device()), state.choice, state.policy
     # Streams compare by value but hash by identity, hence a list.
-    for known_choice, known_stream, context in state.contexts:
-        if known_choice == choice and known_stream == current:
+    for known_choice, known_policy, known_stream, context in state.contexts:
+        if known_policy == policy and known_choice == choice and known_stream == current:
             return context
-    context = _new_context(choice, current)
-    state.contexts.append((choice, current, context))
+    context = _new_context(choice, policy, current)
+    state.contexts.append((choice, policy, current, context))
     return context
 
 
@@ -146,6 +163,25 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         state.choice = previous
+
+
+def under(policy: Policy, function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, whose ops follow this policy. Their derivative rules later follow it too."""
+
+    @wraps(function)
+    def call(*args: P.args, **options: P.kwargs) -> T:
+        outer, state.policy = state.policy, policy
+        try:
+            return function(*args, **options)
+        finally:
+            state.policy = outer
+
+    return call
+
+
+def verified(function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, whose ops verify each kernel before its first use and go without a bad one."""
+    return under("verified", function)
 
 
 def fused_on_gpu(function: Callable[..., mx.array]) -> Callable[..., mx.array]:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, TypeAlias, cast
 
 import mlx.core as mx
@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_ops.runtime import source
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals import kernel_cache
-from mlx_ops.runtime.passes import add_step
+from mlx_ops.runtime.passes import KernelName, add_step
 from mlx_ops.runtime.program import Fields, Kernel, header_and_body
 
 Arrays = list[mx.array]
@@ -63,7 +63,7 @@ settings_of = lru_cache(4096, typed=True)(Settings)
 
 
 class Launcher:
-    """Runs one compiled kernel, on arrays of fixed names and types.
+    """Runs one kernel, on arrays of fixed names and types. Its first launch compiles it.
 
     Each set of types needs a kernel of its own, since on CUDA MLX keeps the output types of a
     kernel's first call.
@@ -75,7 +75,15 @@ class Launcher:
         inputs, outputs = dict(signature[:end]), dict(signature[end + 1 :])
         self.kernel, self._stream, self.dtypes = kernel, context.stream, list(outputs.values())
         self.inputs = tuple(inputs)
-        self._run = _build(context.backend, kernel, settings, inputs, outputs)
+        files = (f"{context.backend}.h", "common/arguments.h", *kernel.includes)
+        # Some MLX releases cache kernels by name alone, so the name stands for all of the source.
+        name = f"{kernel.name}_{source.digest(files, kernel, settings, inputs, outputs)}"
+        self._name = KernelName(kernel.name, name)
+        self._definition = context.backend, name, files, kernel, settings, inputs, outputs
+
+    @cached_property
+    def _run(self) -> Callable[..., Arrays]:
+        return _build(*self._definition)
 
     @staticmethod
     def of(
@@ -91,9 +99,9 @@ class Launcher:
 
     def bound(self, shapes: list[Shape], grid: Grid, settings: Settings | None) -> Launch:
         """The launch as a function of its inputs. Inputs and shapes are in the launcher's order."""
-        run, dtypes, stream, (threads, threadgroup) = self._run, self.dtypes, self._stream, grid
+        dtypes, stream, (threads, threadgroup) = self.dtypes, self._stream, grid
         last = () if settings is None else (settings.array,)
-        return lambda *arrays: run(
+        return lambda *arrays: self._run(
             inputs=arrays + last,
             output_shapes=shapes,
             output_dtypes=dtypes,
@@ -109,7 +117,7 @@ class Launcher:
         bound = self.bound(shapes, grid, settings)
         if isinstance(arrays[0], mx.array):
             return bound(*arrays)
-        return add_step(bound, arrays, zip(shapes, self.dtypes, strict=True))
+        return add_step(bound, arrays, zip(shapes, self.dtypes, strict=True), self._name)
 
 
 # A compiled kernel is slow to find again, so launchers outlive the plans that use them.
@@ -149,13 +157,16 @@ def launch(
 
 
 def _build(
-    backend: str, kernel: Kernel, settings: Fields, inputs: Types, outputs: Types
+    backend: str,
+    name: str,
+    files: tuple[str, ...],
+    kernel: Kernel,
+    settings: Fields,
+    inputs: Types,
+    outputs: Types,
 ) -> Callable[..., Arrays]:
     """MLX's kernel. This is the one place that calls `mx.fast.metal_kernel` or `cuda_kernel`."""
     header, body = header_and_body(kernel, (*inputs, *outputs), settings)
-    files = (f"{backend}.h", "common/arguments.h", *kernel.includes)
-    # Some MLX releases cache kernels by name alone, so the name stands for all of the source.
-    name = f"{kernel.name}_{source.digest(files, kernel, settings, inputs, outputs)}"
     if settings:
         inputs = inputs | {"settings": mx.uint32}
     options: dict[str, Any] = {

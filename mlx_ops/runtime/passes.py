@@ -18,16 +18,26 @@ Function = Callable[[Arrays], Arrays]
 Result = TypeVar("Result", mx.array, Arrays)
 
 
-class _Step(NamedTuple):
+class KernelName(NamedTuple):
+    """What people call a kernel, and the compiled name, which stands for all of its source."""
+
+    name: str
+    compiled: str
+
+
+class Step(NamedTuple):
+    """A launch of one of our kernels, or some of MLX's ops."""
+
     function: Callable[..., Arrays]
     inputs: list["Placeholder"]
     outputs: list["Placeholder"]
+    kernel: KernelName | None
 
 
 class Placeholder:
     """Stands for an array while a pass is bound. MLX's functions refuse it, so use `apply`."""
 
-    def __init__(self, shape: Sequence[int], dtype: mx.Dtype, steps: list[_Step]) -> None:
+    def __init__(self, shape: Sequence[int], dtype: mx.Dtype, steps: list[Step]) -> None:
         self.shape, self.dtype, self.steps = tuple(shape), dtype, steps
         self.ndim, self.size, self.itemsize = len(shape), prod(shape), dtype.size
         self.nbytes = self.size * self.itemsize
@@ -57,10 +67,11 @@ def add_step(
     function: Callable[..., Arrays],
     inputs: Sequence[Any],
     outputs: Iterable[tuple[Sequence[int], mx.Dtype]],
+    kernel: KernelName | None = None,
 ) -> Arrays:
     """Note that `function` makes arrays of these shapes and types from some placeholders."""
     steps = inputs[0].steps
-    steps.append(_Step(function, [*inputs], [Placeholder(*each, steps) for each in outputs]))
+    steps.append(Step(function, [*inputs], [Placeholder(*each, steps) for each in outputs], kernel))
     return cast(Arrays, [*steps[-1].outputs])
 
 
@@ -99,7 +110,7 @@ def concatenated(arrays: Arrays, axis: int) -> mx.array:
     return arrays[0] if len(arrays) == 1 else apply(lambda *x: mx.concatenate([*x], axis), *arrays)
 
 
-def _needed(steps: list[_Step], results: Iterable[Placeholder]) -> list[_Step]:
+def needed(steps: list[Step], results: Iterable[Placeholder]) -> list[Step]:
     """The steps on which the results depend, in order."""
     wanted, found = set(results), []
     for step in reversed(steps):
@@ -107,6 +118,25 @@ def _needed(steps: list[_Step], results: Iterable[Placeholder]) -> list[_Step]:
             found.append(step)
             wanted.update(step.inputs)
     return found[::-1]
+
+
+class Trace(NamedTuple):
+    """The steps that a pass needs, in order, to make its results from its inputs."""
+
+    inputs: list[Placeholder]
+    steps: list[Step]
+    results: list[Placeholder]
+
+    def compiled_names(self) -> set[str]:
+        return {step.kernel.compiled for step in self.steps if step.kernel is not None}
+
+
+def trace(function: Function, arrays: Arrays) -> Trace:
+    """Run a pass on placeholders for these arrays. Nothing is compiled or launched."""
+    steps: list[Step] = []
+    inputs = [Placeholder(each.shape, each.dtype, steps) for each in arrays]
+    results: Any = function(cast(Arrays, [*inputs]))
+    return Trace(inputs, needed(steps, results), results)
 
 
 def _picker(numbers: list[int]) -> Callable[[Arrays], Sequence[mx.array]]:
@@ -126,10 +156,7 @@ class BoundPass:
 
     def _bind(self, arrays: Arrays) -> Callable[..., Any]:
         """Arrays are known by number: first the inputs, and then the outputs of each step."""
-        steps: list[_Step] = []
-        inputs = [Placeholder(each.shape, each.dtype, steps) for each in arrays]
-        results: Any = self._function(cast(Arrays, [*inputs]))
-        steps = _needed(steps, results)
+        inputs, steps, results = trace(self._function, arrays)
         known = [*inputs, *(each for step in steps for each in step.outputs)]
         number = {each: k for k, each in enumerate(known)}
         self._steps = [(s.function, _picker([number[each] for each in s.inputs])) for s in steps]

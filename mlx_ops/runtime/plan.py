@@ -9,11 +9,13 @@ import mlx.core as mx
 
 from mlx_ops.runtime import backends
 from mlx_ops.runtime.autodiff import Batching, Pullback, all_at_once, custom_function, pull_back
-from mlx_ops.runtime.backends import Context, StreamOrDevice
+from mlx_ops.runtime.backends import Context, StreamOrDevice, under, verified
 from mlx_ops.runtime.cache import lookup, plan_for, store
 from mlx_ops.runtime.internals.transforms import may_be_transformed, replay_of
 from mlx_ops.runtime.launch import Arrays, Function
-from mlx_ops.runtime.passes import BoundPass
+from mlx_ops.runtime.passes import BoundPass, trace
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification, are_sound
 
 # A trace costs about as much time as a few replays save, so a shape must recur before it gets one.
 CALLS_BEFORE_REPLAY = 4
@@ -35,6 +37,7 @@ class Op:
             `pullbacks` is read anew too.
         replays: Whether a trace of `forward` may stand for it, since `mx.compile` would fuse
             nothing. That pays where a call is so small that the host sets the pace.
+        verification: How its kernels are verified, in a context that does that.
     """
 
     context: Context
@@ -45,6 +48,7 @@ class Op:
     batching: Batching = all_at_once
     binds: bool = True
     replays: bool = False
+    verification: Verification | None = None
 
     def __call__(self, arrays: Arrays) -> Arrays:
         plan = plan_for(_plan, self.context, arrays, self) if self.binds else Plan(self)
@@ -59,6 +63,40 @@ class Op:
             lambda a: pull_back(self.reference, a[:inputs], a[inputs:end], pullback.of),
             batching=self.batching,
             binds=self.binds,
+        )
+
+    @property
+    def fallback(self) -> Function:
+        """What takes the place of faulty kernels. It gives no saved outputs."""
+        return verified((self.verification and self.verification.fallback) or self.reference)
+
+    def is_sound(self, arrays: Arrays, pullback: Pullback | None = None) -> bool:
+        """Whether the forward pass, or a pullback, may use its kernels on inputs like these."""
+        if (how := self.verification) is None or not self.context.verifies:
+            return True
+        oracle, inputs = how.oracle or how.fallback or self.reference, len(arrays)
+
+        def results(given: Arrays) -> Arrays:
+            return self.forward(given)[: -self.saved or None]
+
+        if pullback is None:
+            return are_sound(self.context, results, oracle, how, arrays)
+
+        def with_cotangents(given: Arrays, make: Maker) -> Arrays:
+            return given + [make.normal(y.shape, y.dtype) for y in trace(results, given).results]
+
+        def gradients(given: Arrays) -> Arrays:
+            x, cotangents = given[:inputs], given[inputs:]
+            return pullback.run(x, cotangents, self.forward(x)[len(cotangents) :])
+
+        return are_sound(
+            self.context,
+            gradients,
+            lambda given: pull_back(oracle, given[:inputs], given[inputs:], pullback.of),
+            how._replace(
+                example=lambda a, make: with_cotangents(how.example(a[:inputs], make), make)
+            ),
+            with_cotangents(arrays, Maker(None)),
         )
 
 
@@ -78,6 +116,11 @@ class Plan:
 
     def __init__(self, op: Op) -> None:
         self._op = op
+        self._is_sound = not op.context.verifies
+
+    def _verify(self, arrays: Arrays) -> bool:
+        self._is_sound = self._op.is_sound(arrays)
+        return self._is_sound
 
     def __call__(self, arrays: Arrays) -> Arrays:
         if self.replay is not None and (results := self.replay(*arrays)) is not None:
@@ -89,6 +132,8 @@ class Plan:
         return self.with_rules if transformed else self.without_rules
 
     def without_rules(self, arrays: Arrays) -> Arrays:
+        if not (self._is_sound or self._verify(arrays)):
+            return self._op.fallback(arrays)
         self._calls += 1
         if self._calls == 1:
             return self._op.forward(arrays)
@@ -96,12 +141,17 @@ class Plan:
             self.replay = replay_of(self._forward, arrays)
         return self._forward(arrays)
 
+    def with_rules(self, arrays: Arrays) -> Arrays:
+        if not (self._is_sound or self._verify(arrays)):
+            return self._op.fallback(arrays)
+        return self._custom_function(arrays)
+
     @cached_property
     def _forward(self) -> Function:
         return BoundPass(self._op.forward) if self._op.binds else self._op.forward
 
     @cached_property
-    def with_rules(self) -> Function:
+    def _custom_function(self) -> Function:
         op = self._op
         planned: list[Pullback] = []
 
@@ -110,7 +160,7 @@ class Plan:
                 floats = [k for k, a in enumerate(inputs) if mx.issubdtype(a.dtype, mx.floating)]
                 planned[:] = [Pullback.by_mlx(floats, op.reference)]
             elif not (planned and op.binds):
-                planned[:] = [_with_rules(op, each) for each in op.pullbacks]
+                planned[:] = [_in_context(op, _with_rules(op, each)) for each in op.pullbacks]
             return planned
 
         def batched(batches: Arrays) -> Arrays:
@@ -134,10 +184,19 @@ def _with_rules(op: Op, pullback: Pullback) -> Pullback:
     def run(inputs: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
         nonlocal backward
         if backward is None:
+            if not op.is_sound(inputs, pullback):
+                return pull_back(op.fallback, inputs, cotangents, pullback.of)
             backward = Plan(op.backward(pullback, len(inputs), len(cotangents))).with_rules
         return backward([*inputs, *cotangents, *saved])
 
     return pullback._replace(run=run)
+
+
+def _in_context(op: Op, pullback: Pullback) -> Pullback:
+    """The pullback, in which any other op follows the policy of the forward pass."""
+    if (policy := op.context.policy) == "trusted":
+        return pullback
+    return pullback._replace(run=under(policy, pullback.run))
 
 
 def run(
@@ -148,7 +207,8 @@ def run(
         with mx.stream(stream):
             return run(build, None, arrays, *options)
     # A replay itself checks the stream and all shapes and types, so a shorter key finds it.
-    key = arrays[0].shape, arrays[-1].shape, backends.state.choice, build, options
+    state = backends.state
+    key = arrays[0].shape, arrays[-1].shape, state.choice, state.policy, build, options
     if (replay := lookup(key)) is not None and (results := replay(*arrays)) is not None:
         return [results] if type(results) is mx.array else results
     plan = plan_for(build, backends.context_of(None), arrays, *options)

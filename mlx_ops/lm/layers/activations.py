@@ -10,6 +10,7 @@ import mlx.nn as nn
 import mlx_ops
 from mlx_ops.patching import forward
 from mlx_ops.patching.notes import Noted
+from mlx_ops.runtime.backends import verified
 from mlx_ops.runtime.pacing import paced
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own is the cheapest.
@@ -24,6 +25,7 @@ class Activated(NamedTuple):
     up: mx.array
 
 
+@verified
 def _activate(function: str, op: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:
     hidden = paced(op(gate, x))
     if forward.current().decoding or (gate.shape, gate.dtype) != (x.shape, x.dtype):
@@ -62,4 +64,4 @@ def is_dense(mlp: Any) -> bool:
 class Gemma2Model(nn.Module):
     def __call__(self, inputs: mx.array, cache: Any = None) -> mx.array:
         logits = self.model.embed_tokens.as_linear(self.model(inputs, cache))
-        return mlx_ops.softcap(logits, self.final_logit_softcapping)
+        return verified(mlx_ops.softcap)(logits, self.final_logit_softcapping)

@@ -16,7 +16,7 @@ from mlx_ops.ops.matmul.weight import Weight
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import stock_of
 from mlx_ops.patching.notes import Noted, note_on
-from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of
+from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of, verified
 from mlx_ops.runtime.launch import Arrays, Named
 
 # Fewer rows would leave most of the GPU idle in the tiled kernels.
@@ -33,6 +33,7 @@ _SIBLINGS = (
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
 )
+_adapted, _update = verified(linear.adapted), verified(decode.update)
 
 
 def supports(layer: Any) -> bool:
@@ -94,9 +95,7 @@ class _SharedInput:
             return []
         if self.results is None:
             layers = [each for each in (_with_its_base(each, x) for each in self.layers) if each]
-            self.results = (
-                linear.adapted({"x": x}, layers) if len(layers) == len(self.layers) else []
-            )
+            self.results = _adapted({"x": x}, layers) if len(layers) == len(self.layers) else []
         return [copy(self.results[places[0]])] if self.results else []
 
 
@@ -139,8 +138,8 @@ class _Adapted(nn.Module):
         if (layer := _with_its_base(self, x)) is None:
             return []
         if len(inputs) == 1 and (made := note_on(x, Activated)):
-            return linear.adapted({"gate": made.gate, "up": made.up}, [layer], made.function)
-        return linear.adapted(inputs, [layer])
+            return _adapted({"gate": made.gate, "up": made.up}, [layer], made.function)
+        return _adapted(inputs, [layer])
 
 
 class LoRALinear(_Adapted):
@@ -151,13 +150,13 @@ class LoRALinear(_Adapted):
         if forward.current().decoding or not _has_many_rows(x):
             if forward.is_training() or drops(self):
                 return super().__call__(x)
-            found = decode.update(x, y := self["linear"](x), a, b, self.scale)
+            found = _update(x, y := self["linear"](x), a, b, self.scale)
         else:
             inputs = self._inputs(x)
             if found := self._by_kernels(x, inputs):
                 return found[0]
             y, x = self["linear"](x), inputs.get("dropped", x)
-            found = linear.adapted({"x": x}, [(Layer(ONLY_UPDATE, self.scale), [y, a, b])])
+            found = _adapted({"x": x}, [(Layer(ONLY_UPDATE, self.scale), [y, a, b])])
         return found[0] if found else y + (self.scale * (x @ a @ b)).astype(x.dtype)
 
 

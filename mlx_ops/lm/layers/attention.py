@@ -10,7 +10,7 @@ from mlx_ops.lm.layers.groups import Groups
 from mlx_ops.lm.layers.masks import CausalMask, ComputesWithMask, Mask, as_stock
 from mlx_ops.ops.attention import attention, builtin, slicing
 from mlx_ops.patching import forward
-from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.backends import context_of, verified
 from mlx_ops.runtime.tuned import KERNEL
 
 
@@ -53,6 +53,7 @@ def _from_mlx(
     return stock(q, k, v, scale=scale, mask=as_stock(mask), sinks=sinks)
 
 
+@verified
 def attend(
     queries: mx.array,
     keys: Any,

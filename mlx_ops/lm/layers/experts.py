@@ -20,7 +20,7 @@ from mlx_ops.patching import forward
 from mlx_ops.patching.copies import stock_of
 from mlx_ops.patching.notes import Noted
 from mlx_ops.patching.table import find
-from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of
+from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of, verified
 
 # With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
 MIN_SLOTS = 256
@@ -98,6 +98,7 @@ def _with_dropout(projection: Projection, dropout: Any, indices: mx.array) -> Pr
     return projection._replace(arrays=arrays, scale=projection.scale / dropout._p_1)
 
 
+@verified
 def _ours(module: Any, x: mx.array, indices: mx.array) -> Any:
     """The module's result, or None if this call is for mlx-lm."""
     layers, context = _layers(module), context_of(None)

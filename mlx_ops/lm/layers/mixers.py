@@ -20,6 +20,9 @@ from mlx_ops.ops.recurrent.convolution import MAX_TAPS
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import stock_of
 from mlx_ops.patching.notes import Noted, note_on
+from mlx_ops.runtime.backends import verified
+
+_causal_conv1d = verified(mlx_ops.causal_conv1d)
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,7 @@ def _gains(tokens: int) -> bool:
 def _with_shared_prompts(row: Groups, x: mx.array, *weights: Any, **options: Any) -> Any:
     def run(x: mx.array, state: mx.array | None, is_token: mx.array | None) -> Any:
         x = x if is_token is None else mx.where(is_token[..., None], x, 0)
-        return mlx_ops.causal_conv1d(x, *weights, state=state, **options)
+        return _causal_conv1d(x, *weights, state=state, **options)
 
     return row.recur(run, x)
 
@@ -142,7 +145,5 @@ class ShortConvolution(nn.Module):
         if isinstance(segments, Groups):
             run = functools.partial(_with_shared_prompts, segments, *arrays)
         else:
-            run = functools.partial(
-                mlx_ops.causal_conv1d, *arrays, state=note.state, segments=segments
-            )
+            run = functools.partial(_causal_conv1d, *arrays, state=note.state, segments=segments)
         return Noted(run()[0], _Convolved(run))

@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx_ops.lm.layers import activations
 from mlx_ops.ops.recurrent import norm
 from mlx_ops.patching import forward
-from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.backends import context_of, verified
 from mlx_ops.runtime.launch import Named
 
 IN_ATTENTION = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")
@@ -19,6 +19,7 @@ def _is_large(x: mx.array) -> bool:
     return forward.routed_size(x.size) >= activations.MIN_ELEMENTS
 
 
+@verified
 def _ours(arrays: Named, eps: float, scale: float = 1.0) -> mx.array | None:
     context = context_of(None)
     return norm.head_norm(context, arrays, eps, scale) if norm.supports(context, arrays) else None

@@ -12,7 +12,7 @@ from mlx_ops.ops.quantized import launch_configs, matmul
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import intercepted, stock_of
 from mlx_ops.patching.table import find
-from mlx_ops.runtime.backends import backend, context_of
+from mlx_ops.runtime.backends import backend, context_of, verified
 
 SWITCH_LINEAR = "mlx_lm.models.switch_layers.QuantizedSwitchLinear"
 _matmul: Any = mx.quantized_matmul
@@ -34,6 +34,7 @@ def prefers_dequantizing(x: mx.array) -> bool:
     return launch_configs.prefers_ours(context_of(None), x.dtype, rows)
 
 
+@verified
 def _product(layer: Any, x: mx.array) -> mx.array | None:
     """`x` times the layer's weight, or None if MLX's own product is the one to take."""
     if not prefers_dequantizing(x):

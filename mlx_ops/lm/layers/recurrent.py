@@ -10,7 +10,7 @@ from mlx_ops.lm.layers.groups import Groups
 from mlx_ops.ops.recurrent.scan import scan
 from mlx_ops.patching import forward
 from mlx_ops.patching.table import find
-from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.backends import context_of, verified
 
 COMPUTE_DT = "mlx_lm.models.ssm.compute_dt"
 
@@ -38,6 +38,7 @@ def gated_delta_kernel(
     return _gated_delta(q, *arrays, **options)
 
 
+@verified
 def _gated_delta(
     q: mx.array, k: Any, v: Any, g: Any, beta: Any, state: Any = None, mask: Any = None
 ) -> Pair:
@@ -59,6 +60,7 @@ def ssm_attn(stock: Callable[..., Pair], x: mx.array, *arrays: Any, **options: A
     return (_mamba_2 if gains and x.size else stock)(x, *arrays, **options)
 
 
+@verified
 def _scan(
     q: Any, k: Any, v: Any, gamma: Any, beta: Any, state: Any, mask: Any, segments: Any = None
 ) -> Any:

@@ -9,10 +9,10 @@ from mlx_ops.lm.losses import arguments
 from mlx_ops.lm.losses.predictions import Predictions, counted
 from mlx_ops.ops.linear_losses.heads import Head, read_module
 from mlx_ops.ops.linear_losses.linear import linear_loss
-from mlx_ops.ops.losses.divergence import checked
+from mlx_ops.ops.losses.divergence import Divergence, checked
 from mlx_ops.ops.losses.objective import on_whole_rows
 from mlx_ops.ops.scores import Scoring
-from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.backends import context_of, under
 from mlx_ops.runtime.launch import Named
 
 _OP = "lm.divergence"
@@ -44,6 +44,15 @@ def _logits(side: Predictions, classes: int) -> mx.array:
     project: Any = getattr(side.head, "as_linear", side.head)
     logits: mx.array = side.rows if project is None else project(side.rows)
     return logits[..., :classes]
+
+
+def _values(objective: Divergence, s: Predictions, t: Predictions) -> mx.array:
+    classes, context = min(s.classes, t.classes), context_of(None)
+    if s.head is None or t.head is None:
+        logits = [_logits(s, classes), mx.stop_gradient(_logits(t, classes))]
+        return on_whole_rows(context, objective, logits)[0]
+    projected = [(s.rows, _head(s, classes)), (t.rows, _frozen(_head(t, classes)))]
+    return linear_loss(context, objective, projected, None, training=s.is_training())[0]
 
 
 def divergence(
@@ -98,19 +107,13 @@ def divergence(
     # The teacher goes first, so that its arrays are freed before the student keeps any.
     other = counted(_OP, teacher, tokens, mask, segments, {})
     own = counted(_OP, student, tokens, mask, segments, {}, [other.predictions.rows])
-    s, t, context = own.predictions, other.predictions, context_of(None)
+    s, t = own.predictions, other.predictions
     objective = objective._replace(scorings=(s.scoring(temperature), t.scoring(temperature)))
     if abs(s.classes - t.classes) >= _MAX_PADDING:
         raise ValueError(
             f"[{_OP}] the student has {s.classes} classes and the teacher {t.classes}. "
             "They must share a tokenizer."
         )
-    classes = min(s.classes, t.classes)
-    if s.head is None or t.head is None:
-        logits = [_logits(s, classes), mx.stop_gradient(_logits(t, classes))]
-        values = on_whole_rows(context, objective, logits)[0]
-    else:
-        projected = [(s.rows, _head(s, classes)), (t.rows, _frozen(_head(t, classes)))]
-        values = linear_loss(context, objective, projected, None, training=s.is_training())[0]
+    values = under(s.policy, _values)(objective, s, t)
     values = mx.where(own.targets == arguments.NO_CLASS, mx.nan, values)
     return own.spread(mx.where(own.targets == arguments.IGNORED, 0, values))

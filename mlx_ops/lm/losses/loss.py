@@ -9,6 +9,7 @@ import mlx_ops
 from mlx_ops.lm.losses import arguments
 from mlx_ops.lm.losses.arguments import IGNORED, as_array, check_model, integers
 from mlx_ops.lm.losses.predictions import counted, with_targets
+from mlx_ops.runtime.backends import under
 
 
 def loss(
@@ -65,10 +66,11 @@ def loss(
 
     options: Any = {"reduction": "mean", "ignore_index": IGNORED}
     if found.head is None:
-        mean = mlx_ops.cross_entropy(found.rows, targets, **options)
+        mean = under(found.policy, mlx_ops.cross_entropy)(found.rows, targets, **options)
     else:
         options |= {"scale": found.scale, "softcap": found.softcap, "training": found.is_training()}
-        mean = mlx_ops.linear_cross_entropy(found.rows, found.head, targets, **options)
+        linear_cross_entropy = under(found.policy, mlx_ops.linear_cross_entropy)
+        mean = linear_cross_entropy(found.rows, found.head, targets, **options)
     return mean, mx.sum(targets != IGNORED)
 
 

@@ -15,9 +15,11 @@ from mlx_ops.lm.losses import arguments
 from mlx_ops.lm.losses.arguments import IGNORED, NO_CLASS
 from mlx_ops.lm.losses.head import classes_of, forward
 from mlx_ops.lm.losses.images import check_image_inputs
+from mlx_ops.lm.model_patch import SKIPS_LOSS
 from mlx_ops.ops.losses.rows import signed_indices
 from mlx_ops.ops.scores import Scoring
 from mlx_ops.patching.copies import modules_of
+from mlx_ops.runtime.backends import Policy, under
 from mlx_ops.runtime.internals.gradients import may_be_differentiated
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays
@@ -38,6 +40,12 @@ class Predictions(NamedTuple):
     @property
     def classes(self) -> int:
         return self.rows.shape[-1] if self.head is None else classes_of(self.head)
+
+    @property
+    def policy(self) -> Policy:
+        """Whether the loss kernels run. Of an mlx-vlm model, the language model is patched."""
+        models = self.model, getattr(self.model, "language_model", None)
+        return "skipped" if any(hasattr(each, SKIPS_LOSS) for each in models) else "verified"
 
     def is_no_id(self, tokens: mx.array) -> mx.array:
         """Which of these are outside the model's vocabulary."""
@@ -68,6 +76,9 @@ class Predictions(NamedTuple):
 
     def logprobs(self, targets: mx.array, temperature: float, with_entropy: bool) -> Arrays:
         """The targets' log-probabilities, and any entropies. Both are 0 for `IGNORED`."""
+        return under(self.policy, self._logprobs)(targets, temperature, with_entropy)
+
+    def _logprobs(self, targets: mx.array, temperature: float, with_entropy: bool) -> Arrays:
         scale, cap, _ = self.scoring(temperature)
         options: Any = {"scale": scale, "softcap": cap, "ignore_index": IGNORED}
         if self.head is None:

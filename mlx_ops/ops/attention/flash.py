@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention import kernels, reference, regions, sliced_gradients, slicing
+from mlx_ops.ops.attention import examples, kernels, reference, regions, sliced_gradients, slicing
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.kernels import AnyPass
@@ -28,6 +28,7 @@ from mlx_ops.runtime.matrix import MatrixUnits
 from mlx_ops.runtime.passes import apply, concatenated, contiguous
 from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.program import TYPE_NAMES
+from mlx_ops.runtime.verification.kernels import Verification
 
 _GRADIENTS: dict[Pass, str] = {"queries": "q", "keys_and_values": "kv", "keys": "k", "values": "v"}
 
@@ -107,7 +108,19 @@ class Flash:
         elif of_mask:
             pullbacks.append(Pullback.by_mlx(of_mask[0], self._in_blocks))
         whole = partial(reference.definition, self._options)
-        return Op(self._context, forward, whole, pullbacks, saved, one_by_one)
+        return Op(
+            self._context,
+            forward,
+            whole,
+            pullbacks,
+            saved,
+            one_by_one,
+            verification=self.verification(self._in_blocks),
+        )
+
+    def verification(self, fallback: Function) -> Verification:
+        example = partial(examples.example, self._options, self._signature.quantization)
+        return Verification(example, fallback, case=examples.case_of(self._options))
 
     def _in_blocks(self, arrays: Arrays) -> Arrays:
         return reference.in_blocks(self._context, self._options, arrays)(arrays)

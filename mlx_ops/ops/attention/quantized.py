@@ -149,7 +149,11 @@ def _op(
         return definition
     flash = Flash(context, options, units, dtypes, sizes, group, quantization)
     replays = "mask" not in options.names
-    return Op(context, flash.output, definition, batching=one_by_one, replays=replays)
+    oracle = partial(_dequantized, context.without_kernels(), options, quantization)
+    how = flash.verification(definition)._replace(oracle=oracle)
+    return Op(
+        context, flash.output, definition, batching=one_by_one, replays=replays, verification=how
+    )
 
 
 def _plan(

@@ -18,6 +18,8 @@ from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.passes import apply
 from mlx_ops.runtime.plan import Op, plan_of, run
 from mlx_ops.runtime.tuned import Route, size_bucket
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 Unary = Callable[[mx.array], mx.array]
 
@@ -147,6 +149,12 @@ def _plan(context: Context, arrays: Arrays, entry: Map, values: tuple[float, ...
     return plan_of(cached(_function, context, arrays[0].dtype, entry, values))
 
 
+def _example(arrays: Arrays, make: Maker) -> Arrays:
+    shape = arrays[0].shape
+    shape = *make.rows(shape[:-1]), *map(make.width, shape[-1:])
+    return [make.normal(shape, x.dtype, 4.0) for x in arrays]
+
+
 def _on_floats(context: Context, dtype: mx.Dtype, entry: Map) -> Op:
     kernel = entry.kernel(context, dtype, entry.msl)
 
@@ -157,9 +165,8 @@ def _on_floats(context: Context, dtype: mx.Dtype, entry: Map) -> Op:
             return [apply(entry.builtin, *arrays)]
         return kernel(arrays)
 
-    return Op(
-        context, forward, entry.float_reference, entry.pullbacks(context, dtype), replays=True
-    )
+    pullbacks, how = entry.pullbacks(context, dtype), Verification(_example, exact=True)
+    return Op(context, forward, entry.float_reference, pullbacks, replays=True, verification=how)
 
 
 def _function(context: Context, dtype: mx.Dtype, given: Map, values: tuple[float, ...]) -> Function:

@@ -16,6 +16,7 @@ from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Named
 from mlx_ops.runtime.plan import Op
+from mlx_ops.runtime.verification.kernels import Verification
 
 
 def supports(
@@ -127,4 +128,9 @@ def _op(
     affine = [p for p in layer.projections if f"{p}_biases" in names]
     if of := tuple(names.index(f"{p}_{field}") for p in affine for field in ("scales", "biases")):
         pullbacks.append(Pullback.by_mlx(of, definition))
-    return Op(context, forward, definition, pullbacks, saved=len(kept), batching=one_by_one)
+    how = Verification(
+        lambda arrays, make: [*layer.example(named(arrays), make).values()],
+        fallback=lambda arrays: [layer.by_mlx(named(arrays))],
+        oracle=lambda arrays: [layer.oracle(named(arrays))],
+    )
+    return Op(context, forward, definition, pullbacks, len(kept), one_by_one, verification=how)

@@ -1,5 +1,7 @@
 """What a layer of experts is made of, and its definition in plain MLX."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
@@ -7,6 +9,9 @@ import mlx.core as mx
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.weight import WEIGHT_FIELDS, Quantization, Weight
 from mlx_ops.runtime.launch import Named
+from mlx_ops.runtime.verification.examples import Maker
+
+_Times = Callable[[mx.array, Weight, mx.array], mx.array]  # as `gathered_product`
 
 
 class Projection(NamedTuple):
@@ -18,7 +23,7 @@ class Projection(NamedTuple):
             `(experts, outputs, rank)`. For dropout, `kept` is a bool for each slot and input.
         quantization: None for a weight of floats.
         scale: The adapter's scale.
-        trained: Which of `weight` and `bias` are expected to need gradients. For the others, field
+        trained: Which of `weight` and `bias` are expected to need gradients. For the others, part
             of the backward pass would run twice.
     """
 
@@ -62,23 +67,12 @@ class Layer(NamedTuple):
                 found[name] = range(start, start := start + a[f"{name}_lora_b"].shape[2])
         return found
 
-    def definition(self, a: Named) -> mx.array:
-        """The layer's result.
-
-        Each slot gets a copy of its weights of floats. That takes much memory, but MLX's gathered
-        products have no JVP, `vmap` or second derivative.
-        """
-        indices, ranks = mx.stop_gradient(a["indices"]), self.ranks(a)
-
-        def times(x: mx.array, weight: Weight) -> mx.array:
-            if weight.quantization is None:
-                w = weight.arrays["weight"]
-                chosen = (indices[..., None] == mx.arange(len(w))) @ w.flatten(1)
-                return mx.expand_dims(mx.sum(x * mx.unflatten(chosen, -1, weight.shape), -1), -2)
-            return gathered_product(x, weight, indices)
+    def _results(self, a: Named, x: mx.array, indices: mx.array, times: _Times) -> mx.array:
+        """The result of each slot, where `x` has a row vector that broadcasts to each."""
+        ranks = self.ranks(a)
 
         def project(name: str, x: mx.array) -> mx.array:
-            y = times(x, self.weight(name, a))
+            y = times(x, self.weight(name, a), indices)
             if f"{name}_bias" in a:
                 y = y + a[f"{name}_bias"][indices][..., None, :]
             if f"{name}_lora_b" not in a:
@@ -88,14 +82,76 @@ class Layer(NamedTuple):
             rows = ranks.get(name)
             first = a["first_lora_a"][:, rows.start : rows.stop] if rows else a["down_lora_a"]
             for factor in (first, a[f"{name}_lora_b"]):
-                x = times(x, Weight({"weight": factor}))
+                x = times(x, Weight({"weight": factor}), indices)
             return (y + self.scale(name) * x).astype(y.dtype)
 
-        x = a["x"].reshape(*indices.shape[:-1], 1, 1, -1)
         gate, *up = (project(name, x) for name in self.activation.inputs)
         hidden = self.activation.definition(gate, up[0] if up else None).astype(x.dtype)
-        y = project("down", hidden).squeeze(-2)
-        return (y * a["scores"][..., None]).sum(-2) if "scores" in a else y
+        return project("down", hidden).squeeze(-2)
+
+    def definition(self, a: Named) -> mx.array:
+        """The layer's result, in a form that has every derivative."""
+        x, indices = mx.expand_dims(a["x"], (-2, -3)), mx.stop_gradient(a["indices"])
+        return _weighted(a, self._results(a, x, indices, _product_with_copies))
+
+    def by_mlx(self, a: Named) -> mx.array:
+        """The result as mlx-lm makes it, by gathered products of the slots sorted by expert."""
+        indices = mx.stop_gradient(a["indices"])
+        order = mx.argsort(experts := indices.flatten())
+        x = a["x"].reshape(-1, 1, a["x"].shape[-1])[order // indices.shape[-1]]
+        masks = {name: a[name].flatten(0, -2)[order] for name in a if name.endswith("_kept")}
+        y = self._results(a | masks, x, experts[order], partial(gathered_product, in_order=True))
+        return _weighted(a, mx.unflatten(y[mx.argsort(order)], 0, indices.shape))
+
+    def oracle(self, a: Named) -> mx.array:
+        """`by_mlx` without MLX's quantized product, which on CUDA can be wrong."""
+        weights = {
+            f"{p}_weight": self.weight(p, a).dequantized(mx.float32) for p in self.projections
+        }
+        others = {name: x for name, x in a.items() if name.partition("_")[2] not in WEIGHT_FIELDS}
+        return self._replace(quantizations=(None,) * len(weights)).by_mlx(others | weights)
+
+    def example(self, a: Named, make: Maker) -> Named:
+        """Random arrays with as many experts, of which some get many tokens and some none."""
+        (*rows, choices), experts = a["indices"].shape, len(a["down_weight"])
+        hidden, width = map(make.width, self.weight("gate", a).shape)
+        slots = *make.rows(rows), choices
+        found = {
+            "indices": (experts * make.uniform(slots, 0, 0.99) ** 3).astype(a["indices"].dtype)
+        }
+        floats = {"x": ((*slots[:-1], width), 1.0), "scores": (slots, 1.0)}
+        sizes = dict.fromkeys(self.activation.inputs, (hidden, width))
+        sizes["down"] = make.width(self.weight("down", a).shape[0]), hidden
+        for name, (outputs, inputs) in sizes.items():
+            own = self.weight(name, a).example(make, experts, outputs, inputs)
+            found |= {f"{name}_{field}": array for field, array in own.items()}
+            found[f"{name}_kept"] = make.uniform((*slots, inputs)) < 0.8
+            floats[f"{name}_bias"] = (experts, outputs), 1.0
+            if (b := a.get(f"{name}_lora_b")) is not None:
+                side, rank = "down" if name == "down" else "first", b.shape[2]
+                ranks, std = a[f"{side}_lora_a"].shape[1], rank**-0.5 / (self.scale(name) or 1)
+                floats[f"{name}_lora_b"] = (experts, outputs, rank), std
+                floats[f"{side}_lora_a"] = (experts, ranks, inputs), inputs**-0.5
+        found |= {
+            n: make.normal(shape, a[n].dtype, std) for n, (shape, std) in floats.items() if n in a
+        }
+        return {name: found[name] for name in a}
+
+
+def _weighted(a: Named, results: mx.array) -> mx.array:
+    return (results * a["scores"][..., None]).sum(-2) if "scores" in a else results
+
+
+def _product_with_copies(x: mx.array, weight: Weight, indices: mx.array) -> mx.array:
+    """`gathered_product`, in which each slot gets a copy of its weight of floats.
+
+    That takes much memory, but MLX's gathered products have no JVP, `vmap` or second derivative.
+    """
+    if weight.quantization is not None:
+        return gathered_product(x, weight, indices)
+    w = weight.arrays["weight"]
+    chosen = (indices[..., None] == mx.arange(len(w))) @ w.flatten(1)
+    return mx.expand_dims(mx.sum(x * mx.unflatten(chosen, -1, weight.shape), -1), -2)
 
 
 def gathered_product(

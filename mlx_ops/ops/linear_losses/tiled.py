@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -12,6 +11,7 @@ from mlx_ops.ops.linear_losses.heads import Projection
 from mlx_ops.ops.linear_losses.launch_configs import TileLimits, online_limits
 from mlx_ops.ops.losses.likelihood import GAIN, Likelihood, Sums, corrected_sum
 from mlx_ops.ops.losses.objective import Objective, Tile, definition, whole_sums
+from mlx_ops.ops.losses.verification import context_for, online_is_sound
 from mlx_ops.ops.tiling import blocks
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import Arrays, Named
@@ -113,6 +113,13 @@ class Tiled:
         first = classes.start + (self.group.rank() * self.shape[1] if self.group else 0)
         return Tile(logits, _targets(arrays, rows), first)
 
+    def _tile_sums(self, tile: Tile, earlier: mx.array | None) -> mx.array:
+        return self.objective.sums(context_for(self.context, self.objective, tile), tile, earlier)
+
+    def _tile_gradient(self, tile: Tile, side: int, cotangents: Arrays, sums: mx.array) -> mx.array:
+        context = context_for(self.context, self.objective, tile, side)
+        return self.objective.gradient(context, tile, side, cotangents, sums)
+
     def _whole(self, arrays: Named) -> Tile:
         return self._tile(arrays, slice(0, None), slice(0, None), None)
 
@@ -132,11 +139,11 @@ class Tiled:
 
         def one_pass(earlier: mx.array | None) -> Arrays:
             if earlier is not None:
-                return [self.objective.sums(self.context, tile, earlier) for tile in tiles]
+                return [self._tile_sums(tile, earlier) for tile in tiles]
             found = []
             for classes in all_classes:
                 tiles.append(tile := self._tile(arrays, rows, classes, pacer))
-                found.append(self.objective.sums(self.context, tile, None))
+                found.append(self._tile_sums(tile, None))
                 # Kept tiles stay alive anyway, so they are paced only until the tiles of the
                 # previous rows have been freed.
                 paced = not kept or len(tiles) < _TILES_IN_FLIGHT
@@ -197,7 +204,7 @@ class Tiled:
             for rows in all_rows:
                 tile = self._tile(arrays, rows, classes, pacer)
                 mine = [cotangent[rows] for cotangent in cotangents]
-                dlogits = self.objective.gradient(self.context, tile, side, mine, sums[rows])
+                dlogits = self._tile_gradient(tile, side, mine, sums[rows])
                 changed = gradients.add(rows, classes, dlogits)
                 scratch = [*tile.logits, dlogits, *changed, *changed]
                 pacer.finish(changed, dlogits, sum(array.nbytes for array in scratch))
@@ -223,9 +230,9 @@ class Tiled:
         for rows in all_rows:
             found, tiles = self._sums(arrays, rows, all_classes, pacer, True)
             sums.append(found)
-            gradient = partial(self.objective.gradient, self.context)
             for classes, tile in zip(all_classes, tiles, strict=True):
-                dlogits = gradient(tile, 0, [c[rows] for c in cotangents], pacer.wait(found))
+                mine = [cotangent[rows] for cotangent in cotangents]
+                dlogits = self._tile_gradient(tile, 0, mine, pacer.wait(found))
                 changed = gradients.add(rows, classes, dlogits)
                 pacer.finish(changed, dlogits, sum(a.nbytes for a in [dlogits, *changed]))
         return self._results(arrays, sums) + gradients.whole(pacer)
@@ -234,7 +241,30 @@ class Tiled:
         """Whether `forward_online` takes this loss."""
         o, dtype = self.objective, self._whole(arrays).logits[0].dtype
         plain = isinstance(o, Likelihood) and not o.smoothing and not o.z_loss
-        return plain and self.group is None and self.context.has_kernels(dtype)
+        if not (plain and self.group is None and self.context.has_kernels(dtype)):
+            return False
+        return not self.context.verifies or self._online()._is_sound_online(arrays, dtype)
+
+    def _online(self) -> "Tiled":
+        return replace(self, limits=online_limits(self.context, self.limits))
+
+    def _is_sound_online(self, arrays: Named, dtype: mx.Dtype) -> bool:
+        """Whether the online kernels pass verification for each shape of tile."""
+        assert isinstance(self.objective, Likelihood)
+        heights, widths = (
+            {s.stop - s.start for s in each} for each in self._blocks(self.limits.rows)
+        )
+        features = [arrays[name] for name in self.sides[0].features]
+        return all(
+            online_is_sound(
+                self.context,
+                self.objective,
+                Tile([mx.zeros((rows, classes), dtype)], [arrays["targets"][:rows]]),
+                [x[:rows].astype(mx.result_type(x, dtype)) for x in features],
+            )
+            for rows in heights
+            for classes in widths
+        )
 
     def forward_online(self, arrays: Named) -> Arrays:
         """Also the gradient of each row's cross entropy for its features, keeping no logits.
@@ -242,7 +272,7 @@ class Tiled:
         That is the mean of the head's rows under the softmax, less the target's row. The mean is
         attention over the head, and is summed online in the same way.
         """
-        online = replace(self, limits=online_limits(self.context, self.limits))
+        online = self._online()
         all_rows, all_classes = online._blocks(online.limits.rows)
         (model,), pacer = self.sides, online._pacer(_TILES_IN_FLIGHT)
         objective, features = self.objective, model.features

@@ -11,6 +11,8 @@ from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import SIMD, Arrays, Function, ceil_div, settings_of
 from mlx_ops.runtime.plan import Op, Plan, run
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 _THREADS, _THREAD_COLUMNS = 256, 4
 # Every threadgroup reads all of `lora_a`. Beyond this size, two tiled launches take its place.
@@ -50,7 +52,12 @@ def _op(context: Context, layer: Layer) -> Op:
         x, *own = arrays
         return [layer.definition(dict(zip(ONLY_UPDATE, own, strict=True)), x, x)]
 
-    return Op(context, forward, definition, batching=one_by_one, replays=True)
+    def example(arrays: Arrays, make: Maker) -> Arrays:
+        x = make.normal(arrays[0].shape, arrays[0].dtype)
+        return [x, *layer.example(dict(zip(ONLY_UPDATE, arrays[1:], strict=True)), make, x)]
+
+    how = Verification(example)
+    return Op(context, forward, definition, batching=one_by_one, replays=True, verification=how)
 
 
 def _plan(context: Context, arrays: Arrays, scale: float) -> Function:

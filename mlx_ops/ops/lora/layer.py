@@ -5,10 +5,11 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_ops.ops.lora import dora
-from mlx_ops.ops.matmul.weight import Quantization, Weight
+from mlx_ops.ops.matmul.weight import WEIGHT_FIELDS, Quantization, Weight
 from mlx_ops.ops.quantized import matmul
-from mlx_ops.runtime.launch import Named
+from mlx_ops.runtime.launch import Arrays, Named
 from mlx_ops.runtime.passes import apply
+from mlx_ops.runtime.verification.examples import Maker
 
 ONLY_UPDATE = ("addend", "lora_a", "lora_b")  # the arrays of a layer whose base has already run
 
@@ -52,3 +53,28 @@ class Layer(NamedTuple):
             merged = mx.stop_gradient(self.weight(a).dequantized() + self.scale * (down @ up).T)
             y = y * (a["m"] * dora.inverse_norms(mx.square(merged).sum(1)))
         return y.astype(x.dtype)
+
+    def oracle(self, a: Named, x: mx.array, dropped: mx.array) -> mx.array:
+        """The definition without MLX's quantized product, which on CUDA can be wrong."""
+        if self.quantization is None:
+            return self.definition(a, x, dropped)
+        dense = {name: array for name, array in a.items() if name not in WEIGHT_FIELDS}
+        dense["weight"] = self.weight(a).dequantized(mx.float32)
+        return self._replace(quantization=None).definition(dense, x, dropped)
+
+    def example(self, a: Named, make: Maker, x: mx.array) -> Arrays:
+        """Random arrays for the input `x`, with which the adapter counts as much as the base."""
+        (rank, outputs), inputs = a["lora_b"].shape, x.shape[-1]
+        outputs = make.width(outputs)
+        found = self.weight(a).example(make, outputs, inputs) if "weight" in a else {}
+        others = {
+            "lora_a": ((inputs, rank), inputs**-0.5),
+            "lora_b": ((rank, outputs), rank**-0.5 / (self.scale or 1)),
+            "addend": ((*x.shape[:-1], outputs), 1),
+            "bias": ((outputs,), 1),
+            "m": ((outputs,), 1),
+        }
+        found |= {
+            n: make.normal(shape, a[n].dtype, std) for n, (shape, std) in others.items() if n in a
+        }
+        return [found[name] for name in self.names]

@@ -1,6 +1,7 @@
 """Linear layers with adapters as one op: its checks, and its derivative rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -16,6 +17,8 @@ from mlx_ops.runtime.backends import Context, context_of
 from mlx_ops.runtime.cache import cached, plan_for
 from mlx_ops.runtime.launch import LARGE_ARRAY, Arrays, Function, Named
 from mlx_ops.runtime.plan import Op, Plan
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 MAX_RANK = 256
 _OF_KERNELS = ("lora_a", "lora_b", "m", "addend")  # the arrays whose gradients the kernels make
@@ -41,10 +44,18 @@ class _Layers(NamedTuple):
         x: mx.array = GATED_MAPS[self.activation](inputs["gate"], inputs["up"])
         return x
 
-    def definition(self, arrays: Arrays) -> Arrays:
+    def definition(self, arrays: Arrays, of: Callable[..., mx.array] = Layer.definition) -> Arrays:
         inputs, layers = self.named(arrays)
         x = self.x(inputs)
-        return [layer.definition(a, x, inputs.get("dropped", x)) for layer, a in layers]
+        return [of(layer, a, x, inputs.get("dropped", x)) for layer, a in layers]
+
+    def example(self, arrays: Arrays, make: Maker) -> Arrays:
+        *rows, width = arrays[0].shape
+        shape = *make.rows(rows), make.width(width)
+        found = [make.normal(shape, arrays[0].dtype) for _ in self.inputs]
+        for layer, a in self.named(arrays)[1]:
+            found += layer.example(a, make, found[0])
+        return found
 
     def base_gradients(self, arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
         """The gradients of LoRA's base layers. MLX never computes them for frozen ones."""
@@ -96,7 +107,15 @@ def _op(context: Context, options: _Layers) -> Op:
         pullbacks.append(Pullback(of_bases, options.base_gradients, plain=True))
     saved = sum(map(saved_arrays, options.layers))
     return Op(
-        context, lambda a: passes(a).forward(), options.definition, pullbacks, saved, one_by_one
+        context,
+        lambda a: passes(a).forward(),
+        options.definition,
+        pullbacks,
+        saved,
+        one_by_one,
+        verification=Verification(
+            options.example, oracle=partial(options.definition, of=Layer.oracle)
+        ),
     )
 
 

@@ -1,6 +1,7 @@
 """`cross_entropy`. Its reference and kernel calls are in `likelihood.py`."""
 
 import math
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ import mlx.core as mx
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.losses import rows
 from mlx_ops.ops.losses.likelihood import Likelihood
-from mlx_ops.ops.losses.objective import Tile, definition, whole_sums
+from mlx_ops.ops.losses.objective import Tile, definition, example, whole_sums
 from mlx_ops.ops.rows.launch_configs import FILES, row_bucket
 from mlx_ops.ops.scores import Scoring
 from mlx_ops.runtime.autodiff import Pullback
@@ -18,6 +19,7 @@ from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.passes import apply
 from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.tuned import Route
+from mlx_ops.runtime.verification.kernels import Verification
 
 ROUTE = Route("cross_entropy", ("losses/cross_entropy.h", FILES["split"]))
 
@@ -148,4 +150,11 @@ def _with_kernels(
     # The loss is linear in the targets, so their gradient needs no other rank.
     of_targets = Pullback.by_mlx([1], lambda arrays: definition(objective, tile(arrays)))
     pullbacks = [Pullback((0,), of_logits)] + [of_targets] * objective.soft
-    return Op(context, forward, lambda a: definition(objective, tile(a), group), pullbacks, saved=1)
+    return Op(
+        context,
+        forward,
+        lambda arrays: definition(objective, tile(arrays), group),
+        pullbacks,
+        saved=1,
+        verification=Verification(partial(example, objective, 1), exact=True),
+    )

@@ -5,7 +5,8 @@ those of the whole, whether the slices are tiles on one machine or shards on sev
 """
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 
@@ -16,6 +17,8 @@ from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.passes import apply
 from mlx_ops.runtime.plan import Op
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 
 class Tile(NamedTuple):
@@ -120,28 +123,49 @@ def definition(
     return objective.results(sums, tile.targets)
 
 
-def _with_kernels(context: Context, objective: Objective, sides: int) -> Op:
-    def forward(logits: Arrays) -> Arrays:
-        tile = Tile(logits, [])
-        sums = whole_sums(objective, lambda earlier: [objective.sums(context, tile, earlier)])
-        return [*apply(lambda x: objective.results(x, []), sums), sums]
+def example(objective: Objective, sides: int, arrays: Arrays, make: Maker) -> Arrays:
+    """Logits and any class indices, for verification. A tile's targets may lie outside it."""
+    *rows, columns = arrays[0].shape
+    shape, std = make.rows(rows), 3 / (objective.scoring.scale or 1)
+    found = [make.normal((*shape, columns), x.dtype, std) for x in arrays[:sides]]
+    for targets in arrays[sides:]:
+        likelihood: Any = objective  # No other objective has targets.
+        classes, ignore = likelihood.classes, likelihood.ignore
+        chosen = make.uniform(shape, 0, min(1.5 * columns, classes - 0.5)).astype(targets.dtype)
+        found.append(
+            chosen if ignore is None else mx.where(make.uniform(shape) < 0.1, ignore, chosen)
+        )
+    return found
+
+
+def with_kernels(context: Context, objective: Objective, sides: int) -> Op:
+    """The loss of the logits of each side, which any targets follow. It saves its sums."""
+
+    def tile(arrays: Arrays) -> Tile:
+        return Tile(arrays[:sides], arrays[sides:])
+
+    def forward(arrays: Arrays) -> Arrays:
+        whole = tile(arrays)
+        sums = whole_sums(objective, lambda earlier: [objective.sums(context, whole, earlier)])
+        return [*apply(lambda x, *t: objective.results(x, [*t]), sums, *whole.targets), sums]
 
     def pullback(side: int) -> Pullback:
         return Pullback(
-            (side,), lambda x, g, saved: [objective.gradient(context, Tile(x, []), side, g, *saved)]
+            (side,), lambda x, g, saved: [objective.gradient(context, tile(x), side, g, *saved)]
         )
 
     return Op(
         context,
         forward,
-        lambda logits: definition(objective, Tile(logits, [])),
+        lambda arrays: definition(objective, tile(arrays)),
         [pullback(side) for side in range(sides)],
         saved=1,
+        verification=Verification(partial(example, objective, sides), case="sums", exact=True),
     )
 
 
 def on_whole_rows(context: Context, objective: Objective, logits: Arrays) -> Arrays:
-    """The results of a loss that has no targets."""
+    """The results of a loss that has no targets. The sums that it saves may follow them."""
     if context.has_kernels(*(side.dtype for side in logits)) and logits[0].size:
-        return cached(_with_kernels, context, objective, len(logits))(logits)[:-1]
+        return cached(with_kernels, context, objective, len(logits))(logits)
     return definition(objective, Tile(logits, []))

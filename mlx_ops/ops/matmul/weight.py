@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime.launch import Named
+from mlx_ops.runtime.verification.examples import Maker
 
 WEIGHT_FIELDS = ("weight", "scales", "biases", "global_scale")
 RUN = 32  # The kernels dequantize this many columns at a time.
 _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")  # in the order of kernels/matrix/dequantize.h
+_NEUTRAL_GLOBAL_SCALE = 6 * 448  # the largest code of nvfp4 times its largest scale
 
 
 class Quantization(NamedTuple):
@@ -72,3 +74,15 @@ class Weight(NamedTuple):
         if self.quantization is None:
             return self.arrays["weight"]
         return mx.dequantize(self.arrays["weight"], **self.arguments(), dtype=dtype)
+
+    def example(self, make: Maker, *shape: int) -> Named:
+        """The arrays of a random weight of this kind and that shape, for verification."""
+        dtype = self.arrays.get("biases", self.arrays["weight"]).dtype
+        floats = make.normal(shape, mx.float32, shape[-1] ** -0.5)
+        if self.quantization is None:
+            return {"weight": floats.astype(dtype)}
+        floats = floats.astype(dtype) if "biases" in self.arrays else floats
+        found = dict(zip(WEIGHT_FIELDS, mx.quantize(floats, *self.quantization), strict=False))
+        if (scale := self.arrays.get("global_scale")) is not None:
+            found["global_scale"] = make.uniform(scale.shape, 0.5, 2) * _NEUTRAL_GLOBAL_SCALE
+        return found

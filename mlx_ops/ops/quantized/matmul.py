@@ -19,6 +19,8 @@ from mlx_ops.runtime.pacing import flushed, is_paced
 from mlx_ops.runtime.passes import after, apply
 from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 
 def _kernel(units: MatrixUnits, dtype: mx.Dtype, quantization: Quantization) -> Kernel:
@@ -116,11 +118,22 @@ def _op(
     def of_scales_and_biases(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
         return affine_gradients(arrays[0], weight_in(arrays), cotangents[0], transpose)
 
+    def example(arrays: Arrays, make: Maker) -> Arrays:
+        x, (rows, columns) = arrays[0], map(make.width, (weight := weight_in(arrays)).shape)
+        own = weight.example(make, rows, columns)
+        shape = *make.rows(x.shape[:-1]), columns if transpose else rows
+        return [make.normal(shape, x.dtype), *(own[name] for name in names)]
+
+    def oracle(arrays: Arrays) -> Arrays:
+        floats = weight_in(arrays).dequantized(mx.float32)
+        return [arrays[0] @ (floats.T if transpose else floats)]
+
     pullbacks = [Pullback((0,), backward, unread=(0,))]
     if "biases" in names:
         of = 1 + names.index("scales"), 1 + names.index("biases")
         pullbacks.append(Pullback(of, of_scales_and_biases, plain=True))
-    return Op(context, forward, definition, pullbacks, batching=one_by_one)
+    how = Verification(example, oracle=oracle)
+    return Op(context, forward, definition, pullbacks, batching=one_by_one, verification=how)
 
 
 def affine_gradients(x: mx.array, weight: Weight, g: mx.array, transpose: bool = True) -> Arrays:

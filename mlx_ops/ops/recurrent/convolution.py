@@ -13,6 +13,8 @@ from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Named
 from mlx_ops.runtime.plan import Op
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 _OP = "causal_conv1d"
 
@@ -39,6 +41,20 @@ def _definition(a: Named, silu: bool) -> mx.array:
     return mx.take_along_axis(mx.where(a["depth"][..., None] < 0, 0, y), back[..., None], 1)
 
 
+def _example(a: Named, make: Maker) -> Arrays:
+    (batch, length, channels), taps = a["x"].shape, a["weight"].shape[1]
+    batch, length, channels = make.batch(batch), make.length(length), make.width(channels)
+    shapes = {
+        "x": (batch, length, channels),
+        "weight": (channels, taps, 1),
+        "bias": (channels,),
+        "state": (batch, taps - 1, channels),
+    }
+    found = {name: make.normal(shapes[name], a[name].dtype) for name in a if name in shapes}
+    found["order"], found["depth"] = documents.in_order(make.segments(batch, length), taps)
+    return [found[name] for name in a]
+
+
 def _function(context: Context, names: tuple[str, ...], silu: bool) -> Op:
     def named(arrays: Arrays) -> Named:
         return dict(zip(names, arrays, strict=True))
@@ -59,6 +75,7 @@ def _function(context: Context, names: tuple[str, ...], silu: bool) -> Op:
             pullback(convolution_kernel.weight_gradients, "weight", "bias"),
         ],
         batching=one_by_one,
+        verification=Verification(lambda arrays, make: _example(named(arrays), make)),
     )
 
 

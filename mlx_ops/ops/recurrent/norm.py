@@ -12,6 +12,8 @@ from mlx_ops.runtime.launch import SIMD, Arrays, Named, ceil_div, settings_of
 from mlx_ops.runtime.passes import broadcast
 from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 _THREADS = 256
 MAX_BYTES = 4 * 16 * _THREADS  # in a row, of which a thread holds up to four packs
@@ -72,6 +74,10 @@ def _run(context: Context, a: Named, eps: float, scale: float) -> Arrays:
     return [*results.values()]
 
 
+def _example(arrays: Arrays, make: Maker) -> Arrays:
+    return [make.normal((*make.rows(x.shape[:-1]), x.shape[-1]), x.dtype, 2.0) for x in arrays]
+
+
 def _function(context: Context, names: tuple[str, ...], eps: float, scale: float) -> Op:
     def named(arrays: Arrays) -> Named:
         return dict(zip((*names, "cotangent"), arrays, strict=False))
@@ -97,6 +103,7 @@ def _function(context: Context, names: tuple[str, ...], eps: float, scale: float
         reference,
         pullbacks,
         batching=one_by_one,
+        verification=Verification(_example, exact=True),
     )
 
 

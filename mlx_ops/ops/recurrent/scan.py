@@ -10,6 +10,8 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import Arrays, Function, Named
 from mlx_ops.runtime.plan import Op
+from mlx_ops.runtime.verification.examples import Maker
+from mlx_ops.runtime.verification.kernels import Verification
 
 LARGEST_HEAD = matrix.WIDTHS[-1]
 
@@ -29,6 +31,19 @@ def _folded(function: Function, batches: Arrays) -> Arrays:
 def _widened(x: mx.array) -> mx.array:
     """The kernels round the state to their inputs' type, for which float16 lacks the range."""
     return x.astype(mx.float32) if x.dtype == mx.float16 else x
+
+
+def _example(a: Named, make: Maker) -> Arrays:
+    """Keys of about unit length, as models have, and decays that reach over several chunks."""
+    batch, length = make.batch(len(a["q"])), make.length(a["q"].shape[1])
+    shapes = {name: (batch, length, *x.shape[2:]) for name, x in a.items()}
+    found = {n: make.normal(shapes[n], a[n].dtype, shapes[n][3] ** -0.5) for n in "qkv"}
+    found["gamma"] = 1 - 0.2 * make.uniform(shapes["gamma"]) ** 8
+    found["beta"] = make.uniform(shapes["beta"])
+    if "initial" in a:
+        found["initial"] = make.normal((batch, *a["initial"].shape[1:]), mx.float32, 0.1)
+    found = _with_documents(found, None, make.segments(batch, length) if "real" in a else None)
+    return [found[name] for name in a]
 
 
 def _function(context: Context, names: tuple[str, ...], delta: bool) -> Op:
@@ -52,6 +67,7 @@ def _function(context: Context, names: tuple[str, ...], delta: bool) -> Op:
         lambda arrays: reference.recurrence(named(arrays), delta),
         [Pullback(tuple(range(len(floats))), backward)],
         batching=_folded,
+        verification=Verification(lambda arrays, make: _example(named(arrays), make)),
     )
 
 

@@ -11,8 +11,9 @@ import mlx.core as mx
 
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import ONE_THREAD, Arrays, Launch, Launcher
+from mlx_ops.runtime.launch import ONE_THREAD, SMALLEST_WORDS, Arrays, Launch, Launcher
 from mlx_ops.runtime.program import Kernel
+from mlx_ops.runtime.verification.kernels import Verification, are_sound
 
 BUFFERS_IN_FLIGHT = 11
 METAL_BUFFER_ELEMENTS = 51 << 20  # more than any Mac lets the arrays of a command buffer have
@@ -20,11 +21,19 @@ _CUDA_BUFFER_ELEMENTS = 1 << 30
 _END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
 
 
-def _launch(context: Context, repeats: int) -> Launch:
+def _launch(context: Context, repeats: int) -> Launch | None:
+    """The launch, unless verification finds that the device refuses it."""
     inputs = {f"in{k}": mx.uint8 for k in range(repeats)}
-    return Launcher.of(context, _END_BUFFER, inputs, {"token": mx.uint32}).bound(
-        [(1,)], ONE_THREAD, None
-    )
+    launcher = Launcher.of(context, _END_BUFFER, inputs, {"token": mx.uint32})
+    if context.verifies and not are_sound(
+        context,
+        lambda arrays: launcher(arrays, [(1,)], ONE_THREAD, None),
+        lambda _: [mx.zeros(1)],
+        Verification(lambda arrays, _: arrays),
+        [mx.zeros(SMALLEST_WORDS * 4, mx.uint8)] * repeats,
+    ):
+        return None
+    return launcher.bound([(1,)], ONE_THREAD, None)
 
 
 def end_buffers(context: Context, results: Arrays, filler: mx.array, count: int = 1) -> Arrays:
@@ -36,6 +45,7 @@ def end_buffers(context: Context, results: Arrays, filler: mx.array, count: int 
     (filler,) = mx.depends([mx.view(filler, mx.uint8)], results)
     enough = (n for n in (4, 8, 16) if n * filler.size >= _CUDA_BUFFER_ELEMENTS)
     repeats = next(enough, 32) if context.backend == "cuda" else 1
-    launch, fillers = cached(_launch, context, repeats), [filler] * repeats
-    tokens = [launch(*fillers)[0] for _ in range(count)]
+    if (launch := cached(_launch, context, repeats)) is None:
+        return results
+    tokens = [launch(*[filler] * repeats)[0] for _ in range(count)]
     return list(mx.depends(results, tokens))

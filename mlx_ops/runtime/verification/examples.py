@@ -1,0 +1,69 @@
+"""Makes the arrays on which kernels are verified."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+# An axis of at most this many tokens is a decode step's, which has kernels of its own.
+_FEW_TOKENS = 8
+# The smallest example still has several tiles along each axis, of which the last is partial.
+_MIN_TOKENS, _MIN_WIDTH = 200, 256
+# Where documents start. One has a single token, one is long, and the last starts near the end.
+_DOCUMENT_STARTS, _LAST_DOCUMENT, _PADDING = (7, 8, 45), 19, (0, 1, 30)
+
+
+class Maker:
+    """Gives the sizes of one example, and random values. The global random state is not used.
+
+    Args:
+        growth: How many times as large as the smallest the example is. With None it has the
+            sizes of the real call.
+    """
+
+    def __init__(self, growth: int | None) -> None:
+        self._growth, self._seeds = growth, iter(range(1 << 30))
+
+    def length(self, size: int, beyond: int = 0) -> int:
+        """The tokens that stand for `size`. A kernel's window must be given as `beyond`."""
+        if self._growth is None or size <= _FEW_TOKENS:
+            return size
+        return beyond + _MIN_TOKENS * self._growth + (size - beyond) % 8
+
+    def width(self, size: int) -> int:
+        """The features that stand for `size`. They are as well aligned."""
+        if self._growth is None:
+            return size
+        return min(size, _MIN_WIDTH * self._growth + size % _MIN_WIDTH)
+
+    def batch(self, size: int) -> int:
+        return size if self._growth is None else min(size, 2 * self._growth)
+
+    def rows(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The leading axes that stand for these, of which the longest counts tokens."""
+        longest = max(range(len(shape)), key=shape.__getitem__, default=0)
+        return tuple((self.length if k == longest else self.batch)(n) for k, n in enumerate(shape))
+
+    def uniform(self, shape: Sequence[int], low: float = 0.0, high: float = 1.0) -> mx.array:
+        return mx.random.uniform(low, high, shape, key=mx.random.key(next(self._seeds)))
+
+    def normal(self, shape: Sequence[int], dtype: mx.Dtype, std: float = 1.0) -> mx.array:
+        key = mx.random.key(next(self._seeds))
+        return mx.random.normal(shape, scale=std, key=key).astype(dtype)
+
+    def segments(self, batch: int, length: int, dtype: mx.Dtype = mx.int32) -> mx.array:
+        """The ids of packed rows with some padding. Each row is the one before, shifted."""
+        positions = np.arange(length) + 3 * np.arange(batch)[:, None]
+        ids = np.searchsorted(_DOCUMENT_STARTS, positions, "right")
+        ids += positions >= length - _LAST_DOCUMENT
+        is_padding = np.isin(positions, _PADDING) & mx.issubdtype(dtype, mx.signedinteger)
+        return mx.array(np.where(is_padding, -1, ids)).astype(dtype)
+
+
+def makers(arrays: Sequence[mx.array]) -> Iterator[Maker]:
+    """Makers of ever larger examples for a call, up to its own sizes."""
+    longest = max(max(array.shape, default=1) for array in arrays)
+    for power in range(max(math.ceil(math.log(longest / _MIN_TOKENS, 4)), 1)):
+        yield Maker(4**power)
+    yield Maker(None)
