@@ -12,6 +12,7 @@ from bench.tables import Result
 from mlx_ops.families.benchmark import Case
 from mlx_ops.families.oracle import exact
 from mlx_ops.measure import timing
+from mlx_ops.runtime.device import gpu_memory
 
 Timer = Callable[[], Result]
 
@@ -21,7 +22,7 @@ def batch_of(case: Case) -> int:
     if mx.default_device().type == mx.cpu:
         return 1
     each = math.prod(case.shape) * case.dtype.size * case.passes / 2
-    return max(min(case.batch, int(timing.gpu_memory() / 5 / each)), 1) if each else case.batch
+    return max(min(case.batch, int(gpu_memory() / 5 / each)), 1) if each else case.batch
 
 
 def rounds_of(case: Case, rounds: int) -> int:

@@ -18,7 +18,7 @@ from mlx_ops.runtime import backends, cache, launch, plan, tuning_file
 from mlx_ops.runtime.internals import command_buffers
 from mlx_ops.runtime.verification import kernels, record
 from mlx_ops.testing.emulator import Emulator
-from tests.metal import Mac
+from tests.metal import Mac, summing_in_float32
 
 GPU = "metal" if mx.metal.is_available() else "cuda" if mx.cuda.is_available() else None
 AVAILABLE = ["reference", *["emulator"] * (sys.platform == "linux"), *["gpu"] * (GPU is not None)]
@@ -123,6 +123,8 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(backends, "_device_backend", lambda device: "metal")
         monkeypatch.setattr(backends, "state", request.getfixturevalue("_emulated_contexts"))
         monkeypatch.setattr(command_buffers, "METAL_BUFFER_ELEMENTS", 8)  # It has none.
+        for product in ("gather_mm", "gather_qmm", "quantized_matmul"):
+            monkeypatch.setattr(mx, product, summing_in_float32(getattr(mx, product)))
         mx.disable_compile()
     with mx.stream(mx.gpu if name == "gpu" else mx.cpu):
         assert backends.backend() == {"gpu": GPU, "emulator": "metal"}.get(name, name)

@@ -59,6 +59,16 @@ def assert_sums_close(got, want, tolerance=1e-5):
     assert_close(got, want, tolerance, tolerance * typical)
 
 
+def assert_unbiased(got, want, tolerance):
+    """Rounding errors have either sign, so they do not add up to a wrong factor on the whole array.
+
+    This sees a fault that is far smaller than the allowance for one element. A small array has too
+    few errors to cancel, and passes.
+    """
+    if want.size >= 100:
+        assert abs(np.vdot(exact(got) - want, want)) <= tolerance * np.vdot(want, want), "biased"
+
+
 def pull(function, primals, cotangent):
     """The result of a function of one output, and its gradients."""
     (result,), gradients = mx.vjp(function, list(primals), [cotangent])

@@ -1,4 +1,4 @@
-"""Stand-ins for what MLX 0.32.5 does on a Mac without an M5's matrix hardware.
+"""Stand-ins for what MLX 0.32.5 does on a Mac with 16 GB. Its own routes are those before the M5.
 
 The rules are those of `ScaledDotProductAttention::use_fallback` in its Metal library.
 """
@@ -10,7 +10,8 @@ from functools import partial, wraps
 
 import mlx.core as mx
 
-from mlx_ops.runtime import backends, launch
+from mlx_ops.runtime import backends, device, launch
+from tests.helpers import FLOATS, HALVES
 
 FUSED, UNFUSED, FAILS = "MLX's fused kernel", "MLX's unfused path", "an error in mx.eval"
 
@@ -39,6 +40,22 @@ def _prefers_unfused(q, k, v, mask):
     return size == 192 or (size == 256 and not long_causal)
 
 
+def summing_in_float32(product):
+    """One of MLX's products as on Metal. On a CPU it refuses half types, or sums in them."""
+
+    def widened(x):
+        return x.astype(mx.float32) if isinstance(x, mx.array) and x.dtype in HALVES else x
+
+    def call(x, w, *args, **options):
+        result = product(
+            *map(widened, (x, w, *args)), **{k: widened(v) for k, v in options.items()}
+        )
+        floats = [a for a in (x, w, *args, *options.values()) if isinstance(a, mx.array)]
+        return result.astype(mx.result_type(*(a for a in floats if a.dtype in FLOATS)))
+
+    return call
+
+
 class Mac:
     """Takes the place of MLX's attention, and says which kernels an evaluation would launch."""
 
@@ -47,6 +64,9 @@ class Mac:
         self._gradients, self._markers = 0, []
         monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", self._attention)
         monkeypatch.setattr("mlx_ops.ops.attention.builtin.mlx_attention", self._attention)
+        self.is_m5 = False
+        monkeypatch.setattr(device, "has_neural_accelerators", lambda: self.is_m5)
+        monkeypatch.setattr(device, "gpu_memory", lambda: 11 << 30)
         monkeypatch.setattr(mx, "vjp", self._differentiating(mx.vjp))
         for name in ("grad", "value_and_grad"):
             monkeypatch.setattr(mx, name, partial(self._transform, getattr(mx, name)))

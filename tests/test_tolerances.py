@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import mlx_ops
+from mlx_ops.families.experts import layers
 from mlx_ops.ops.linear_losses import gradients
 from tests.helpers import normal
+from tests.ops.experts import test_experts
 from tests.ops.linear_losses import test_cross_entropy as test_linear_cross_entropy
 from tests.ops.losses import test_cross_entropy
+from tests.ops.recurrent import test_gated_delta
 from tests.rows import OPS, check_row_op
 
 
@@ -51,3 +54,40 @@ def test_tiles_that_add_up_in_a_half_type(monkeypatch, along):
         test_linear_cross_entropy.check_many_tiles(
             monkeypatch, *test_linear_cross_entropy.MANY_TILES[along]
         )
+
+
+def with_gradient(x, change):
+    identity = mx.custom_function(lambda x: x)
+    identity.vjp(lambda _, gradient, __: change(gradient).astype(x.dtype))
+    return identity(x)
+
+
+# Each changes the gradient of the first input, whose second axis counts tokens.
+SMALL_FAULTS = {
+    "a hundredth too large": lambda g: g.astype(mx.float32) * 1.01,
+    "one token a fifth too small": lambda g: g.astype(mx.float32).at[:, 17].multiply(0.8),
+}
+
+
+@pytest.mark.parametrize("fault", SMALL_FAULTS)
+def test_a_small_fault_of_the_recurrence_in_bfloat16(fault):
+    def faulty(q, *others):
+        return mlx_ops.gated_delta_update(with_gradient(q, SMALL_FAULTS[fault]), *others)
+
+    with pytest.raises(AssertionError, match=r"are wrong|biased"):
+        test_gated_delta.check(test_gated_delta.made(70, dtype=mx.bfloat16), faulty)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("fault", SMALL_FAULTS)
+def test_a_small_fault_of_the_experts_in_bfloat16(backend, monkeypatch, fault):
+    sizes, ours = test_experts.SIZES, layers.ours
+    problem = layers.random_projections(sizes, mx.bfloat16), layers.random_choices(20, sizes)[None]
+    test_experts.check(*problem, mx.bfloat16)
+    monkeypatch.setattr(
+        layers,
+        "ours",
+        lambda x, *rest, **k: ours(with_gradient(x, SMALL_FAULTS[fault]), *rest, **k),
+    )
+    with pytest.raises(AssertionError, match=r"are wrong|biased"):
+        test_experts.check(*problem, mx.bfloat16)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.families.stock import with_backward
-from mlx_ops.measure.timing import gpu_memory
+from mlx_ops.runtime.device import gpu_memory
 
 FULL_SIZE = 1 << 29  # elements in the largest array of any case
 BF16 = mx.bfloat16

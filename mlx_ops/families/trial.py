@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_ops.families.oracle import Floats, exact
-from mlx_ops.measure import timing
 from mlx_ops.runtime import tuned
+from mlx_ops.runtime.device import gpu_memory
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.tuned import Tunable
 
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
 
 def large_size() -> int:
     """The elements of an array that no cache of this device holds."""
-    return min(max(1 << (timing.gpu_memory() >> 9).bit_length() - 1, tuned.LARGE), 1 << 27)
+    return min(max(1 << (gpu_memory() >> 9).bit_length() - 1, tuned.LARGE), 1 << 27)
 
 
 def compared_sizes() -> dict[str, int]:

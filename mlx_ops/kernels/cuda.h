@@ -18,6 +18,7 @@
 #define simd_shuffle(x, lane) __shfl_sync(~0u, x, lane)
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define UNROLL_ON_CUDA UNROLL
 #define THREADGROUP_MEMORY(name, words) extern __shared__ __align__(16) uint name[];
 #undef INFINITY
 #undef NAN
@@ -140,11 +141,14 @@ inline void copy_pack(T* to, const T* from) {
   *(Words<sizeof(T) * N / 4>*)to = *(const Words<sizeof(T) * N / 4>*)from;
 }
 
+// A card before compute capability 8 has no asynchronous copy, and goes through its registers.
+constexpr bool COPIES_ARE_ASYNC = __CUDA_ARCH__ >= 800;
+
 // Each copy brings its whole line of 128 bytes into L2. A threadgroup of strided rows may need only
 // half of a line, and its neighbour then finds the other half there.
 template <typename T, int N, int P, typename I>
 inline void start_copies(Pack<T, N> (&packs)[P], uint* to, int pitch, const T* from, I step, I limit) {
-  const bool direct = sizeof(packs[0]) == 16 && size_t(from) % 16 == 0;
+  const bool direct = COPIES_ARE_ASYNC && sizeof(packs[0]) == 16 && size_t(from) % 16 == 0;
   if (!direct) load_packs(packs, from, step, limit);
   UNROLL
   for (int p = 0; p < P; ++p) {
@@ -157,10 +161,13 @@ inline void start_copies(Pack<T, N> (&packs)[P], uint* to, int pitch, const T* f
   }
 }
 
-inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+inline void commit_copies() {
+  if (COPIES_ARE_ASYNC) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // The instruction takes its count only as a literal, and a lower one is safe.
 inline void wait_for_copies(int pending) {
+  if (!COPIES_ARE_ASYNC) return;
   if (pending >= 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
   else if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
   else if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");

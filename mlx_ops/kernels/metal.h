@@ -4,6 +4,8 @@
 
 #define UNROLL _Pragma("clang loop unroll(full)")
 #define NO_UNROLL _Pragma("clang loop unroll(disable)")
+// This marks a loop that gains from unrolling on CUDA, but would make a Metal kernel too large.
+#define UNROLL_ON_CUDA NO_UNROLL
 
 // An array that is passed to a function which is not inlined would leave the registers.
 #define inline __attribute__((always_inline)) inline

@@ -48,7 +48,7 @@ def _limits(labels: Collection[str]) -> Iterable[str]:
     if table.ATTENTION in labels and backend == "metal":
         yield "on Metal, attention stays with MLX wherever MLX has a fused kernel for it"
     if table.GATED_DELTA in labels and backend == "metal":
-        yield "on Metal, the gated delta rule stays with MLX or mlx-lm where they have a kernel"
+        yield "on Metal, mlx-lm's kernel keeps the gated delta rule in prefill"
     if "swiglu" in labels:
         yield "swiglu gains only in training"
 

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 import mlx_ops
-from mlx_ops.measure.timing import gpu_memory, release
+from mlx_ops.measure.timing import release
+from mlx_ops.runtime.device import gpu_memory
 
 _PROCESS_BYTES = 3 << 30  # of GPU memory
 

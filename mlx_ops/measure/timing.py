@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_ops
+from mlx_ops.runtime.device import gpu_cores, gpu_memory
 
 Call = Callable[..., Any]
 
@@ -51,20 +52,19 @@ def release() -> None:
     mx.synchronize()
 
 
-def gpu_memory() -> int:
-    key = "max_recommended_working_set_size" if mx.metal.is_available() else "total_memory"
-    return int(mx.device_info(mx.gpu)[key])
-
-
 def environment() -> dict[str, str]:
-    """What a result depends on."""
+    """What a result depends on. On a Mac, the version of macOS decides the Metal compiler."""
+    system = f"{platform.system()} {platform.machine()}"
+    if mx.metal.is_available():
+        chip, memory = mx.device_info(mx.gpu)["architecture"], gpu_memory() / 2**30
+        system = f"macOS {platform.mac_ver()[0]}, {chip}, {gpu_cores()} cores, {memory:.1f} GiB"
     return {
         "backend": mlx_ops.backend(),
         "device": str(mx.device_info(mx.default_device())["device_name"]),
         "mlx_ops": mlx_ops.__version__,
         "mlx": version("mlx"),
         "python": platform.python_version(),
-        "system": f"{platform.system()} {platform.machine()}",
+        "system": system,
     }
 
 

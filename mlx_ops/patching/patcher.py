@@ -73,20 +73,24 @@ class Patcher:
                 found[id(module)] = patched_class(stock_class(type(module)), wanted)
         return found
 
-    def _verify(self, parts: Parts, rejected: dict[str, str]) -> None:
-        """Try each part by itself, and add those that fail to `rejected`, with the cause."""
-        table, present = self._table, parts_in(self._model)
+    def _mismatch(self, tried: Parts, helpers: Parts) -> str | None:
+        """What goes wrong if the model gets these parts, beside some that they can fuse with."""
+        present = parts_in(self._model)
         added = self._changes(present)  # These layers are new since an earlier patch.
-        for part in (each for each in table.parts if each in parts and each not in rejected):
-            helpers = parts.intersection(table.verified_with.get(part, ())) - rejected.keys()
-            changes = self._changes(present | helpers | {part})
-            own = {
-                key
-                for key, cls in changes.items()
-                if part in (r.part for r in replacements_in(cls))
-            }
-            classes = {key: cls for key, cls in changes.items() if key in own or key not in added}
-            if own and (why := verification.find_mismatch(self._model, table, classes, part)):
+        changes = self._changes(present | helpers | tried)
+        own = {
+            key for key, cls in changes.items() if tried & {r.part for r in replacements_in(cls)}
+        }
+        classes = {key: cls for key, cls in changes.items() if key in own or key not in added}
+        return verification.find_mismatch(self._model, self._table, classes, tried) if own else None
+
+    def _verify(self, parts: Parts, rejected: dict[str, str]) -> None:
+        """Add the parts that fail to `rejected`, with the cause. Mostly one run passes them all."""
+        if self._mismatch(parts - rejected.keys(), Parts()) is None:
+            return
+        for part in (each for each in self._table.parts if each in parts and each not in rejected):
+            helpers = parts.intersection(self._table.verified_with.get(part, ())) - rejected.keys()
+            if why := self._mismatch(Parts([part]), helpers):
                 rejected[part] = why
 
     def _left_stock(self, parts: Parts) -> list[str]:

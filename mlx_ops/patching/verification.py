@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import arrays_in, as_class, intercepted, rebuilt
-from mlx_ops.patching.table import Table
+from mlx_ops.patching.table import Parts, Table
 from mlx_ops.patching.watcher import Watcher, largest_distance
 
 # How far a module's output may move, by the coarsest type among the weights. Stock keeps some sums
@@ -28,7 +28,7 @@ def coarsest_type(model: nn.Module) -> mx.Dtype:
 
 
 def find_mismatch(
-    model: nn.Module, table: Table, classes: Mapping[int, type], part: str
+    model: nn.Module, table: Table, classes: Mapping[int, type], parts: Parts
 ) -> str | None:
     """What goes wrong if some modules take other classes, or None. The model is not changed.
 
@@ -36,11 +36,12 @@ def find_mismatch(
         model: The model.
         table: Says how to run it.
         classes: The new class of each module that changes, by the module's `id`.
-        part: The part that those classes bring.
+        parts: The parts that those classes bring.
     """
     coarsest = coarsest_type(model)
     found = _compare(model, table, classes, coarsest)
-    if isinstance(found, float) and coarsest != mx.float32 and part not in table.one_type:
+    is_widened = len(parts) == 1 and parts.isdisjoint(table.one_type)
+    if isinstance(found, float) and coarsest != mx.float32 and is_widened:
         # It may be stock's own rounding, as of large scores. A real difference stays in float32.
         found = _compare(model, table, classes, mx.float32, widen=True)
     if isinstance(found, float):

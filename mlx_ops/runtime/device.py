@@ -1,7 +1,9 @@
-"""The size of the GPU, which `mx.device_info` does not give."""
+"""What the GPU has, beyond what `mx.device_info` says outright."""
 
 import ctypes
+import platform
 import plistlib
+import re
 import subprocess
 from functools import cache
 from xml.parsers.expat import ExpatError
@@ -38,3 +40,22 @@ def gpu_cores() -> int:
     if mx.metal.is_available():
         return _apple_cores()
     return _nvidia_cores() if mx.cuda.is_available() else _ASSUMED_CORES
+
+
+def gpu_memory() -> int:
+    """The bytes that a Mac recommends to its GPU, or that an NVIDIA card has."""
+    key = "max_recommended_working_set_size" if mx.metal.is_available() else "total_memory"
+    return int(mx.device_info(mx.gpu)[key])
+
+
+@cache
+def has_neural_accelerators() -> bool:
+    """Whether MLX's products use the matrix hardware of an M5 or later, which ours cannot reach.
+
+    The rule is MLX's own: it goes by the GPU's generation and the version of macOS.
+    """
+    if not mx.metal.is_available():
+        return False
+    chip = re.search(r"_g(\d\d)([a-z])$", str(mx.device_info(mx.gpu)["architecture"]))
+    system = [int(number) for number in re.findall(r"\d+", platform.mac_ver()[0])]
+    return bool(chip and int(chip[1]) >= (18 if chip[2] == "p" else 17) and system >= [26, 2])

@@ -27,7 +27,8 @@ def with_adapters(name, dtype=mx.float32, bits=0, **changes):
 
 
 def _can_be_quantized(_, module):
-    return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
+    takes_a_mode = hasattr(module, "to_quantized") and type(module).__name__ != "FusedLinear"
+    return takes_a_mode and module.weight.shape[-1] % 32 == 0
 
 
 def _step(model, loss):

@@ -150,3 +150,21 @@ def test_a_macs_cores_are_those_that_its_registry_lists(monkeypatch, outcome, co
     monkeypatch.setattr(device.subprocess, "run", Mock(side_effect=[result]))
     monkeypatch.setattr(mx.metal, "is_available", lambda: True)
     assert device.gpu_cores.__wrapped__() == cores
+
+
+@pytest.mark.parametrize(
+    ("chip", "system", "expected"),
+    [
+        ("applegpu_g17s", "26.2", True),
+        ("applegpu_g17g", "27.0.1", True),
+        ("applegpu_g17s", "26.1", False),
+        ("applegpu_g16s", "26.2", False),
+        ("applegpu_g17p", "26.2", False),
+        ("air64_v27", "26.2", False),
+    ],
+)
+def test_which_macs_have_neural_accelerators(monkeypatch, chip, system, expected):
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda _: {"architecture": chip})
+    monkeypatch.setattr(device.platform, "mac_ver", lambda: (system,))
+    assert device.has_neural_accelerators.__wrapped__() == expected

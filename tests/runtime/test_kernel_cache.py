@@ -15,6 +15,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
+from platformdirs import user_cache_path
 
 from mlx_ops.runtime import backends
 from mlx_ops.runtime.internals import kernel_cache, nvrtc
@@ -106,10 +107,41 @@ def test_a_read_only_cache_serves_what_is_whole_and_hides_the_rest_from_mlx(comp
             os.seteuid(user)
 
     assert as_a_user() == name
-    assert as_a_user("y[0] = 1;").endswith("_uncached")
+    with pytest.warns(UserWarning, match="cannot be kept in .*Permission denied") as caught:
+        names = [as_a_user(f"y[0] = {n};") for n in (1, 2)]
+    assert (len(caught), all(each.endswith("_uncached") for each in names)) == (1, True)
     path.chmod(0o644), path.write_bytes(b"damaged"), path.chmod(0o444)
     assert as_a_user() != name
     assert len(compiled) == 1
+
+
+def test_no_code_is_loaded_from_a_folder_that_others_may_write(compiled):
+    name = prepare()
+    kernel_cache.folder().chmod(0o777)
+    with pytest.warns(UserWarning, match="another user may write there") as caught:
+        names = {prepare(), prepare()}
+    assert (len(caught), len(names - {name})) == (1, 2)
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o777])
+def test_mlx_gets_another_folder_only_if_its_default_is_not_the_users(monkeypatch, tmp_path, mode):
+    monkeypatch.setenv("MLX_PTX_CACHE_DIR", ""), monkeypatch.delenv("MLX_PTX_CACHE_DIR")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / "mlx").mkdir(), (tmp_path / "mlx").chmod(mode)
+    kernel_cache.claim_folder()
+    own = tmp_path if mode == 0o755 else user_cache_path("mlx_ops")
+    assert kernel_cache.folder().is_relative_to(own)
+
+
+def test_kernels_that_are_long_unused_are_deleted_when_another_is_stored(compiled):
+    prepare(), prepare("y[0] = 1;")
+    (of_mlx := kernel_cache.folder() / "gather.ptx").touch()
+    for path in kernel_cache.folder().iterdir():
+        os.utime(path, (0, time.time() - kernel_cache.MAX_UNUSED_SECONDS - 1))
+    kernel_cache._prune.cache_clear()
+    prepare(), prepare("y[0] = 2;"), prepare()
+    assert (len(compiled), of_mlx.exists()) == (3, True)
+    assert len(list(kernel_cache.folder().glob("custom*.txt"))) == 2
 
 
 def test_if_mlxs_record_of_a_kernel_moves_mlx_compiles_with_one_warning(compiled, monkeypatch):
@@ -161,7 +193,7 @@ def test_mlx_runs_the_stored_code_in_every_process(backend, tmp_path):
         environment |= {"TMPDIR": str(tmp_path)} | variables
         return subprocess.check_output(command, env=environment, text=True).strip()
 
-    changed = "MLX has changed: revise mlx_ops/runtime/kernel_cache.py"
+    changed = "MLX has changed: revise mlx_ops/runtime/internals/kernel_cache.py"
     with ThreadPoolExecutor() as pool:
         assert set(pool.map(process, ["planted"] * 3)) == {"[3.0, 4.0]"}, changed
         unusable = pool.submit(partial(process, MLX_PTX_CACHE_DIR="/proc/none"))

@@ -54,10 +54,10 @@ def _judge(true: Callable[..., list[Floats]]) -> Any:
 
 def _causal(width: int, dtype: mx.Dtype, kind: Kind, own: bool, queries: int = 0) -> _Timed:
     """Causal sequences. With `own`, MLX's kernel is ruled out."""
-    batch = max(trial.large_size() // (4 * LENGTH * width), 1)
+    batch = 1 if kind == "unfused" else max(trial.large_size() // (4 * LENGTH * width), 1)
     options: Any = {"scale": width**-0.5, "mask": "causal"}
-    options |= {"window_size": LENGTH // 4} if kind == "windowed" else {}
-    backward = kind == "training"
+    options |= {"window_size": LENGTH // 4} if kind in ("windowed", "unfused") else {}
+    backward = kind in ("training", "unfused")
     sizes = [(2, queries or LENGTH)] * (1 + backward) + [(1, LENGTH)] * 2
 
     def attend(*qkv: mx.array) -> Any:
@@ -136,6 +136,11 @@ def trials(backend: str) -> Iterator[Trial]:
                 bucket = configs.width_bucket((width, width))
                 yield Trial(tunable, dtype, bucket, tilings, *_timed(kernel, width, dtype))
     widths = sorted({*WIDTHS, builtin.MIN_WIDE_HEAD})
-    for dtype, kind, width in itertools.product(KERNEL_FLOATS[1:], configs.ROUTES, widths):
+    calls: list[tuple[Kind, int]] = [
+        (kind, width) for kind in configs.ROUTES if kind != "unfused" for width in widths
+    ]
+    if backend == "metal":
+        calls += [("unfused", width) for width in (*WIDTHS, 512)]
+    for dtype, (kind, width) in itertools.product(KERNEL_FLOATS[1:], calls):
         bucket, timed = configs.width_bucket((width, width)), _causal(width, dtype, kind, False)
         yield Trial(configs.ROUTES[kind], dtype, bucket, [KERNEL, BUILTIN], *timed)

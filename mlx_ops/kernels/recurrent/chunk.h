@@ -11,6 +11,10 @@
 //   meet_helpers()       a barrier for the two halves of a walk's threadgroup, if it has helpers
 //   see_loaded_tiles()   after that, lets products see what the helpers have loaded
 //
+// Then comes cuda_inverse.h or metal.h, which define invert(system, beta, to, place). After a barrier, that
+// stores T = (I + beta A)^-1 beta, where `system` holds beta A below its diagonal and thread i has token i's
+// beta. It substitutes forward in float32, since matrix products would cancel badly where keys are alike.
+//
 // Scratch arrays have the axes (batch, chunk, value head, ...), and the others (batch, token, head, ...).
 #pragma once
 
@@ -20,6 +24,7 @@
 namespace ops {
 
 enum { CHUNK_TOKENS = BLOCK_ROWS, SQUARE = CHUNK_TOKENS * CHUNK_TOKENS };
+enum { SYSTEM_PITCH = CHUNK_TOKENS + 8, SYSTEM_WORDS = CHUNK_TOKENS * SYSTEM_PITCH };
 
 // With a decay for each head, a chunk's scratch array `decays` holds three vectors, from these places on.
 enum { FROM_START = 0, TO_END = CHUNK_TOKENS, RATES = 2 * CHUNK_TOKENS, DECAY_FLOATS = 3 * CHUNK_TOKENS };

@@ -62,7 +62,7 @@ struct ValueProducts {
   }
 
   inline void start_load() const thread {
-    UNROLL
+    UNROLL_ON_CUDA
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
       In::start_load(place_of(COTANGENT, s), cotangent(s), place);
       In::start_load(place_of(UPDATES, s), tokens(args.updates, s), place);
@@ -80,7 +80,7 @@ struct ValueProducts {
 
   // The gradients, before any decay, of the queries and (negated) of the keys that read the state.
   inline void of_reads(thread Slice& dquery, thread Slice& dread) const thread {
-    UNROLL
+    UNROLL_ON_CUDA
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
       const auto before = In::at(place_of(STATE, s), state(args.states, s));
       add(s, dquery, In::at(place_of(COTANGENT, s), cotangent(s)), before);
@@ -92,7 +92,7 @@ struct ValueProducts {
 
   // The gradient of the keys that write to the state, and on a diagonal that of the state's own decay.
   inline void of_writes(thread Slice& dwrite, thread Slice& ddecay) const thread {
-    UNROLL
+    UNROLL_ON_CUDA
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
       const auto dafter = In::at(place_of(DSTATE, s), state(args.dstates, s));
       add(s, dwrite, In::at(place_of(UPDATES, s), tokens(args.updates, s)), dafter);
@@ -103,7 +103,7 @@ struct ValueProducts {
 
   // The gradient of P.
   inline void of_scores(thread Slice& dscores) const thread {
-    UNROLL
+    UNROLL_ON_CUDA
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
       add(s, dscores, In::at(place_of(COTANGENT, s), cotangent(s)),
           transposed(In::at(place_of(UPDATES, s), tokens(args.updates, s))));
@@ -113,7 +113,7 @@ struct ValueProducts {
 
   // The gradient of A, negated.
   inline void of_system(thread Slice& dsystem) const thread {
-    UNROLL
+    UNROLL_ON_CUDA
     for (int s = 0; s < C::VALUE_SLICES; ++s) {
       add(s, dsystem, In::at(place_of(DVALUES, s), tokens(args.dv, s)),
           transposed(In::at(place_of(UPDATES, s), tokens(args.updates, s))));

@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner import trainer, utils
 from tqdm import tqdm
 
-from mlx_ops.lm import loss
+from mlx_ops.lm import loss, model_patch
 from mlx_ops.lm.cli import phases
 from mlx_ops.lm.layers.table import GATED_DELTA, PARTS
 from mlx_ops.lm.model_patch import patch_parts
@@ -27,7 +27,8 @@ from mlx_ops.patching.verification import coarsest_type
 from mlx_ops.patching.watcher import largest_distance
 from mlx_ops.runtime.backends import backend
 
-TRAINING, PREFILL, DECODING = PHASES = ("LoRA step", "Prefill", "Decoding")
+TRAINING, PACKED, PREFILL, DECODING = PHASES = ("LoRA step", "Packed step", "Prefill", "Decoding")
+_STEPS = TRAINING, PACKED
 LOSS = "lm.loss"  # It is no part of the patch, but a variant can go without it.
 DECODED_TOKENS = 16
 MAX_LOOPED_TOKENS = 32  # With more, mlx-lm's loop over tokens takes minutes to compile or to run.
@@ -90,7 +91,7 @@ def _looped_phases(patched: nn.Module, tokens: int) -> tuple[str, ...]:
     loops = any(GATED_DELTA in labels_in(type(module)) for module in patched.modules())
     if not loops or tokens <= MAX_LOOPED_TOKENS:
         return ()
-    return (TRAINING,) if backend() == "metal" else (TRAINING, PREFILL)
+    return _STEPS if backend() == "metal" else (*_STEPS, PREFILL)
 
 
 class Comparison:
@@ -107,15 +108,15 @@ class Comparison:
     def __init__(
         self, model: nn.Module, tokens: mx.array, skip: Collection[str], verify: bool = True
     ) -> None:
-        self._models = {TRAINING: _with_adapters(model), PREFILL: model, DECODING: model}
-        self._tokens = tokens
+        self._models = dict.fromkeys(PHASES, model) | dict.fromkeys(_STEPS, _with_adapters(model))
+        self._tokens, self._skips_loss = tokens, Parts(skip) & {model_patch.LOSS}
         patched = rebuilt(self._models[TRAINING])
         self.report = patch_parts(patched, Parts(skip), (), verify)
         self.parts = [part for part in PARTS if part in parts_in(patched)]
         self.tolerance = TOLERANCES[coarsest_type(model)]
         self.results: dict[str, Results] = {}
         self._calls: dict[tuple[str, Parts], Callable[[], Any]] = {}
-        self._applies = {TRAINING: Parts([*self.parts, LOSS])}
+        self._applies = dict.fromkeys(_STEPS, Parts([*self.parts, LOSS]))
         patch_parts(untrained := rebuilt(model), Parts(PARTS) - Parts(self.parts), (), verify=False)
         self._applies |= dict.fromkeys((PREFILL, DECODING), parts_in(untrained))
         self.looped = _looped_phases(patched, tokens.shape[1] - 1)
@@ -125,22 +126,31 @@ class Comparison:
     def variant(self, phase: str, without: Collection[str] = ()) -> Parts:
         return self._applies[phase] - Parts(without)
 
+    def judged_parts(self, phase: str) -> list[str]:
+        """The parts whose contribution a phase measures. A packed step needs several at once."""
+        parts = () if phase == PACKED else (*self.parts, LOSS)
+        return [part for part in parts if part in self.variant(phase)]
+
     def variants(self, phase: str) -> list[Parts]:
         """Stock, the patched model, and that without each of its parts."""
-        others = (self.variant(phase, [part]) for part in (*self.parts, LOSS))
+        others = (self.variant(phase, [part]) for part in self.judged_parts(phase))
         return list(dict.fromkeys([Parts(), self.variant(phase), *others]))
 
     def _call(self, phase: str, parts: Parts) -> Callable[[], Any]:
         if (phase, parts) not in self._calls:
             ours = parts | self._needed if phase in self.looped else parts
             patch_parts(
-                model := rebuilt(self._models[phase]), Parts(PARTS) - ours, (), verify=False
+                model := rebuilt(self._models[phase]),
+                Parts(PARTS) - ours | self._skips_loss,
+                (),
+                verify=False,
             )
-            if phase == TRAINING:
+            if phase in _STEPS:
                 step = phases.lora_step(
                     model.train(), loss if LOSS in parts else trainer.default_loss
                 )
-                call = partial(phases.train, step, self._tokens)
+                documents = partial(phases.train_on_documents, packs=LOSS in parts)
+                call = partial(documents if phase == PACKED else phases.train, step, self._tokens)
             elif phase == PREFILL:
                 call = partial(phases.prefill, model, self._tokens[:, 1:])
             else:
@@ -158,7 +168,6 @@ class Comparison:
         try:
             mx.eval(self._call(phase, Parts())())
         except (RuntimeError, ValueError, AttributeError) as error:
-            bar.update(len(self.variants(phase)) + 1)
             return f"{type(error).__name__}: {error}"
         return None
 
@@ -177,7 +186,7 @@ class Comparison:
         for call in calls:
             bar.set_description(f"{phase}: compiling")
             mx.eval(found := arrays_in([call()]))
-            outputs.append(self._by_kind(*found) if phase == TRAINING else found)
+            outputs.append(self._by_kind(*found) if phase in _STEPS else found)
             peaks.append(max(timing.peak_bytes(call, []) for _ in range(2)))
             bar.update()
         bar.set_description(f"{phase}: timing")
@@ -186,6 +195,10 @@ class Comparison:
         bar.update()
         timing.release()
         return dict(zip(variants, results, strict=True))
+
+    @property
+    def _judged(self) -> dict[str, Results]:
+        return {phase: results for phase, results in self.results.items() if phase != PACKED}
 
     def gain(self, phase: str, part: str) -> float:
         """The time without a part over the time with it."""
@@ -205,11 +218,11 @@ class Comparison:
 
     def _saves_much_memory(self, part: str) -> bool:
         """Whether it saves a larger share of some phase's memory than it costs of any's time."""
-        least = max(MUCH_MEMORY, *(1 / self.gain(phase, part) for phase in self.results))
+        least = max(MUCH_MEMORY, *(1 / self.gain(phase, part) for phase in self._judged))
         return any(
             results[self.variant(phase, [part])].peak_bytes
             > least * results[self.variant(phase)].peak_bytes
-            for phase, results in self.results.items()
+            for phase, results in self._judged.items()
         )
 
     def _is_slower(self, phase: str, parts: Parts, than: Parts, bar: "tqdm[Any]") -> bool:
@@ -225,14 +238,14 @@ class Comparison:
         return shows(self.run(phase, [than, parts], bar))
 
     def _only_costs_time(self, part: str, bar: "tqdm[Any]") -> bool:
-        return all(self.gain(phase, part) < MARGIN for phase in self.results) and any(
+        return all(self.gain(phase, part) < MARGIN for phase in self._judged) and any(
             self._is_slower(phase, self.variant(phase), self.variant(phase, [part]), bar)
-            for phase in self.results
+            for phase in self._judged
         )
 
     def _slow_phase(self, without: list[str], lean: Parts, bar: "tqdm[Any]") -> str | None:
         """A phase that is slower than stock with the `lean` parts, and has a part to give up."""
-        for phase in self.results:
+        for phase in self._judged:
             parts = self.variant(phase, without)
             optional = parts - lean - self._needed - {LOSS}
             if optional and self._is_slower(phase, parts, parts & lean, bar):

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optimizers
+import numpy as np
 from mlx_lm.models import cache
 
 from mlx_ops.patching.copies import arrays_in
@@ -35,6 +36,18 @@ def lora_step(model: nn.Module, loss: Callable[..., Any]) -> Callable[..., Any]:
 
 def train(step: Callable[..., Any], tokens: mx.array) -> Any:
     return step(tokens, mx.array([[0, tokens.shape[1]]] * len(tokens)))
+
+
+def train_on_documents(step: Callable[..., Any], tokens: mx.array, packs: bool) -> Any:
+    """A step on the row cut into four documents, which are packed or else padded to rows."""
+    length = tokens.shape[1]
+    edges = sorted({0, length // 2, 3 * length // 4, 7 * length // 8, length})
+    sizes = np.diff(edges)
+    if packs:
+        segments = mx.array(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
+        return step(tokens, mx.array([[0, length]]), segments[None])
+    places = np.minimum(np.add.outer(edges[:-1], np.arange(sizes.max())), length - 1)
+    return step(tokens[0][mx.array(places)], mx.array([[0, int(size) - 1] for size in sizes]))
 
 
 def prefill(model: nn.Module, tokens: mx.array) -> Any:

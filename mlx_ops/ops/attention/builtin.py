@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx_ops.ops.attention import visibility
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.ops.attention.launch_configs import ROUTES, Kind, width_bucket
+from mlx_ops.runtime import device
 from mlx_ops.runtime.autodiff import identity_with_vjp
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals.gradients import has_sibling
@@ -25,6 +26,9 @@ CUDNN_MULTIPLE = 128
 LONGEST_OWN_WINDOW = 512  # Up to this window, our kernels train faster than cuDNN.
 FEW_QUERIES = 16
 WIDEST_DECODED_HEAD = 128  # On wider heads, our decode step is faster than MLX's on CUDA.
+# Every layer keeps its scores and probabilities. With this share of the GPU's memory for one array
+# of them, 32 layers take a quarter of it.
+UNFUSED_SHARE = 1 / 256
 
 # A user may assign our op to MLX's name for it, so this is looked up once.
 mlx_attention = mx.fast.scaled_dot_product_attention
@@ -75,6 +79,19 @@ def _trains_on_metal(options: Options, arrays: Arrays) -> bool:
     return plain and arrays[0].shape[2] > MAX_VECTOR_QUERIES
 
 
+def _trains_unfused(context: Context, arrays: Arrays) -> bool:
+    """Whether MLX's plain products should make a gradient on Metal that it has no kernel for.
+
+    With neural accelerators they are estimated to take as little as a quarter of our kernels' time.
+    """
+    q, k, v = arrays[:3]
+    tuned = ROUTES["unfused"].choices(context, q.dtype).get(width_bucket((q.shape[3], v.shape[3])))
+    wanted = tuned == BUILTIN if tuned else device.has_neural_accelerators()
+    if not wanted or q.shape[2] <= MAX_VECTOR_QUERIES:
+        return False
+    return q.nbytes // q.shape[3] * k.shape[2] <= UNFUSED_SHARE * device.gpu_memory()
+
+
 def _trains_on_cuda(options: Options, arrays: Arrays) -> bool:
     aligned = all(array.shape[2] % CUDNN_MULTIPLE == 0 for array in arrays[:2])
     return aligned and len(arrays) == 3 and options.before >= LONGEST_OWN_WINDOW
@@ -118,18 +135,22 @@ def plan(
     """MLX's attention, if it should take calls on arrays like these.
 
     On Metal it takes every call that it has a fused kernel for, and on CUDA those for which cuDNN
-    was measured faster on an H100. Tuning overrules both.
+    was measured faster on an H100. An M5 gives it short rows to train on too. Tuning overrules all.
     """
     (q, _, v, *_), backend, kind = arrays, context.backend, _inference_kind(options)
     if not context.has_kernels(q.dtype):
         return None
-    function = partial(
-        forward, backend, options, force_fused or backend == "cuda" or mode is Mode.TRAINING
-    )
+    must_fuse = force_fused or backend == "cuda" or mode is Mode.TRAINING
+    function = partial(forward, backend, options, partial(fused, backend, force_fused=must_fuse))
     if mode is Mode.TRAINING:
         trains = (_trains_on_metal if backend == "metal" else _trains_on_cuda)(options, arrays)
         wanted = trains and (kind != "plain" or tuned_choice(context, "training", q, v) != KERNEL)
-        function = function if backend == "metal" else partial(_with_cudnns_backward, options)
+        if backend == "cuda":
+            function = partial(_with_cudnns_backward, options)
+        elif not (force_fused or (trains and function(arrays))) and _trains_unfused(
+            context, arrays
+        ):
+            wanted, function = True, partial(forward, backend, options, mlx_attention)
     else:
         default = KERNEL if (backend, kind) == ("cuda", "masked") else BUILTIN
         wanted = (tuned_choice(context, kind, q, v) or default) == BUILTIN
@@ -150,8 +171,10 @@ def fused(
     return output
 
 
-def forward(backend: str, options: Options, force_fused: bool, arrays: Arrays) -> Arrays:
-    """MLX's forward pass, or an empty list if it has none that gives our answer."""
+def forward(
+    backend: str, options: Options, attend: Callable[..., mx.array | None], arrays: Arrays
+) -> Arrays:
+    """MLX's forward pass by `attend`, or an empty list if it has none that gives our answer."""
     o, a = options, options.named(arrays)
     q, k, v, sinks = a["q"], a["k"], a["v"], a.get("sinks")
     windowed, causal = o.before < UNLIMITED, o.after == 0 and q.shape[2] > 1
@@ -176,7 +199,7 @@ def forward(backend: str, options: Options, force_fused: bool, arrays: Arrays) -
         k, v = (mx.where(visibility.seen_keys(shown, k.shape[1]), x, 0) for x in (k, v))
     given = {"scale": o.scale, "window_size": o.before + 1 if windowed else -1, "sinks": sinks}
     mask = "causal" if causal else a.get("mask")
-    if (output := fused(backend, q, k, v, force_fused, mask=mask, **given)) is None:
+    if (output := attend(q, k, v, mask=mask, **given)) is None:
         return []
     return [output if shown is None else mx.where(visibility.seeing_queries(shown), output, 0)]
 
@@ -185,5 +208,5 @@ def _with_cudnns_backward(options: Options, arrays: Arrays) -> Arrays:
     """cuDNN's gradients have been wrong where only the cotangent's layout differed from an earlier
     call's, so every cotangent gets the same one.
     """
-    outputs = forward("cuda", options, True, arrays)
+    outputs = forward("cuda", options, partial(fused, "cuda", force_fused=True), arrays)
     return [_laid_out(options, each, lambda x: _contiguous_cotangent([x])[0]) for each in outputs]

@@ -195,17 +195,18 @@ TUNABLES = {
     for kernel, files in FILES.items()
 }
 
-# The kinds of call that both we and MLX have a kernel for. All but "training" take no gradient.
-Kind = Literal["plain", "windowed", "masked", "training"]
+# The kinds of call that both we and MLX have a kernel for. The last two take a gradient, and
+# for "unfused" MLX holds all the scores to make it.
+Kind = Literal["plain", "windowed", "masked", "training", "unfused"]
 
+_TRAINING_FILES = FILES["forward"] + FILES["queries"] + FILES["keys"]
 _route = partial(Route, files=FILES["forward"], units=matrix.units_for)
 ROUTES: dict[Kind, Route] = {
     "plain": _route("attention"),
     "windowed": _route("attention with a window"),
     "masked": _route("attention with a mask array"),
-    "training": _route(
-        "attention training", files=FILES["forward"] + FILES["queries"] + FILES["keys"]
-    ),
+    "training": _route("attention training", files=_TRAINING_FILES),
+    "unfused": _route("attention training, unfused", files=_TRAINING_FILES),
 }
 
 

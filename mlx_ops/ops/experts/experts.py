@@ -1,6 +1,7 @@
 """A layer of experts as one function, with its derivative rules."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -60,22 +61,48 @@ def experts(
         An array of shape `(..., outputs)`, or without scores `(..., choices, outputs)`.
     """
     with mx.stream(context.stream):
-        a = {"x": x, "indices": mx.stop_gradient(indices)}
-        a |= {} if scores is None else {"scores": scores}
-        named = dict(zip((*activation.inputs, "down"), projections, strict=True))
-        for name, projection in named.items():
-            for field, array in projection.arrays.items():
-                a[f"{name}_{field}"] = array.astype(mx.float32) if "lora" in field else array
-        if firsts := [a.pop(f"{n}_lora_a") for n in activation.inputs if f"{n}_lora_a" in a]:
-            a["first_lora_a"] = mx.concatenate(firsts, 1)
-        bias = a.pop("down_bias", None)
+        if scores is not None and x.dtype == mx.float16:
+            return _with_small_scores(context, x, indices, scores, projections, activation)
+        return _experts(context, x, indices, scores, projections, activation)
 
-        quantizations = tuple(each.quantization for each in projections)
-        layer = Layer(activation, quantizations, tuple(float(p.scale) for p in projections))
-        trained = {f"{name}_{field}" for name, each in named.items() for field in each.trained}
-        plan = context, layer, tuple(a), frozenset(trained & a.keys()), may_be_transformed()
-        out = cached(_op, *plan)(list(a.values()))[0]
-        return out if bias is None else _with_bias(out, bias, a["indices"], scores)
+
+def _with_small_scores(
+    context: Context, x: mx.array, indices: mx.array, scores: mx.array, *layer: Any
+) -> mx.array:
+    """The kernels round each hidden activation times its score, which could overflow in float16.
+
+    So they get a token's scores scaled to at most 1, and its result is scaled back.
+    """
+    wide = scores.astype(mx.float32)
+    largest = mx.stop_gradient(mx.maximum(mx.abs(wide).max(-1, keepdims=True), 1))
+    out = _experts(context, x, indices, wide / largest, *layer) * largest
+    return out.astype(mx.result_type(x, scores))
+
+
+def _experts(
+    context: Context,
+    x: mx.array,
+    indices: mx.array,
+    scores: mx.array | None,
+    projections: Sequence[Projection],
+    activation: Activation,
+) -> mx.array:
+    a = {"x": x, "indices": mx.stop_gradient(indices)}
+    a |= {} if scores is None else {"scores": scores}
+    named = dict(zip((*activation.inputs, "down"), projections, strict=True))
+    for name, projection in named.items():
+        for field, array in projection.arrays.items():
+            a[f"{name}_{field}"] = array.astype(mx.float32) if "lora" in field else array
+    if firsts := [a.pop(f"{n}_lora_a") for n in activation.inputs if f"{n}_lora_a" in a]:
+        a["first_lora_a"] = mx.concatenate(firsts, 1)
+    bias = a.pop("down_bias", None)
+
+    quantizations = tuple(each.quantization for each in projections)
+    layer = Layer(activation, quantizations, tuple(float(p.scale) for p in projections))
+    trained = {f"{name}_{field}" for name, each in named.items() for field in each.trained}
+    plan = context, layer, tuple(a), frozenset(trained & a.keys()), may_be_transformed()
+    out = cached(_op, *plan)(list(a.values()))[0]
+    return out if bias is None else _with_bias(out, bias, a["indices"], scores)
 
 
 def _with_bias(

@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.recurrent import launch_configs as configs
 from mlx_ops.ops.recurrent import scan
+from mlx_ops.runtime import device
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Named, Shape
@@ -67,8 +68,11 @@ def goes_to_mlx(context: Context, a: Named) -> bool:
         return False  # There, MLX's gradient is a loop over the tokens.
     if a["q"].shape[1] <= configs.FEW_TOKENS:
         return True
-    choices = configs.ROUTE.choices(context, a["q"].dtype)
-    return choices.get(configs.KINDS[trains], BUILTIN if on_metal else KERNEL) == BUILTIN
+    # Before the M5, MLX's gradient makes billions of atomic additions, which Metal only emulates.
+    default = BUILTIN if on_metal and (not trains or device.has_neural_accelerators()) else KERNEL
+    return (
+        configs.ROUTE.choices(context, a["q"].dtype).get(configs.KINDS[trains], default) == BUILTIN
+    )
 
 
 def gated_delta_update(

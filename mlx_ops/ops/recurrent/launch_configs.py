@@ -54,7 +54,9 @@ class Layout(NamedTuple):
 
     @property
     def includes(self) -> tuple[str, ...]:
-        return self.units.header, f"recurrent/{'cuda_staged' if self.is_staged else 'direct'}.h"
+        operands = "cuda_staged" if self.is_staged else "direct"
+        own = "metal" if self.units == SIMDGROUP_MATRIX else "cuda_inverse"
+        return self.units.header, f"recurrent/{operands}.h", f"recurrent/{own}.h"
 
 
 def tile_words(columns: int) -> int:

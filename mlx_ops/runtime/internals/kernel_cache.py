@@ -10,13 +10,19 @@ the compiled code on every call.
 
 import hashlib
 import os
+import secrets
+import stat
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+from platformdirs import user_cache_path
 
 from mlx_ops.runtime import backends, files, source
 from mlx_ops.runtime.internals import nvrtc
@@ -24,6 +30,8 @@ from mlx_ops.runtime.internals.assumptions import assumption
 
 MLXKernel = Callable[..., list[mx.array]]
 
+MAX_UNUSED_SECONDS = 30 * 24 * 3600
+_VARIABLE = "MLX_PTX_CACHE_DIR"
 _new_kernel: Callable[..., Any] = mx.fast.cuda_kernel
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -31,7 +39,47 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 def folder() -> Path:
     """Where MLX keeps compiled kernels."""
     default = Path(tempfile.gettempdir(), "mlx", backends.MLX_VERSION, "ptx")
-    return Path(os.environ.get("MLX_PTX_CACHE_DIR", default))
+    return Path(os.environ.get(_VARIABLE, default))
+
+
+def _is_private(path: Path) -> bool:
+    """Whether no other user but root could put code into a folder, or replace it."""
+    for each in (path, *path.parents):
+        with suppress(FileNotFoundError):
+            status = each.stat()
+            is_sticky = status.st_mode & stat.S_ISVTX and each != path
+            is_open = status.st_mode & stat.S_IWOTH and not is_sticky
+            if is_open or status.st_uid not in (0, os.geteuid()):
+                return False
+    return True
+
+
+def claim_folder() -> None:
+    """Give MLX a folder of the user's own, if its default is not. MLX reads the variable once."""
+    with suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True)
+        if _is_private(folder()) and os.access(folder(), os.W_OK, effective_ids=True):
+            return
+    os.environ.setdefault(_VARIABLE, str(user_cache_path("mlx_ops") / "ptx" / backends.MLX_VERSION))
+
+
+@cache
+def _prune(path: Path) -> None:
+    """Delete the custom kernels that no process has used for a long time."""
+    for code in path.glob("custom_kernel_*.ptx"):
+        with suppress(OSError):
+            if code.stat().st_mtime < time.time() - MAX_UNUSED_SECONDS:
+                for each in (code, code.with_suffix(".txt"), Path(f"{code}.lock")):
+                    each.unlink()
+
+
+@cache
+def _warn_of(path: Path, cause: str) -> None:
+    warnings.warn(
+        f"[mlx_ops] compiled kernels cannot be kept in {path} ({cause}), so each takes about 2 s "
+        f"in every process. Set {_VARIABLE} to a folder of your own.",
+        stacklevel=1,
+    )
 
 
 def _as_mlx_builds_it(
@@ -100,23 +148,34 @@ def cached_kernel(
         inputs: The types of its inputs.
         outputs: The types of its outputs.
     """
+    # MLX would load a damaged or planted entry without checking it, and finds none under this name.
+    uncached = f"{name}_{secrets.token_hex(8)}_uncached"
     if not _sources_can_be_read():
-        return create(name=f"{name}_uncached")
+        return create(name=uncached)
     name = f"{name}{source.digest((), nvrtc.identity(), backends.MLX_VERSION)[:8]}"
     kernel = create(name=name)
     function, text, text_hash = _as_mlx_builds_it(kernel, inputs, outputs)
     path = folder() / f"{function}_{text_hash:x}.ptx"
     try:
-        if not _is_intact(path):
+        if not _is_private(path.parent):
+            raise PermissionError(0, "another user may write there")
+        if _is_intact(path):
+            with suppress(OSError):
+                path.touch()
+        else:
+            _prune(path.parent)
             # Compile the very text that the name was made from, even if a file has changed since.
             text = text.replace(source.include_lines(includes), source.expanded(includes))
             _store(path, text, f"mlx::core::cu::{function}")
         return kernel
-    except OSError:
-        pass  # The folder is read-only or full.
+    except OSError as error:
+        _warn_of(path.parent, error.strerror)
     except nvrtc.CompileError as error:
         warnings.warn(
             f"[mlx_ops] MLX will compile {name}, since we could not:\n{error}", stacklevel=1
         )
-    # MLX would load a damaged entry without checking it, and finds none under this name.
-    return create(name=f"{name}_uncached")
+    return create(name=uncached)
+
+
+if mx.cuda.is_available():
+    claim_folder()

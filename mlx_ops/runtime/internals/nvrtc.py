@@ -10,7 +10,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from mlx_ops.runtime.backends import compute_capability
+from mlx_ops.runtime import backends
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 
@@ -43,8 +43,14 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL(mx.__file__)
 
 
+def _version() -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
 def _options() -> list[str]:
-    major, minor = compute_capability()
+    major, minor = backends.compute_capability()
     architecture = f"sm_{major}{minor}{'a' if major >= 9 else ''}"
     return [f"--gpu-architecture={architecture}", "--device-as-default-execution-space"]
 
@@ -53,19 +59,16 @@ def _include_folders() -> list[Path]:
     """Where MLX looks for CUDA's headers: in NVIDIA's wheels, and then in the toolkit."""
     wheels = Path(mx.__file__).parents[1] / "nvidia"
     toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    return [
-        folder / "include" for folder in (wheels / "cu13", wheels / "cuda_runtime", Path(toolkit))
-    ]
+    own = wheels / ("cuda_runtime" if _version()[0] == 12 else f"cu{_version()[0]}")
+    return [own / "include", Path(toolkit) / "include"]
 
 
 @cache
 def identity() -> str:
     """All that decides a compiled kernel, besides its source."""
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    _library().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
     # The wheels' own names hold the patch releases of NVRTC and of CUDA's headers.
     wheels = sorted(path.name for path in Path(mx.__file__).parents[1].glob("nvidia_cuda_*"))
-    return repr((major.value, minor.value, wheels, _options(), _include_folders(), _HEADERS))
+    return repr((_version(), wheels, _options(), _include_folders(), _HEADERS))
 
 
 def _strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:

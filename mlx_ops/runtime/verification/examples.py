@@ -49,8 +49,9 @@ class Maker:
         return mx.random.uniform(low, high, shape, key=mx.random.key(next(self._seeds)))
 
     def normal(self, shape: Sequence[int], dtype: mx.Dtype, std: float = 1.0) -> mx.array:
-        key = mx.random.key(next(self._seeds))
-        return mx.random.normal(shape, scale=std, key=key).astype(dtype)
+        """The values have few bits, so an oracle's products are exact on any GPU."""
+        values = mx.random.normal(shape, scale=std, key=mx.random.key(next(self._seeds)))
+        return values.astype(mx.bfloat16).astype(dtype)
 
     def segments(self, batch: int, length: int, dtype: mx.Dtype = mx.int32) -> mx.array:
         """The ids of packed rows with some padding. Each row is the one before, shifted."""

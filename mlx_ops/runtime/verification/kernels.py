@@ -15,9 +15,9 @@ from mlx_ops.runtime.verification.examples import Maker, makers
 Example = Callable[[Arrays, Maker], Arrays]
 
 # How far a result may be from the oracle's, relative to its size. The first table is for kernels
-# that round their partial results, by the coarsest type of their inputs. On CUDA the oracle itself
-# multiplies with 10 bits. The second is for kernels that round once, by the result's type.
-_TOLERANCES = {mx.bfloat16: 2**-6, mx.float16: 2**-8, mx.float32: 2**-8}
+# that round their partial results, by the coarsest type of their inputs. On CUDA and on an M5 the
+# oracle multiplies with 10 bits. The second is for kernels that round once, by their results.
+_TOLERANCES = {mx.bfloat16: 2**-5, mx.float16: 2**-7, mx.float32: 2**-7}
 _EXACT_TOLERANCES = {mx.bfloat16: 2**-7, mx.float16: 2**-10, mx.float32: 2**-13}
 _ELEMENT_MARGIN = 4  # One element may be this many times as far off as the whole.
 
@@ -25,7 +25,7 @@ _ELEMENT_MARGIN = 4  # One element may be this many times as far off as the whol
 _OUT_OF_MEMORY = re.compile("malloc|out of memory|insufficient memory", re.IGNORECASE)
 
 _verdicts: dict[tuple[Context, str], bool] = {}
-_blamed: set[str] = set()  # the names of the kernels that a warning has named
+_blamed: dict[str, str] = {}  # what a warning has said, by each kernel that it has named
 
 
 class Verification(NamedTuple):
@@ -126,14 +126,20 @@ def _error(got: mx.array, want: mx.array) -> float:
 
 def _blame(fault: _Fault) -> None:
     """Warn, unless the fault may be that of a kernel which has been named already."""
-    if _blamed.isdisjoint(fault.kernels):
-        _blamed.update(fault.kernels)
+    if fault.kernels.isdisjoint(_blamed):
+        finding = f"our kernel {' or '.join(sorted(fault.kernels))} {fault.symptom}"
+        _blamed.update(dict.fromkeys(fault.kernels, finding))
         warnings.warn(
-            f"[mlx_ops] our kernel {' or '.join(sorted(fault.kernels))} {fault.symptom}. MLX's own "
-            "ops take its place, so results are right but slower. The fault is ours, not your "
-            "model's: please report it, with the output of python -m mlx_ops.",
+            f"[mlx_ops] {finding}. MLX's own ops take its place, so results are right but slower. "
+            "The fault is ours, not your model's: please report it, with the output of "
+            "python -m mlx_ops.",
             stacklevel=1,
         )
+
+
+def findings() -> list[str]:
+    """The faults that this process has found."""
+    return [*dict.fromkeys(_blamed.values())]
 
 
 def forget() -> None:

@@ -19,16 +19,18 @@ MAX_BUFFERS = 31
 
 _SANITIZE = "-fsanitize=address,undefined"
 _LANGUAGE = [
-    *("-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-march=native", "-fPIC", "-O0"),
-    *("-fno-omit-frame-pointer", "-fstack-clash-protection"),
+    *("-cl-std=clc++2021", "-cl-no-stdinc", "-nostdinc", "-march=native", "-fPIC"),
     *(
         "-Xclang",
         "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,+__cl_clang_variadic_functions",
     ),
-    *(_SANITIZE, "-fno-sanitize-recover=all", "-fno-sanitize=function,vptr,pointer-overflow"),
-    *("-fsanitize-address-use-after-return=never", "-ftrivial-auto-var-init=pattern"),
     *("-Wno-unknown-attributes", "-Wno-ignored-attributes", "-fno-color-diagnostics"),
     *("-I", str(HERE / "include"), "-I", str(Path(mx.__file__).parent / "include")),
+]
+_CHECKS = [
+    *("-O0", "-fno-omit-frame-pointer", "-fstack-clash-protection"),
+    *(_SANITIZE, "-fno-sanitize-recover=all", "-fno-sanitize=function,vptr,pointer-overflow"),
+    *("-fsanitize-address-use-after-return=never", "-ftrivial-auto-var-init=pattern"),
 ]
 
 # What clang accepts and Metal does not, as it shows in clang's syntax tree.
@@ -113,7 +115,8 @@ class Compiler:
     def __init__(self, cache: str | Path, library: Path | None, portable: bool) -> None:
         _check_tools()
         self._portable = portable
-        self._clang = [str(files("ziglang") / "zig"), "clang", *_LANGUAGE]
+        self._plain_clang = [str(files("ziglang") / "zig"), "clang", *_LANGUAGE]
+        self._clang = [*self._plain_clang, *_CHECKS]
         tools = [*sorted((HERE / "include").iterdir()), HERE / "runner.cpp", Path(__file__)]
         if library is not None:
             self._clang.append(f'-DEMULATOR_LIBRARY="{library}"')
@@ -160,6 +163,12 @@ class Compiler:
         """The path of `source` compiled, with the symbol `emulator_entry`."""
         name = hashlib.sha256(f"{self._portable}{source}".encode()).hexdigest()[:20]
         return self._once(f"{name}.so", lambda path: self._build_kernel(source, path))
+
+    def optimized(self, source: str) -> str:
+        """The LLVM assembly of `source`, inlined and unrolled as a GPU's compiler would have it."""
+        flags = "-O2", "-fno-vectorize", "-fno-slp-vectorize", "-w", "-S", "-emit-llvm", "-o", "-"
+        inputs = "-include", HERE / "include/preamble.h", "-x", "clcpp", "-"
+        return _run(*self._plain_clang, *flags, *inputs, source=_for_host(source, False))
 
     def _build_kernel(self, source: str, path: Path) -> None:
         if self._portable and not source.isascii():

@@ -16,12 +16,13 @@ from mlx_ops import lm
 from mlx_ops.lm.__main__ import main
 from mlx_ops.lm.cli import comparison
 from mlx_ops.lm.cli import phases as phase_runs
-from mlx_ops.lm.cli.compare import _text
+from mlx_ops.lm.cli.compare import _summary
 from mlx_ops.lm.layers import adapters
 from mlx_ops.patching.copies import as_class
 from mlx_ops.patching.patcher import parts_in
 from mlx_ops.runtime import backends
 from mlx_ops.runtime.autodiff import identity_with_vjp
+from mlx_ops.runtime.verification import kernels
 from tests.lm.architectures import tiny
 from tests.lm.survey import packs
 
@@ -66,7 +67,8 @@ def test_it_prints_each_phase_and_part(compare):
     assert rows["LoRA step, 12 tokens"][:3] == ["1,000.0", "500.0", "2.00x"]
     assert [cell[:5] for cell in rows["attention"]] == ["1.00x", "1.25x", "1.00x"]
     assert [cell[:5] for cell in rows["adapters"]] == ["2.00x", "", ""]
-    assert 0 < float(rows["Prefill, 12 tokens"][-1]) < 1e-4
+    for phase in ("Packed step", "Prefill"):
+        assert 0 < float(rows[f"{phase}, 12 tokens"][-1]) < 1e-4
     assert (status, "100%" in printed.err, "- backend: reference" in printed.out) == (0, True, True)
 
 
@@ -76,10 +78,15 @@ def test_stock_is_spared_a_long_loop_over_tokens(compare, monkeypatch):
     monkeypatch.setattr(mlx_lm, "load", lambda *_, **__: loaded)
     status, printed = compare("--json", costs={("Decoding", "recurrent"): 1.5})
     record = json.loads(printed.out)
-    assert [phase["stock_has_our_recurrence"] for phase in record["phases"].values()] == [1, 1, 0]
+    assert [phase["stock_has_our_recurrence"] for phase in record["phases"].values()] == [
+        1,
+        1,
+        1,
+        0,
+    ]
     assert status == 0
     assert "recurrent" not in record["losing"]
-    assert "LoRA step: the stock side has our recurrent layers too" in _text(record)
+    assert "LoRA step: the stock side has our recurrent layers too" in _summary(record)
 
 
 def test_patch_leaves_the_parts_that_were_saved_as_losing(compare, folder, monkeypatch):
@@ -145,4 +152,27 @@ def test_every_phase_runs_on_a_model_with_its_own_adapters(compare, folder, monk
     monkeypatch.setattr(mlx_lm, "load", lambda *_, **__: (model, tokenizer))
     status, printed = compare("--json")
     phases = json.loads(printed.out)["phases"]
-    assert (status, ["adapters" in each["parts"] for each in phases.values()]) == (0, [True] * 3)
+    assert (status, ["adapters" in each["parts"] for each in phases.values()]) == (
+        0,
+        [True, False, True, True],
+    )
+
+
+def test_it_carries_on_after_a_phase_that_fails_or_cannot_run(compare, monkeypatch):
+    prefill = phase_runs.prefill
+    monkeypatch.setattr(
+        phase_runs, "prefill", lambda model, row: 1 / 0 if parts_in(model) else prefill(model, row)
+    )
+    status, printed = compare("--skip", "attention", "--save")
+    rows = [line.split("|")[-2].strip() for line in printed.out.splitlines() if line[:2] == "| "]
+    assert (status, rows[2:4], float(rows[4]) < 1e-4) == (1, ["not run", "FAILED"], True)
+    assert "Packed step did not run, since this model does not pack: none of its" in printed.out
+    assert "Prefill failed with the patch: ZeroDivisionError" in printed.out
+
+
+def test_a_faulty_kernel_is_named_and_nothing_is_saved(compare, monkeypatch):
+    monkeypatch.setattr(kernels, "_blamed", {"swiglu": "our kernel swiglu is wrong"})
+    status, printed = compare("--save", "--json")
+    record = json.loads(printed.out)
+    assert (status, record["agrees"], record["saved"]) == (1, True, False)
+    assert "stood in, as our kernel swiglu is wrong" in _summary(record)

@@ -1,11 +1,14 @@
 """Whose kernels a Mac would launch."""
 
+from functools import partial
+
 import mlx.core as mx
 import pytest
 
 import mlx_ops
 from mlx_ops.ops.attention.launch_configs import ROUTES
 from mlx_ops.runtime import tuned
+from tests.helpers import assert_close, normal, pull
 from tests.metal import FAILS, FUSED, UNFUSED
 from tests.ops.attention import routes
 from tests.ops.attention.routes import CALLS, launches
@@ -69,3 +72,36 @@ def test_tuning_can_overrule_each_route(mac, kind, call, default):
     assert launches(mac, call, gradient)[0] == default
     with tuned.trying({ROUTES[kind].key(mx.bfloat16): {f"{size} {size}": tuned.KERNEL}}):
         assert launches(mac, call, gradient) == ours(call)[: None if gradient else 1]
+
+
+def trained_by(mac, length=1024, size=128, **options):
+    """Who makes the gradient of causal attention with four heads."""
+    q = mx.zeros((1, 4, length, size), mx.bfloat16)
+    attend = partial(mlx_ops.attention, scale=0.1, mask="causal", **options)
+    return mac.launches(pull(attend, [q, q, q], q))[-1].partition("_")[0]
+
+
+@pytest.mark.parametrize(
+    "call", [{"window_size": 128}, {"sinks": mx.zeros(4, mx.bfloat16)}, {"size": 512}], ids=str
+)
+@pytest.mark.parametrize("is_m5", [False, True])
+def test_an_m5_trains_unfused_while_the_scores_are_small(mac, call, is_m5):
+    mac.is_m5, whose = is_m5, ["attention", f"{UNFUSED}, backward"]
+    assert trained_by(mac, **call) == whose[is_m5]
+    for more in ({"length": 4096}, {"length": 8}, {"force_fused": True}, {"softcap": 9.0}):
+        assert trained_by(mac, **call, **more) == whose[0]
+    assert trained_by(mac) == f"{FUSED}, backward"
+    bucket, other = f"{call.get('size', 128)} " * 2, (tuned.BUILTIN, tuned.KERNEL)[is_m5]
+    with tuned.trying({ROUTES["unfused"].key(mx.bfloat16): {bucket.strip(): other}}):
+        assert trained_by(mac, **call) == whose[not is_m5]
+
+
+@pytest.mark.parametrize("mask", ["causal", mx.tri(20, 20, -1, mx.bool_)], ids=["causal", "array"])
+def test_the_unfused_route_gives_our_values(mac, mask):
+    arrays, g = [normal((1, 2, 20, 16), seed=seed) for seed in range(3)], normal((1, 2, 20, 16))
+    options = {"window_size": 7, "sinks": normal((2,))} if isinstance(mask, str) else {}
+    attend, mac.is_m5 = partial(mlx_ops.attention, scale=0.1, mask=mask, **options), True
+    with mlx_ops.use_backend("reference"):
+        wanted = pull(attend, arrays, g)
+    for got, want in zip(pull(attend, arrays, g), wanted, strict=True):
+        assert_close(got, want, 1e-4, 1e-4)

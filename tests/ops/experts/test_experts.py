@@ -15,7 +15,7 @@ from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.weight import Quantization
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL, trying
-from tests.helpers import FLOATS, assert_close, assert_sums_close, coins, normal
+from tests.helpers import FLOATS, assert_close, assert_sums_close, assert_unbiased, coins, normal
 
 pytestmark = pytest.mark.kernels
 
@@ -70,6 +70,7 @@ def check(projections, indices, dtype=mx.float32, **options):
         axes = None if key == "scores" else (-1,) if key in ("out", "x") else (1, 2)[: got.ndim - 1]
         typical = np.sqrt(np.mean(wanted[key] ** 2, axes, keepdims=True))
         assert_close(got, wanted[key], TOLERANCE[dtype], 2 * TOLERANCE[dtype] * typical)
+        assert_unbiased(got, wanted[key], TOLERANCE[dtype] / 4)
     return found
 
 
@@ -203,3 +204,17 @@ def test_an_expert_that_does_not_exist_counts_as_the_last():
     projections = layers.random_projections(SIZES, mx.float32)
     wrong, last = (run(projections, mx.array(i), mx.float32)[0] for i in ([[-1, 9]], [[3, 3]]))
     assert mx.array_equal(wrong["out"], last["out"])
+
+
+@pytest.mark.parametrize("whose", [KERNEL, BUILTIN])
+def test_a_large_activation_with_a_large_score_stays_finite_in_float16(whose):
+    """One hidden activation is near 9,000, and the routing factor is 16."""
+    projections = layers.random_projections(SIZES, mx.float16)
+    indices, scores = layers.random_choices(40, SIZES), mx.full((40, 2), 16, mx.float16)
+    gate, up, down = projections
+    for each in (gate, up):
+        each.arrays["bias"] = mx.zeros((SIZES.experts, SIZES.hidden), mx.float16).at[:, 0].add(95)
+    down.arrays["weight"] /= 16
+    with routed_to(whose):
+        found, arguments = run(projections, indices, mx.float16, parts=(), scores=scores)
+    assert_sums_close(found["out"], oracle.experts(*arguments)["out"], 2**-8)

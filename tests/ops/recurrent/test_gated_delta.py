@@ -11,8 +11,8 @@ from mlx_ops.families.recurrent.layers import Sizes, cotangents, scanned, with_g
 from mlx_ops.ops.recurrent import launch_configs as configs
 from mlx_ops.ops.recurrent import reference
 from mlx_ops.runtime import matrix
-from mlx_ops.runtime.tuned import KERNEL, trying
-from tests.helpers import assert_close, coins, differences
+from mlx_ops.runtime.tuned import BUILTIN, KERNEL, trying
+from tests.helpers import assert_close, assert_unbiased, coins, differences
 
 NAMES = ("output", "state", "dq", "dk", "dv", "dgamma", "dbeta", "dstate")
 
@@ -39,6 +39,7 @@ def check(inputs, layer=mlx_ops.gated_delta_update, ids=None, slack=1, **options
         assert have.dtype == like.dtype, name
         # Each element is a sum whose terms cancel, and their size shows in the whole array.
         assert_close(have, want, tolerance, tolerance * np.sqrt(np.mean(want**2)) * 2)
+        assert_unbiased(have, want, tolerance / 8)
     return got
 
 
@@ -222,7 +223,7 @@ def test_bad_shapes(backend, options, message):
         mlx_ops.gated_delta_update(**arguments)
 
 
-def test_on_a_mac_mlx_gets_the_calls_that_it_fuses(mac, monkeypatch):
+def test_on_an_m5_mlx_trains_the_calls_that_it_fuses(mac, monkeypatch):
     calls, stock = [], mx.fast.gated_delta_update
     monkeypatch.setattr(mx.fast, "gated_delta_update", lambda *a: calls.append(1) or stock(*a))
 
@@ -232,6 +233,10 @@ def test_on_a_mac_mlx_gets_the_calls_that_it_fuses(mac, monkeypatch):
         with_gradients(mlx_ops.gated_delta_update, **options)(inputs[2], inputs[5], *inputs)
         return bool(calls)
 
+    assert not goes_to_mlx()
+    with trying({configs.ROUTE.key(mx.bfloat16): {"training": BUILTIN}}):
+        assert goes_to_mlx()
+    mac.is_m5 = True
     assert goes_to_mlx()
     assert not goes_to_mlx(heads=(8, 8))
     assert not goes_to_mlx(sizes=(128, 64))
