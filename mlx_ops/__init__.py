@@ -8,6 +8,7 @@ except ImportError as error:
         "mlx_ops[cpu], mlx_ops[cuda12] or mlx_ops[cuda13]."
     ) from error
 
+from mlx_ops import optimizers
 from mlx_ops.ops.attention.attention import attention
 from mlx_ops.ops.attention.merge import merge_attention
 from mlx_ops.ops.attention.quantized import quantized_attention
@@ -103,6 +104,7 @@ __all__ = [
     "merge_attention",
     "merge_states",
     "negative",
+    "optimizers",
     "quantized_attention",
     "reciprocal",
     "round",

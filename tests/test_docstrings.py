@@ -11,14 +11,15 @@ import pytest
 import mlx_ops
 import mlx_ops.testing
 
-MODULES = [mlx_ops, mlx_ops.testing]
+MODULES = [mlx_ops, mlx_ops.optimizers, mlx_ops.testing]
 if importlib.util.find_spec("mlx_lm"):
     MODULES.append(importlib.import_module("mlx_ops.lm"))
 PUBLIC = {
     name: value
     for module in MODULES
     for name in module.__all__
-    if not (inspect.isclass(value := getattr(module, name)) and issubclass(value, Exception))
+    if callable(value := getattr(module, name))
+    and not (inspect.isclass(value) and issubclass(value, Exception))
 }
 RETURNS_NOTHING = ("unpatch", "check_map")
 

@@ -8,6 +8,7 @@ from mlx_ops.families import (
     linear_losses,
     lora,
     losses,
+    optimizers,
     quantized,
     recurrent,
     softmax,
@@ -25,5 +26,6 @@ FAMILIES = tuple(
         quantized,
         experts,
         recurrent,
+        optimizers,
     )
 )

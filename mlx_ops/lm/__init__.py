@@ -11,12 +11,14 @@ from mlx_ops.lm.losses.completions import completion_logprobs
 from mlx_ops.lm.losses.divergence import divergence
 from mlx_ops.lm.losses.loss import logprobs, loss
 from mlx_ops.lm.losses.without_adapters import without_adapters
+from mlx_ops.lm.memory.plan import fit
 from mlx_ops.lm.model_patch import patch, unpatch
 from mlx_ops.lm.packing.batches import packed_batches
 
 __all__ = [
     "completion_logprobs",
     "divergence",
+    "fit",
     "logprobs",
     "loss",
     "packed_batches",

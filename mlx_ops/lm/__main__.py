@@ -9,7 +9,7 @@ from mlx_ops.lm.model_patch import SKIPPABLE
 _NAMES = ("compare", *commands.MODULES)
 _USAGE = f"""usage: python -m mlx_ops.lm COMMAND [--skip PART ...] [the command's flags]
 COMMAND is one of {", ".join(_NAMES)}.
-All but compare are mlx-lm's own, and take its flags.
+All but compare and plan are mlx-lm's own, and take its flags. plan takes those of lora.
 --skip leaves parts of the model as stock, from {", ".join(SKIPPABLE)}."""
 
 

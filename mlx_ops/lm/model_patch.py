@@ -7,6 +7,7 @@ import mlx.nn as nn
 import mlx_ops
 from mlx_ops.lm.layers import quantized, table
 from mlx_ops.lm.layers.table import PARTS, TABLE
+from mlx_ops.lm.losses import levers
 from mlx_ops.lm.losses.head import find_head
 from mlx_ops.patching import patcher, saved
 from mlx_ops.patching.patcher import Patcher, parts_in
@@ -103,6 +104,11 @@ def patch_parts(model: nn.Module, skip: Parts, losing: Collection[str], verify: 
     return Report(saved.name_of(model), tuple(changed), (*earlier, *notes, *_limits(changes), loss))
 
 
+def has_been_patched(model: nn.Module) -> bool:
+    """Whether `patch` has seen the model, even if it skipped every part."""
+    return _DEFERRED in vars(model) or bool(parts_in(model))
+
+
 def prepare_for_packing(model: nn.Module) -> None:
     """Add the parts that packing needs, if `patch` left them out only for their speed."""
     if deferred := vars(model).pop(_DEFERRED, None):
@@ -111,7 +117,7 @@ def prepare_for_packing(model: nn.Module) -> None:
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undo `patch`, for a model or any module of it. One that is not patched is left as it is.
+    """Undo `patch` and `fit`, for a model or any module of it. Any other is left as it is.
 
     Args:
         model: A model or a module, which is changed in place.
@@ -127,4 +133,5 @@ def unpatch(model: nn.Module) -> None:
     _check_model("unpatch", model)
     for name in (_DEFERRED, SKIPS_LOSS):
         vars(model).pop(name, None)
+    levers.remove(model)
     patcher.unpatch(model)

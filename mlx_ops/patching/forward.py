@@ -1,10 +1,11 @@
 """What a forward pass knows. Every replacement reads it from here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_ops.runtime.internals.transforms import may_be_transformed
@@ -26,6 +27,8 @@ class Forward(NamedTuple):
         mask_maker: The module that makes the masks for its layers.
         masks: If it is a list, attention adds to it each mask that it is given.
         any_size: Whether even a few tokens go to the kernels, as they do in verification.
+        must_fuse: Whether a memory plan forbids attention to hold its scores for speed.
+        next_key: Gives a dropout layer its key, from the function that would draw a new one.
     """
 
     training: bool | None = None
@@ -35,6 +38,8 @@ class Forward(NamedTuple):
     mask_maker: nn.Module | None = None
     masks: list[Any] | None = None
     any_size: bool = False
+    must_fuse: bool = False
+    next_key: Callable[[Callable[[], mx.array]], mx.array] = lambda draw: draw()
 
 
 _OUTSIDE = Forward()

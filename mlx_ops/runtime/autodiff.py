@@ -4,13 +4,17 @@ First-order VJPs are kernels and `vmap` runs the kernels again. JVPs and higher 
 come from the op's definition in plain MLX.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
+from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.passes import after
+from mlx_ops.runtime.prediction import graph
+from mlx_ops.runtime.prediction.graph import Backward
 
 Batching = Callable[[Function, Arrays], Arrays]
 
@@ -99,8 +103,17 @@ def _blank(array: mx.array) -> mx.array:
     return mx.broadcast_to(mx.array(0, array.dtype), array.shape)
 
 
+def with_vjp(context: Context, forward: Function, vjp: Backward, key: Hashable) -> Any:
+    """`mx.custom_function(forward)` with this VJP. `key` is as in `graph.custom_function`."""
+    if context.is_dry:
+        return partial(graph.custom_function, forward, vjp, key)
+    function = mx.custom_function(forward)
+    function.vjp(vjp)
+    return function
+
+
 def custom_function(
-    stream: mx.Stream,
+    context: Context,
     forward: Function,
     reference: Function,
     pullbacks: Callable[[Arrays], Sequence[Pullback]],
@@ -110,13 +123,14 @@ def custom_function(
     """`forward`, with its rules.
 
     Args:
-        stream: Where the rules run.
+        context: Where the rules run.
         forward: Launches the kernels.
         reference: The same function in plain MLX, without the saved outputs.
         pullbacks: Gives the VJP, from the inputs. An input that none covers has zero gradient.
         saved: How many of the last outputs are only for the pullbacks.
         batched: The function for arrays with a new first axis. It must have rules too.
     """
+    stream = context.stream
 
     def vjp(inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         # This runs for every op of a step that is not compiled, and plain loops are the quickest.
@@ -164,8 +178,8 @@ def custom_function(
             outputs = batched(batches)
         return outputs, [0] * len(outputs)
 
-    function: Any = mx.custom_function(forward)
-    function.vjp(vjp)
-    function.jvp(jvp)
-    function.vmap(vmap)
+    function = with_vjp(context, forward, vjp, forward)
+    if not context.is_dry:
+        function.jvp(jvp)
+        function.vmap(vmap)
     return cast(Function, function)

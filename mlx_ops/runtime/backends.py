@@ -34,6 +34,7 @@ class Context:
     stream: mx.Stream
     chosen: bool  # whether the user named the backend
     policy: Policy = "trusted"
+    is_dry: bool = False  # whether its graphs are only for `prediction/`, and are never evaluated
 
     def has_kernels(self, *dtypes: mx.Dtype) -> bool:
         """Whether floats of these types go to a kernel rather than to the reference."""
@@ -41,7 +42,7 @@ class Context:
 
     @property
     def verifies(self) -> bool:
-        return self.policy == "verified" and self.has_kernels()
+        return self.policy == "verified" and self.has_kernels() and not self.is_dry
 
     def without_kernels(self) -> "Context":
         """The reference backend on the same stream."""
@@ -58,6 +59,8 @@ class ThreadState(threading.local):
         self.choice = os.environ.get("MLX_OPS_BACKEND") or None
         self.emulating = False  # whether Metal's kernels run in the emulator
         self.policy: Policy = "trusted"
+        # These are by device, and by any GPU's backend that a dry run borrows on a CPU.
+        self.dry_streams: dict[tuple[mx.DeviceType, str | None], mx.Stream] = {}
         self.contexts: list[tuple[str | None, Policy, mx.Stream, Context]] = []
 
 
@@ -103,9 +106,11 @@ def _new_context(choice: str | None, policy: Policy, stream: mx.Stream) -> Conte
         _check_choice("MLX_OPS_BACKEND", choice)
         if choice not in ("reference", native) and not (choice == "metal" and state.emulating):
             raise ValueError(f"[mlx_ops] the {choice} backend cannot run on {stream.device}.")
+    borrowed = [name for (_, name), dry in state.dry_streams.items() if dry == stream]
+    is_dry, native = bool(borrowed), (borrowed and borrowed[0]) or native
     if policy == "skipped":
-        return Context("reference", stream, choice == "reference", policy)
-    return Context(choice or native, stream, choice is not None, policy)
+        return Context("reference", stream, choice == "reference", policy, is_dry)
+    return Context(choice or native, stream, choice is not None, policy, is_dry)
 
 
 def context_of(stream: StreamOrDevice) -> Context:

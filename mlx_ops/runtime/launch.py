@@ -11,6 +11,7 @@ from mlx_ops.runtime import source
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals import kernel_cache
 from mlx_ops.runtime.passes import KernelName, add_step
+from mlx_ops.runtime.prediction import graph
 from mlx_ops.runtime.program import Fields, Kernel, header_and_body
 
 Arrays = list[mx.array]
@@ -74,7 +75,7 @@ class Launcher:
         end = signature.index(None)
         inputs, outputs = dict(signature[:end]), dict(signature[end + 1 :])
         self.kernel, self._stream, self.dtypes = kernel, context.stream, list(outputs.values())
-        self.inputs = tuple(inputs)
+        self.inputs, self._is_dry = tuple(inputs), context.is_dry
         files = (f"{context.backend}.h", "common/arguments.h", *kernel.includes)
         # Some MLX releases cache kernels by name alone, so the name stands for all of the source.
         name = f"{kernel.name}_{source.digest(files, kernel, settings, inputs, outputs)}"
@@ -83,7 +84,7 @@ class Launcher:
 
     @cached_property
     def _run(self) -> Callable[..., Arrays]:
-        return _build(*self._definition)
+        return _stand_in if self._is_dry else _build(*self._definition)
 
     @staticmethod
     def of(
@@ -154,6 +155,10 @@ def launch(
     )
     shapes = [shape for shape, _ in outputs.values()]
     return dict(zip(outputs, launcher([*inputs.values()], shapes, grid, settings), strict=True))
+
+
+def _stand_in(inputs: Arrays, output_shapes: list[Shape], output_dtypes: Any, **_: Any) -> Arrays:
+    return graph.kernel(inputs, zip(output_shapes, output_dtypes, strict=True))
 
 
 def _build(

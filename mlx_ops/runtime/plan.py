@@ -166,8 +166,9 @@ class Plan:
         def batched(batches: Arrays) -> Arrays:
             return op.batching(op, batches)
 
-        stream = op.context.stream
-        return custom_function(stream, self._forward, op.reference, pullbacks, op.saved, batched)
+        return custom_function(
+            op.context, self._forward, op.reference, pullbacks, op.saved, batched
+        )
 
 
 def plan_of(function: Function) -> Function:

@@ -1,6 +1,7 @@
 """Fine-tunes a real model with and without the patch. It runs only with --pretrained."""
 
 import json
+import pydoc_data.topics
 from pathlib import Path
 
 import pytest
@@ -8,13 +9,17 @@ import pytest
 pytest.importorskip("mlx_lm")
 
 import mlx.core as mx
+import mlx.nn as nn
 import mlx.optimizers as optimizers
 import mlx_lm
 import numpy as np
+from mlx.utils import tree_map
 from mlx_lm.tuner import trainer
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+import mlx_ops
 from mlx_ops import lm
+from mlx_ops.runtime.internals.transforms import without_compile
 
 STEPS, LAYERS, LORA = 36, 4, {"rank": 8, "scale": 20.0, "dropout": 0.0}
 TEXT = (Path(__file__).parents[2] / "LICENSE").read_text()
@@ -62,3 +67,44 @@ def test_the_loss_curves_agree_and_stock_mlx_lm_loads_the_adapters(request, tmp_
     loaded, _ = mlx_lm.load(name, adapter_path=str(tmp_path / "ours"))
     loaded.set_dtype(mx.float32)
     np.testing.assert_allclose(loaded(tokens), model(tokens), atol=2e-3)
+
+
+def test_bfloat16_weights_learn_as_far_as_float32_ones(request):
+    """The last four layers take 100 steps of 96 tokens, at mlx-lm's default rate."""
+    if (name := request.config.getoption("pretrained")) is None:
+        pytest.skip("needs --pretrained")
+    model, tokenizer = mlx_lm.load(name)
+    model.set_dtype(mx.float32)
+    text = "".join(pydoc_data.topics.topics.values())[:120_000]  # Python's own manual
+    rows = np.array(tokenizer.encode(text)[: 108 * 97]).reshape(108, 1, 97)
+    rows = mx.array(np.random.default_rng(0).permutation(rows))
+    states = model.model.embed_tokens(rows[:, 0, :-1])
+    for layer in model.layers[:-4]:  # The frozen layers run only once.
+        mx.eval(states := layer(states, "causal"))
+    layers = nn.Sequential(*model.layers[-4:])
+
+    def loss(weights, places):
+        """A CPU is slow in bfloat16, so only the weights and their gradients have that type."""
+        x = states[places]
+        for layer in layers.update(tree_map(lambda w: w.astype(mx.float32), weights)).layers:
+            x = layer(x, "causal")
+        logits = model.model.embed_tokens.as_linear(model.model.norm(x))
+        return nn.losses.cross_entropy(logits, rows[places, 0, 1:]).mean()
+
+    def fall(optimizer, dtype):
+        weights = tree_map(lambda w: w.astype(dtype), start)
+        for step in range(100):
+            weights = optimizer.apply_gradients(
+                mx.grad(loss)(weights, slice(step, step + 1)), weights
+            )
+            mx.eval(weights, optimizer.state)
+        found = (loss(start, slice(100, None)) - loss(weights, slice(100, None))).item()
+        print(type(optimizer).__module__, getattr(optimizer, "state_bits", ""), dtype, found)
+        return found
+
+    start = layers.parameters()
+    with without_compile():
+        want = fall(optimizers.Adam(1e-5), mx.float32)
+        assert fall(optimizers.Adam(1e-5), mx.bfloat16) < 0.5 * want
+        for bits in (None, 8):
+            assert fall(mlx_ops.optimizers.Adam(1e-5, state_bits=bits), mx.bfloat16) >= 0.95 * want

@@ -18,7 +18,7 @@ from mlx_lm.tuner import datasets
 
 from mlx_ops.lm import logprobs, loss, packed_batches, patch
 from mlx_ops.lm.cli import data as data_files
-from mlx_ops.lm.cli import training_data
+from mlx_ops.lm.cli import planning, training_data
 from mlx_ops.lm.model_patch import PACKING_PARTS, patch_parts
 from mlx_ops.lm.packing.batches import counted_batches
 from mlx_ops.lm.packing.check import CannotPackError
@@ -28,7 +28,7 @@ from mlx_ops.patching import saved
 MODULES = {
     name: f"mlx_lm.{name}"
     for name in ("lora", "generate", "chat", "server", "perplexity", "evaluate", "cache_prompt")
-} | {"benchmark": "mlx_lm.benchmark", "dwq": "mlx_lm.quant.dwq"}
+} | {"benchmark": "mlx_lm.benchmark", "dwq": "mlx_lm.quant.dwq", "plan": "mlx_lm.lora"}
 
 # What mlx-lm imports only for some commands, and its extra that installs it.
 _EXTRAS = {"datasets": "train", "lm_eval": "evaluate"}
@@ -66,14 +66,25 @@ def _perplexity(model: nn.Module, data: mx.array, batch_size: int = 8) -> tuple[
     return perplexity, perplexity * math.sqrt(float(mx.var(losses, ddof=1)) / losses.size)
 
 
-def _adapt_lora(lora: Any, skip: list[str]) -> None:
-    build_parser, run, patched = lora.build_parser, lora.run, set()
+def _with_our_flags(build_parser: Callable[[], Any], name: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = build_parser()
+    what = "Fill each row of --max-seq-length tokens with several documents"
+    parser.add_argument("--pack", action="store_true", default=None, help=what)
+    what = "The most that a step may take, such as 11GB. By default, what the device has room for"
+    parser.add_argument("--memory", metavar="SIZE", help=what)
+    if name == "plan":
+        parser.description = "Say how lora would fit a model into some memory, from its config."
+        parser.add_argument("--json", action="store_true", help="Print JSON instead of text")
+    return parser
 
-    def with_pack() -> argparse.ArgumentParser:
-        parser: argparse.ArgumentParser = build_parser()
-        what = "Fill each row of --max-seq-length tokens with several documents"
-        parser.add_argument("--pack", action="store_true", default=None, help=what)
-        return parser
+
+def _adapt_plan(lora: Any, skip: list[str]) -> None:
+    lora.build_parser = partial(_with_our_flags, lora.build_parser, "plan")
+    lora.run = partial(planning.command, skip=skip)
+
+
+def _adapt_lora(lora: Any, skip: list[str]) -> None:
+    run, patched = lora.run, set()
 
     def fitted(dataset: Any, name: str, args: Any) -> Any:
         line = ""
@@ -95,6 +106,9 @@ def _adapt_lora(lora: Any, skip: list[str]) -> None:
                 "mlx_ops: losses leave out padding, so they differ from mlx-lm's, which count some"
             )
             patched.add(id(model))
+        if "optimizer" in options:
+            length = training_data.longest_row([options[k] for k in _SETS if options.get(k)], flags)
+            _say(planning.fit(model, options["optimizer"], flags, length, options["args"]))
 
         def batches(*args: Any, **more: Any) -> Any:
             if flags.pack:
@@ -106,12 +120,14 @@ def _adapt_lora(lora: Any, skip: list[str]) -> None:
     def run_with_ours(args: Any) -> None:
         if args.pack and "attention" in skip:
             sys.exit("mlx_ops: --pack needs our attention, which --skip names.")
+        planning.budget("lora", args)
         lora.train, lora.evaluate = (
             partial(with_ours, each, args) for each in (lora.train, lora.evaluate)
         )
         run(args)
 
-    lora.build_parser, lora.run = with_pack, run_with_ours
+    lora.build_parser = partial(_with_our_flags, lora.build_parser, "lora")
+    lora.run, lora.optim = run_with_ours, planning.OPTIMIZERS
     datasets.load_local_dataset = data_files.load_local_dataset
 
 
@@ -127,8 +143,8 @@ def _adapt_dwq(dwq: Any, skip: list[str]) -> None:
 
 
 def _adapt(name: str, command: Any, skip: list[str]) -> None:
-    if name in ("lora", "dwq"):
-        return (_adapt_lora if name == "lora" else _adapt_dwq)(command, skip)
+    if adapt := {"lora": _adapt_lora, "plan": _adapt_plan, "dwq": _adapt_dwq}.get(name):
+        return adapt(command, skip)
     command.load = partial(_after_loading, command.load, partial(_patch, skip=skip))
     if hasattr(command, "sharded_load"):
         # The ranks of a pipeline hold different layers, and so would not run the same trials.

@@ -23,6 +23,7 @@ from mlx_ops.lm.cli.comparison import (
     PHASES,
     TRAINING,
     Comparison,
+    Training,
 )
 from mlx_ops.lm.packing.check import CannotPackError
 from mlx_ops.measure import timing
@@ -57,11 +58,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--adapter-path", metavar="DIR", help="adapters to load into it")
     parser.add_argument(
         "--tokens",
+        "--max-seq-length",
         type=int,
         metavar="N",
         default=2048 if mx.default_device().type == mx.gpu else 32,
         help="the length of the step and of the prompt (default: %(default)s)",
     )
+    as_in_lora = "as in lora (default: %(default)s)"
+    parser.add_argument("--batch-size", type=int, metavar="N", default=1, help=as_in_lora)
+    parser.add_argument(
+        "--num-layers", type=int, metavar="N", default=Training().layers, help=as_in_lora
+    )
+    parser.add_argument("--grad-checkpoint", action="store_true", help=as_in_lora)
+    parser.add_argument("--pack", action="store_true", help="keep the parts that packing needs")
     parser.add_argument(
         "--save", action="store_true", help="record the parts that lose, so that patch leaves them"
     )
@@ -153,11 +162,12 @@ def _summary(record: dict[str, Any]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _load(options: argparse.Namespace) -> tuple[nn.Module, mx.array]:
-    """The model, and random tokens for it."""
+def _load(options: argparse.Namespace) -> tuple[nn.Module, mx.array, Training]:
+    """The model, random tokens for it, and how it trains."""
     model, tokenizer = mlx_lm.load(options.model, adapter_path=options.adapter_path)
     mx.random.seed(0)
-    return model, mx.random.randint(0, tokenizer.vocab_size, (1, options.tokens + 1))
+    tokens = mx.random.randint(0, tokenizer.vocab_size, (options.batch_size, options.tokens + 1))
+    return model, tokens, Training(options.num_layers, options.grad_checkpoint, options.pack)
 
 
 def _compile_patched_step(options: argparse.Namespace, skip: list[str]) -> None:
@@ -203,6 +213,8 @@ def _compare(
     """Run all phases, and `say` each one's row as soon as it is known."""
     environment = {"model": options.model, **timing.environment(), "mlx_lm": version("mlx-lm")}
     record: dict[str, Any] = {"environment": environment, "patch": str(comparison.report)}
+    for name in ("batch_size", "num_layers", "grad_checkpoint"):
+        environment[name] = getattr(options, name)
     record |= {"phases": {}, "failed": {}, "errors": {}}
     say(_heading(record))
     runs = [len(comparison.variants(phase)) + 1 for phase in PHASES]
@@ -230,15 +242,17 @@ def main(flags: list[str], skip: list[str]) -> int:
     parser = _parser()
     if (options := parser.parse_args(flags)).tokens < 2:
         parser.error(f"--tokens must be at least 2, got {options.tokens}")
+    if options.batch_size < 1:
+        parser.error(f"--batch-size must be at least 1, got {options.batch_size}")
     try:
-        model, tokens = _load(options)
+        model, tokens, training = _load(options)
     except (OSError, ValueError) as error:
         parser.error(f"cannot load {options.model}: {error}")
     if mx.default_device().type == mx.cpu:
         mx.disable_compile()  # Compiling the step would take far longer than running it.
     helper = _start_compiling(model, options, skip)
     say = (lambda _: None) if options.json else _say
-    record = _compare(Comparison(model, tokens, skip), options, helper, say)
+    record = _compare(Comparison(model, tokens, training, skip), options, helper, say)
     record["saved"] = options.save and _is_sound(record) and bool(record["phases"])
     if record["saved"]:
         try:

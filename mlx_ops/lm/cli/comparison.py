@@ -17,11 +17,14 @@ from tqdm import tqdm
 from mlx_ops.lm import loss, model_patch
 from mlx_ops.lm.cli import phases
 from mlx_ops.lm.layers.table import GATED_DELTA, PARTS
+from mlx_ops.lm.losses import levers
+from mlx_ops.lm.memory.layers import layers_of
+from mlx_ops.lm.memory.search import choices
 from mlx_ops.lm.model_patch import patch_parts
 from mlx_ops.measure import timing
 from mlx_ops.patching.copies import arrays_in, rebuilt
 from mlx_ops.patching.patcher import parts_in
-from mlx_ops.patching.subclasses import labels_in
+from mlx_ops.patching.subclasses import labels_in, subclass
 from mlx_ops.patching.table import Parts
 from mlx_ops.patching.verification import coarsest_type
 from mlx_ops.patching.watcher import largest_distance
@@ -56,13 +59,32 @@ class Result(NamedTuple):
 Results = dict[Parts, Result]  # by the parts that are ours, among them `LOSS`
 
 
-def _with_adapters(model: nn.Module) -> nn.Module:
+class Training(NamedTuple):
+    """How the steps train, as `lora`'s flags say."""
+
+    layers: int = phases.LORA_LAYERS
+    checkpoints: bool = False
+    packs: bool = False
+
+
+def _with_checkpoints(model: nn.Module, shape: tuple[int, ...], is_ours: bool) -> None:
+    """Checkpoint this copy's layers as our `lora` does, or else as mlx-lm's does."""
+    if is_ours:
+        levers.install(model, choices(layers_of(model), shape[0], shape[1], True)[0], 0)
+        return
+    cls = subclass(kind := type(model.layers[0]))  # mlx-lm changes the class of the layer.
+    for layer in (each for each in model.layers if type(each) is kind):
+        object.__setattr__(layer, "__class__", cls)
+    trainer.grad_checkpoint(model.layers[0])
+
+
+def _with_adapters(model: nn.Module, layers: int) -> nn.Module:
     """A copy to train, with its own adapters or else ones of mlx-lm's default size."""
     copy: nn.Module = rebuilt(model).freeze()
     if any("lora_a" in module for module in copy.modules()):
         copy.unfreeze(keys=["lora_a", "lora_b", "m"])
     else:
-        utils.linear_to_lora_layers(copy, min(phases.LORA_LAYERS, len(copy.layers)), phases.LORA)
+        utils.linear_to_lora_layers(copy, min(layers, len(copy.layers)), phases.LORA)
     # Where `lora_b` is zero, so is the gradient of `lora_a`, however wrong its kernel is.
     for module in copy.modules():
         if isinstance(b := module.get("lora_b"), mx.array) and not b.any():
@@ -106,9 +128,17 @@ class Comparison:
     """
 
     def __init__(
-        self, model: nn.Module, tokens: mx.array, skip: Collection[str], verify: bool = True
+        self,
+        model: nn.Module,
+        tokens: mx.array,
+        training: Training,
+        skip: Collection[str],
+        verify: bool = True,
     ) -> None:
-        self._models = dict.fromkeys(PHASES, model) | dict.fromkeys(_STEPS, _with_adapters(model))
+        self._models = dict.fromkeys(PHASES, model) | dict.fromkeys(
+            _STEPS, _with_adapters(model, training.layers)
+        )
+        self._training = training
         self._tokens, self._skips_loss = tokens, Parts(skip) & {model_patch.LOSS}
         patched = rebuilt(self._models[TRAINING])
         self.report = patch_parts(patched, Parts(skip), (), verify)
@@ -145,6 +175,8 @@ class Comparison:
                 (),
                 verify=False,
             )
+            if phase in _STEPS and self._training.checkpoints:
+                _with_checkpoints(model, self._tokens.shape, LOSS in parts)
             if phase in _STEPS:
                 step = phases.lora_step(
                     model.train(), loss if LOSS in parts else trainer.default_loss
@@ -152,9 +184,9 @@ class Comparison:
                 documents = partial(phases.train_on_documents, packs=LOSS in parts)
                 call = partial(documents if phase == PACKED else phases.train, step, self._tokens)
             elif phase == PREFILL:
-                call = partial(phases.prefill, model, self._tokens[:, 1:])
+                call = partial(phases.prefill, model, self._tokens[:1, 1:])
             else:
-                call = partial(phases.decode, model, self._tokens[:, :DECODED_TOKENS])
+                call = partial(phases.decode, model, self._tokens[:1, :DECODED_TOKENS])
             self._calls[phase, parts] = call
         return self._calls[phase, parts]
 
@@ -208,6 +240,7 @@ class Comparison:
     def losing_parts(self, bar: "tqdm[Any]") -> list[str]:
         """The parts that only cost time, and then more until no phase is slower than stock."""
         lean = Parts(filter(self._saves_much_memory, self.parts))
+        lean |= model_patch.PACKING_PARTS if self._training.packs else Parts()
         kept = self._needed | lean | {LOSS}
         optional = [part for part in self.parts if part not in kept]
         losing = [part for part in optional if self._only_costs_time(part, bar)]

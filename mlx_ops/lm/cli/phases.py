@@ -39,15 +39,16 @@ def train(step: Callable[..., Any], tokens: mx.array) -> Any:
 
 
 def train_on_documents(step: Callable[..., Any], tokens: mx.array, packs: bool) -> Any:
-    """A step on the row cut into four documents, which are packed or else padded to rows."""
+    """A step on each row cut into four documents, which are packed or else padded to rows."""
     length = tokens.shape[1]
     edges = sorted({0, length // 2, 3 * length // 4, 7 * length // 8, length})
     sizes = np.diff(edges)
     if packs:
         segments = mx.array(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
-        return step(tokens, mx.array([[0, length]]), segments[None])
+        return step(tokens, mx.array([[0, length]] * len(tokens)), segments)
     places = np.minimum(np.add.outer(edges[:-1], np.arange(sizes.max())), length - 1)
-    return step(tokens[0][mx.array(places)], mx.array([[0, int(size) - 1] for size in sizes]))
+    lengths = mx.array([[0, int(size) - 1] for size in sizes] * len(tokens))
+    return step(tokens[:, mx.array(places)].flatten(0, 1), lengths)
 
 
 def prefill(model: nn.Module, tokens: mx.array) -> Any:

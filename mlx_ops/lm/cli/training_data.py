@@ -3,10 +3,12 @@
 from typing import Any
 
 from mlx_ops.lm.cli.data import DataError
-from mlx_ops.lm.packing.batches import row_count
+from mlx_ops.lm.packing.batches import row_count, row_length
 from mlx_ops.lm.packing.documents import Fitted
 
 _ADVICE = "Raise --max-seq-length."
+_MAX_SCANNED = 20_000  # items, which take some seconds to tokenize
+_PADDING = 32  # the most that mlx-lm adds to a row
 
 
 def for_packing(dataset: Any, name: str, args: Any, steps: int) -> tuple[Any, str]:
@@ -39,3 +41,14 @@ def without_long_prompts(dataset: Any, name: str, args: Any) -> tuple[Any, str]:
     if len(kept) < size:
         raise DataError(f"{dropped}, which leaves less than a batch of {size}. {_ADVICE}")
     return kept, f"{dropped}, and are dropped"
+
+
+def longest_row(datasets: list[Any], args: Any) -> int:
+    """The most tokens in a row of any batch. A large data set is taken to fill its rows."""
+    most: int = args.max_seq_length
+    if sum(map(len, datasets)) > _MAX_SCANNED:
+        return most
+    lengths = [[len(each[number][0]) for number in range(len(each))] for each in datasets]
+    if args.pack:
+        return max(row_length(each, args.batch_size, most) for each in lengths)
+    return min(max(map(max, lengths)) + _PADDING, most)

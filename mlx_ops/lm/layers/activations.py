@@ -10,7 +10,7 @@ import mlx.nn as nn
 import mlx_ops
 from mlx_ops.patching import forward
 from mlx_ops.patching.notes import Noted
-from mlx_ops.runtime.backends import verified
+from mlx_ops.runtime.backends import context_of, under, verified
 from mlx_ops.runtime.pacing import paced
 
 # A smaller call, as in decoding, is bound by the host, where MLX's own is the cheapest.
@@ -64,4 +64,6 @@ def is_dense(mlp: Any) -> bool:
 class Gemma2Model(nn.Module):
     def __call__(self, inputs: mx.array, cache: Any = None) -> mx.array:
         logits = self.model.embed_tokens.as_linear(self.model(inputs, cache))
-        return verified(mlx_ops.softcap)(logits, self.final_logit_softcapping)
+        # The losses read the cap from a row of test logits, which a dry run must really compute.
+        softcap = under("skipped" if context_of(None).is_dry else "verified", mlx_ops.softcap)
+        return softcap(logits, self.final_logit_softcapping)

@@ -87,7 +87,8 @@ def attend(
         size, words, groups = queries.shape[3], keys[0].shape[3], keys[1].shape[3]
         options |= {"bits": 32 * words // size, "group_size": size // groups}
         return mlx_ops.quantized_attention(queries, keys, values, **options)
-    return attention.in_a_model(queries, keys, values, training=training, **options)
+    options |= {"training": training, "force_fused": forward.current().must_fuse}
+    return attention.in_a_model(queries, keys, values, **options)
 
 
 def scaled_dot_product_attention(

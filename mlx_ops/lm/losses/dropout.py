@@ -6,7 +6,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_ops.patching import forward
 from mlx_ops.patching.copies import intercepted
+from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals.random_state import take_key
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 
@@ -27,8 +29,14 @@ class RepeatedDropout:
     def finish(self) -> None:
         self._is_finished = True
 
-    def _drop(self, keep: float, keys: list[mx.array], _: Any, x: mx.array) -> mx.array:
+    def _key(self, keys: list[mx.array]) -> mx.array:
+        if context_of(None).is_dry:  # A dry run must leave the random state alone.
+            return mx.random.key(id(keys))
         key = keys.pop() if self._is_finished and keys else take_key()
         if not self._is_finished:
             keys.append(key)
+        return key
+
+    def _drop(self, keep: float, keys: list[mx.array], _: Any, x: mx.array) -> mx.array:
+        key = forward.current().next_key(partial(self._key, keys))
         return (mx.random.bernoulli(keep, x.shape, key=key) * x) * (1 / keep)

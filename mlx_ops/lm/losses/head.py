@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -12,6 +12,7 @@ import numpy as np
 import mlx_ops
 from mlx_ops.lm.layers.examples import logits_of, some_tokens
 from mlx_ops.lm.layers.groups import Groups, Segments, is_rope, rope_for
+from mlx_ops.lm.losses import levers
 from mlx_ops.lm.losses.dropout import RepeatedDropout
 from mlx_ops.ops.linear_losses.heads import read_module
 from mlx_ops.patching import forward as forward_pass
@@ -23,6 +24,7 @@ from mlx_ops.patching.copies import (
     without_last_call,
     without_weights,
 )
+from mlx_ops.patching.levers.layers import child_at
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.launch import Arrays
 
@@ -107,11 +109,12 @@ def _call_copy(
             return rope_for(node, lambda: segments)
         return dropout.in_place_of(node)
 
-    model = copied(model, replacement)
+    model = levers.for_a_pass(copied(model, replacement), tokens.size)
     # Some of mlx-vlm's models are given their positions beforehand, along with the embeddings.
     if isinstance(model, nn.Module) and not (inputs and has_positions_for(model, tokens)):
         model = without_last_call(model)
-    with forward_pass.entered(segments=segments):
+    must_fuse = bool((fitted := levers.levers_of(model)) and fitted.must_fuse)
+    with forward_pass.entered(segments=segments, must_fuse=must_fuse):
         output = logits_of(model(tokens, **inputs))
     dropout.finish()
     return output, seen
@@ -135,6 +138,7 @@ def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
 def _find(model: nn.Module) -> Found:
     """The copy's weights are NaN, so a result that needs more than the test logits is NaN too."""
     tokens, probe = some_tokens(2), without_weights(model)
+    vars(probe).pop(levers.ATTRIBUTE, None)
     try:
         # A shapeless function that MLX first traces under a gradient keeps the shape of that call.
         with mlx_ops.use_backend("reference"), forward_pass.apart(), without_compile():
@@ -154,10 +158,6 @@ def find_head(model: Any) -> Found:
     return remembered(model, _find)
 
 
-def _child(node: Any, key: str) -> Any:
-    return node[key] if isinstance(node, dict) else node[int(key)]
-
-
 def _say_why(model: nn.Module) -> None:
     warnings.warn(
         f"[mlx_ops.lm] this model makes all its logits for the loss: {find_head(model).reason}.",
@@ -173,7 +173,7 @@ def forward(
     The head is made to return the test logits, from which this call's scale and cap are read.
     """
     if (name := find_head(model).name) is not None:
-        head = reduce(_child, name.split("."), model)
+        head = child_at(model, name)
         output, seen = _call_copy(model, tokens, inputs, segments, head)
         scoring = _scale_and_cap(output, classes_of(head), _LOGITS_READ_ON_EACH_CALL)
         if len(seen) == 1 and scoring is not None:

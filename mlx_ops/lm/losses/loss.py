@@ -1,15 +1,20 @@
 """The training loss and the log-probabilities of mlx-lm models."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import mlx.core as mx
 import mlx.nn as nn
 
 import mlx_ops
-from mlx_ops.lm.losses import arguments
+from mlx_ops.lm.losses import arguments, levers
 from mlx_ops.lm.losses.arguments import IGNORED, as_array, check_model, integers
-from mlx_ops.lm.losses.predictions import counted, with_targets
+from mlx_ops.lm.losses.predictions import counted, is_training, with_targets
+from mlx_ops.ops.tiling import blocks
 from mlx_ops.runtime.backends import under
+from mlx_ops.runtime.launch import Arrays
+
+_LOSS = "lm.loss"
 
 
 def loss(
@@ -45,7 +50,7 @@ def loss(
         >>> mean.shape, count.item()
         ((), 2)
     """
-    check_model(op := "lm.loss", model)
+    check_model(op := _LOSS, model)
     batch, lengths = integers(op, "batch", batch), as_array(op, "lengths", lengths)
     if batch.ndim != 2 or lengths.shape != (len(batch), 2):
         raise ValueError(
@@ -56,7 +61,63 @@ def loss(
         raise ValueError(f"[{op}] positions must have one axis, got shape {positions.shape}.")
     if batch[:, 1:].size == 0:
         return mx.array(0.0), mx.array(0)
-    found, targets = with_targets(op, model, batch, segments, inputs)
+    fitted = levers.levers_of(model)
+    if (
+        fitted is None
+        or inputs
+        or len(batch) <= (rows := fitted.rows_at_a_time(batch.shape[1] - 1))
+    ):
+        return _mean_and_count(model, batch, lengths, segments, positions, inputs)
+    return _in_parts(model, blocks(len(batch), rows), batch, lengths, segments, positions)
+
+
+def _positions_in(positions: mx.array, start: int, stop: int) -> mx.array:
+    """The positions in a range, counted from its start, and then -1s."""
+    own = mx.where((positions >= start) & (positions < stop), positions - start, -1)
+    return mx.sort(own)[::-1][: stop - start]
+
+
+def _in_parts(
+    model: nn.Module,
+    parts: list[slice],
+    batch: mx.array,
+    lengths: mx.array,
+    segments: Any,
+    positions: mx.array | None,
+) -> tuple[mx.array, mx.array]:
+    """`loss`, a few rows at a time. Each part is weighted by its share of the targets."""
+    width, counts = batch.shape[1] - 1, []
+    if segments is not None:
+        segments = arguments.documents(_LOSS, model, segments, batch)
+
+    def total(model: nn.Module, rows: slice, earlier: Arrays) -> mx.array:
+        own = (
+            None
+            if positions is None
+            else _positions_in(positions, rows.start * width, rows.stop * width)
+        )
+        ids = None if segments is None else segments[rows]
+        mean, count = _mean_and_count(model, batch[rows], lengths[rows], ids, own, {}, earlier)
+        counts.append(mx.stop_gradient(count))
+        return mean * (count / (len(batch) * width))  # So a float16 gradient stays in range.
+
+    found, count = (
+        levers.in_parts(model, parts, total, is_training(model)),
+        mx.stack(counts).sum(),
+    )
+    return found * (len(batch) * width / mx.maximum(count, 1)), count
+
+
+def _mean_and_count(
+    model: nn.Module,
+    batch: mx.array,
+    lengths: mx.array,
+    segments: Any,
+    positions: mx.array | None,
+    inputs: dict[str, Any],
+    earlier: Sequence[mx.array] = (),
+) -> tuple[mx.array, mx.array]:
+    found, targets = with_targets(_LOSS, model, batch, segments, inputs, earlier)
     step = mx.arange(1, batch.shape[1])
     targets = mx.where((lengths[:, :1] <= step) & (step <= lengths[:, 1:]), targets, IGNORED)
     if positions is not None:

@@ -28,6 +28,20 @@ from mlx_ops.runtime.passes import after
 _SEE_ACROSS_DOCUMENTS = ("mask", "attention_mask", "attention_mask_4d", "cache")
 
 
+def is_training(model: nn.Module) -> bool:
+    """Whether a gradient is being taken of the model, which a reference model's is not."""
+    # A model that skips nn.Module's constructor, as Recurrent Gemma does, cannot be trained.
+    if not may_be_transformed() or not hasattr(model, "training"):
+        return False
+    trainable = (
+        array
+        for module in reversed(modules_of(model))
+        for name, array in module.items()
+        if isinstance(array, mx.array) and module.trainable_parameter_filter(module, name, array)
+    )
+    return any(map(may_be_differentiated, islice(trainable, 1)))
+
+
 class Predictions(NamedTuple):
     """The logits are `softcap(scale * head(rows))`. Without a head, they are the rows."""
 
@@ -61,18 +75,7 @@ class Predictions(NamedTuple):
         return Scoring(self.scale / temperature, self.softcap and self.softcap / temperature)
 
     def is_training(self) -> bool:
-        """Whether a gradient is being taken of the model, which a reference model's is not."""
-        # A model that skips nn.Module's constructor, as Recurrent Gemma does, cannot be trained.
-        if not may_be_transformed() or not hasattr(self.model, "training"):
-            return False
-        trainable = (
-            array
-            for module in reversed(modules_of(self.model))
-            for name, array in module.items()
-            if isinstance(array, mx.array)
-            and module.trainable_parameter_filter(module, name, array)
-        )
-        return any(map(may_be_differentiated, islice(trainable, 1)))
+        return is_training(self.model)
 
     def logprobs(self, targets: mx.array, temperature: float, with_entropy: bool) -> Arrays:
         """The targets' log-probabilities, and any entropies. Both are 0 for `IGNORED`."""

@@ -94,7 +94,7 @@ def _batch(rows: list[list[Document]], shape: tuple[int, int]) -> Batch:
     return mx.array(tokens), mx.array(lengths), mx.array(segments), positions
 
 
-def _row_length(lengths: Sequence[int], rows: int, most: int) -> int:
+def row_length(lengths: Sequence[int], rows: int, most: int) -> int:
     """`most`, or the least multiple of 32 with which all documents still fit in so many rows."""
     least = max(max(lengths), -(-sum(lengths) // rows))
     shorter = range(-(-least // 32) * 32, most, 32)
@@ -105,9 +105,7 @@ def _row_length(lengths: Sequence[int], rows: int, most: int) -> int:
 def row_count(documents: Sequence[Document], batch_size: int, max_seq_length: int) -> int:
     """How many rows `packed_batches` makes of documents that each fit one."""
     lengths = [len(tokens) for tokens, _ in documents]
-    return len(
-        _rows(lengths, _row_length(lengths, batch_size, max_seq_length), range(len(lengths)))
-    )
+    return len(_rows(lengths, row_length(lengths, batch_size, max_seq_length), range(len(lengths))))
 
 
 def packed_batches(
@@ -157,7 +155,7 @@ def packed_batches(
         warnings.warn(f"[{_OP}] {each}.", stacklevel=2)
     generator = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
     lengths = [len(tokens) for tokens, _ in documents]
-    room = _row_length(lengths, batch_size, max_seq_length)
+    room = row_length(lengths, batch_size, max_seq_length)
     while True:
         rows = _rows(lengths, room, generator.permutation(len(lengths)))
         order = generator.permutation(len(rows))

@@ -121,6 +121,7 @@ def in_a_model(
     sinks: mx.array | None = None,
     softcap: float | None = None,
     segments: mx.array | None = None,
+    force_fused: bool = False,
     shared_prompts: bool = False,
     training: bool = False,
 ) -> mx.array:
@@ -129,7 +130,7 @@ def in_a_model(
     With `shared_prompts`, the segments are the ids of `shared_prompts.py`. With `training` there is
     no KV cache, so the heads of a token lie side by side in memory.
     """
-    named, flags = {"q": q, "k": k, "v": v}, (False, False, shared_prompts, training)
+    named, flags = {"q": q, "k": k, "v": v}, (False, force_fused, shared_prompts, training)
     request, arrays = arguments.collected(
         _OP, named, scale, window_size, mask, sinks, softcap, segments, *flags
     )

@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_ops.ops.attention import visibility
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.ops.attention.launch_configs import ROUTES, Kind, width_bucket
-from mlx_ops.runtime import device
+from mlx_ops.runtime import device, passes
 from mlx_ops.runtime.autodiff import identity_with_vjp
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.internals.gradients import has_sibling
@@ -44,7 +44,9 @@ class Mode(Enum):
 
 
 def _laid_out(
-    options: Options, array: mx.array, contiguous: Callable[[mx.array], mx.array] = mx.contiguous
+    options: Options,
+    array: mx.array,
+    contiguous: Callable[[mx.array], mx.array] = passes.contiguous,
 ) -> mx.array:
     """The array in a layout that cuDNN is right on, and that is likely to need no copy."""
     if options.heads_are_adjacent and array.shape[2] > FEW_QUERIES:
@@ -117,6 +119,8 @@ def mode_under_a_transform(context: Context, arrays: Arrays) -> Mode:
 
     On Metal it then refuses mask arrays, and on CUDA it makes a logsumexp beside its output.
     """
+    if context.is_dry:
+        return Mode.TRAINING
     if context.backend == "metal":
         x = mx.zeros((1, 1, 2 * MAX_VECTOR_QUERIES, 64))
         is_training = fused("metal", x, x, x, True, scale=1.0, mask=x[..., :1]) is None
@@ -146,7 +150,7 @@ def plan(
         trains = (_trains_on_metal if backend == "metal" else _trains_on_cuda)(options, arrays)
         wanted = trains and (kind != "plain" or tuned_choice(context, "training", q, v) != KERNEL)
         if backend == "cuda":
-            function = partial(_with_cudnns_backward, options)
+            function = function if context.is_dry else partial(_with_cudnns_backward, options)
         elif not (force_fused or (trains and function(arrays))) and _trains_unfused(
             context, arrays
         ):

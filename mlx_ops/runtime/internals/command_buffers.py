@@ -7,6 +7,9 @@ have enough elements, so a kernel that does nothing with a large input ends one.
 No result depends on this. If MLX counted otherwise, the peak memory would be higher.
 """
 
+import math
+from typing import NamedTuple
+
 import mlx.core as mx
 
 from mlx_ops.runtime.backends import Context
@@ -18,6 +21,25 @@ from mlx_ops.runtime.verification.kernels import Verification, are_sound
 BUFFERS_IN_FLIGHT = 11
 METAL_BUFFER_ELEMENTS = 51 << 20  # more than any Mac lets the arrays of a command buffer have
 _CUDA_BUFFER_ELEMENTS = 1 << 30
+
+
+class Limits(NamedTuple):
+    """A command buffer ends after so many ops, or once their inputs have so many elements."""
+
+    ops: int
+    elements: float
+    of_a_view: float = 0.0  # the share of a buffer that an op takes if it computes nothing
+
+    def share(self, elements: int) -> float:
+        return min(max(1 / self.ops, elements / self.elements), 1)
+
+
+# A CPU's queue takes ten tasks at a time, of which an op makes two and a view one.
+BUFFER_LIMITS = {
+    "metal": Limits(50, METAL_BUFFER_ELEMENTS),
+    "cuda": Limits(100, _CUDA_BUFFER_ELEMENTS),
+    "cpu": Limits(5, math.inf, 0.1),
+}
 _END_BUFFER = Kernel("end_buffer", (), "", "args.token[0] = 0;\n")
 
 

@@ -1,0 +1,1 @@
+"""What a training step takes, and what to recompute so that it fits."""
