@@ -21,6 +21,11 @@ from mlx_ops.runtime.tuned import BUILTIN, trying
 
 Function = Callable[..., Any]
 
+METALS_ROUTE = {
+    experts.ROUTE.key(mx.bfloat16): dict.fromkeys(experts.KINDS, BUILTIN),
+    quantized.ROUTE.key(mx.bfloat16): dict.fromkeys(quantized.BUCKETS, BUILTIN),
+}
+
 
 def pair(shape: Shape, lora: bool) -> list[nn.Module]:
     """The patched model and the stock one, on the same weights."""
@@ -42,11 +47,7 @@ def steps(shape: Shape) -> list[Function]:
 def steps_on_metals_route(shape: Shape) -> list[Function]:
     """As `steps`, but the large products stay with MLX's kernels, as they do on Metal."""
     ours, stock = steps(shape)
-    choices = {
-        experts.ROUTE.key(mx.bfloat16): dict.fromkeys(experts.KINDS, BUILTIN),
-        quantized.ROUTE.key(mx.bfloat16): dict.fromkeys(quantized.BUCKETS, BUILTIN),
-    }
-    return [lambda *batch: trying(choices)(ours)(*batch), stock]
+    return [lambda *batch: trying(METALS_ROUTE)(ours)(*batch), stock]
 
 
 def model_case(

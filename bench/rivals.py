@@ -1,4 +1,4 @@
-"""Softmax in PyTorch and Liger, each as a share of PyTorch's own copy. Needs a CUDA PyTorch."""
+"""Softmax in PyTorch and Liger, as shares of PyTorch's copy, and AdamW. Needs a CUDA PyTorch."""
 
 import statistics
 import time
@@ -73,3 +73,18 @@ def prepare(
         return {name: copy / each for name, each in zip(rivals, times, strict=True)}
 
     return shares
+
+
+def adamw(
+    shape: tuple[int, ...], dtype: str, batch: int, rounds: int
+) -> Callable[[], dict[str, float]]:
+    """The function that gives the µs of PyTorch's fused update, whose state has the same size."""
+
+    def microseconds() -> dict[str, float]:
+        weight = torch.randn(shape, dtype=getattr(torch, dtype), device="cuda")
+        weight.grad = torch.randn_like(weight)
+        optimizer = torch.optim.AdamW([weight], fused=True)
+        times = [seconds(lambda _: optimizer.step(), None, batch) for _ in range(rounds + 1)]
+        return {"Fused PyTorch, µs": round(statistics.median(times[1:]) * 1e6, 1)}
+
+    return microseconds

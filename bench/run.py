@@ -71,6 +71,8 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
 
     if case.group == "forward":
         return rivals.prepare(case.shape, timing.type_name(case.dtype), case.batch, rounds)
+    if case.name == "AdamW":
+        return rivals.adamw(case.shape, timing.type_name(case.dtype), case.batch, rounds)
     if case.group == "experts":
         setting = SETTINGS[case.name].fitted()
         plain = not (setting.rank or setting.quantization)

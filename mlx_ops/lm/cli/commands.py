@@ -81,6 +81,7 @@ def _with_our_flags(build_parser: Callable[[], Any], name: str) -> argparse.Argu
 def _adapt_plan(lora: Any, skip: list[str]) -> None:
     lora.build_parser = partial(_with_our_flags, lora.build_parser, "plan")
     lora.run = partial(planning.command, skip=skip)
+    lora.rprint = partial(print, file=sys.stderr)  # Its remarks must not spoil the JSON.
 
 
 def _adapt_lora(lora: Any, skip: list[str]) -> None:

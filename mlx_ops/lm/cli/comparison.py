@@ -24,7 +24,7 @@ from mlx_ops.lm.model_patch import patch_parts
 from mlx_ops.measure import timing
 from mlx_ops.patching.copies import arrays_in, rebuilt
 from mlx_ops.patching.patcher import parts_in
-from mlx_ops.patching.subclasses import labels_in, subclass
+from mlx_ops.patching.subclasses import labels_in
 from mlx_ops.patching.table import Parts
 from mlx_ops.patching.verification import coarsest_type
 from mlx_ops.patching.watcher import largest_distance
@@ -71,11 +71,8 @@ def _with_checkpoints(model: nn.Module, shape: tuple[int, ...], is_ours: bool) -
     """Checkpoint this copy's layers as our `lora` does, or else as mlx-lm's does."""
     if is_ours:
         levers.install(model, choices(layers_of(model), shape[0], shape[1], True)[0], 0)
-        return
-    cls = subclass(kind := type(model.layers[0]))  # mlx-lm changes the class of the layer.
-    for layer in (each for each in model.layers if type(each) is kind):
-        object.__setattr__(layer, "__class__", cls)
-    trainer.grad_checkpoint(model.layers[0])
+    else:
+        phases.with_mlx_lms_checkpoints(model)
 
 
 def _with_adapters(model: nn.Module, layers: int) -> nn.Module:

@@ -8,8 +8,10 @@ import mlx.nn as nn
 import mlx.optimizers as optimizers
 import numpy as np
 from mlx_lm.models import cache
+from mlx_lm.tuner.trainer import grad_checkpoint
 
 from mlx_ops.patching.copies import arrays_in
+from mlx_ops.patching.subclasses import subclass
 
 LORA = {"rank": 8, "scale": 20.0, "dropout": 0.0}  # mlx-lm's defaults
 LORA_LAYERS = 16
@@ -32,6 +34,14 @@ def lora_step(model: nn.Module, loss: Callable[..., Any]) -> Callable[..., Any]:
 
     compiled = mx.compile(step, inputs=state, outputs=state)
     return lambda *batch: mx.depends(compiled(*batch), arrays_in(state))
+
+
+def with_mlx_lms_checkpoints(model: nn.Module) -> None:
+    """Do as its `--grad-checkpoint` does, but to this model alone. mlx-lm changes a class."""
+    cls = subclass(kind := type(model.layers[0]))
+    for layer in (each for each in model.layers if type(each) is kind):
+        object.__setattr__(layer, "__class__", cls)
+    grad_checkpoint(model.layers[0])
 
 
 def train(step: Callable[..., Any], tokens: mx.array) -> Any:

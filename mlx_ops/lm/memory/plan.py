@@ -19,6 +19,8 @@ from mlx_ops.runtime import device
 _OP = "fit"
 # Where the host must wait for the device, it may still run ahead by this share of the peak.
 _LEAD = 0.08
+# How far the host runs ahead varies, so a budget within this factor of the peak is enforced too.
+_NEAR = 1.25
 
 
 class Plan:
@@ -44,6 +46,8 @@ class Plan:
         if free > memory:
             self.peak = max(min(int(paced * (1 + _LEAD)), memory), paced)
             self.limit = self.peak - largest
+        elif free * _NEAR > memory:
+            self.limit = memory - largest
         # On an M5, rows that are shorter than planned would keep their scores, if there is room.
         elif (
             device.has_neural_accelerators() and (most := free + device.gpu_memory() // 4) <= memory
@@ -52,7 +56,7 @@ class Plan:
 
     @cached_property
     def longest(self) -> int:
-        """The longest row that could fit at this batch size, to within 2%. It is 0 if none can."""
+        """The longest row that could fit at this batch size, to within 5%. It is 0 if none can."""
         found = search.longest(self._step, self._layers, *self._shape, self.memory)
         return max(found, self._shape[1]) if self.fits else found
 

@@ -1,6 +1,7 @@
 """Finds the cheapest levers with which a step meets a budget."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 from mlx_ops.lm.losses.levers import Levers
 from mlx_ops.lm.memory.ladder import ladder
@@ -11,7 +12,7 @@ from mlx_ops.runtime.launch import ceil_div
 # The search for the longest row ends here. On a CPU, a longer one has too large a graph.
 MAX_LENGTHS = {"metal": 1 << 18, "cuda": 1 << 18, "cpu": 1 << 12}
 _MIN_LENGTH = 32
-_CLOSE_ENOUGH = 0.02  # The longest row is found to within this share.
+_CLOSE_ENOUGH = 0.05  # The longest row is found to within this share.
 
 
 def _first_that_fits(count: int, size: Callable[[int], int], budget: int) -> int:
@@ -42,6 +43,10 @@ def choices(layers: list[Layer], rows: int, length: int, checkpoints: bool = Fal
     return found
 
 
+def _recomputed(levers: Levers) -> int:
+    return sum(layer.recomputes for layer in levers.layers)
+
+
 def cheapest(
     step: Step, layers: list[Layer], rows: int, length: int, budget: int, checkpoints: bool
 ) -> Levers:
@@ -52,7 +57,9 @@ def cheapest(
         return step.peaks(rows, length, options[number]).paced
 
     single = next(number for number, each in enumerate(options) if each.rows == 1)
-    for first, last in ((0, 0), (0, single), (single, len(options) - 1)):
+    # The first setting that runs all layers again comes before those whose graphs are the largest.
+    whole = max(range(single, len(options)), key=lambda k: _recomputed(options[k]))
+    for first, last in pairwise((0, 0, single, whole, len(options) - 1)):
         if size(last) <= budget:
             found = _first_that_fits(last - first + 1, lambda k: size(first + k), budget)  # noqa: B023
             return options[first + found]
@@ -63,8 +70,9 @@ def longest(step: Step, layers: list[Layer], rows: int, length: int, budget: int
     """About the longest row that fits with every lever, or 0. The search starts from `length`."""
 
     def size(tokens: int) -> int:
-        # From two rows on, more rows only repeat the same work.
-        return step.peaks(min(rows, 2), tokens, choices(layers, min(rows, 2), tokens)[-1]).paced
+        # Further rows only repeat the same work, beside the sum of the gradients and its update.
+        summed = 2 * step.gradients * (rows > 1)
+        return step.peaks(1, tokens, choices(layers, 1, tokens)[-1]).paced + summed
 
     # The search follows the line through the last two sizes. With no tokens, only weights count.
     low, high, tokens = 0, MAX_LENGTHS[step.device] + 1, length
@@ -72,7 +80,9 @@ def longest(step: Step, layers: list[Layer], rows: int, length: int, budget: int
     while fixed <= budget and high - low > max(_CLOSE_ENOUGH * low, _MIN_LENGTH):
         found = size(tokens)
         low, high = (max(low, tokens), high) if found <= budget else (low, min(high, tokens))
-        slope = max((found - (size(before) if before else fixed)) / (tokens - before), 1)
+        slope = (found - (size(before) if before else fixed)) / (tokens - before)
+        # Sizes rise in steps, so two close ones can suggest far too long a row.
+        slope = max(slope, (found - fixed) / tokens / 3, 1)
         before, reach = tokens, tokens + (budget - found) / slope
         if found <= budget and reach < (1 + _CLOSE_ENOUGH) * tokens:
             break

@@ -122,7 +122,10 @@ def _as_group(calls: tuple[_Call, ...]) -> mx.array:
 
 
 def _recomputed(levers: LayerLevers, module: nn.Module, _: Any, *args: Any, **options: Any) -> Any:
-    call, earlier = _Call.of(module, args, options), note_on(args[0], _Earlier)
+    call, earlier = (
+        _Call.of(module, args, options),
+        note_on((*args, *options.values())[0], _Earlier),
+    )
     outputs = checkpoint(call.function, call.inputs, call.weights, call.key)
     if not call.with_outputs:  # A dry run has taken the graph of another layer.
         call.function(call.inputs)

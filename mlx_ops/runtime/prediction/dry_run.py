@@ -20,6 +20,8 @@ from mlx_ops.runtime.prediction.graph import Arrays, DryRun, Function
 _NOT_EXPORTED = ("scaled_dot_product_attention", "gated_delta_update")
 _PRODUCTS = ("gather_mm", "gather_qmm")  # The gradients of their weights are not exported either.
 _FUSED_ON_A_GPU = ("rms_norm", "layer_norm", "rope")
+# These functions of MLX have a stand-in during a dry run.
+REPLACED = {"checkpoint", "contiguous", "vjp", *_NOT_EXPORTED, *_PRODUCTS, *_FUSED_ON_A_GPU}
 
 
 def flattened(tree: Any) -> tuple[Arrays, Callable[[Sequence[Any]], Any]]:

@@ -1,7 +1,6 @@
 """`python -m mlx_ops.lm` against mlx-lm's own commands, on a tiny Gemma 3."""
 
 import http.client
-import importlib
 import json
 import os
 import re
@@ -18,15 +17,14 @@ import mlx.core as mx
 import mlx_lm
 from mlx_lm import cache_prompt, lora, perplexity
 from mlx_lm.quant import dwq
-from mlx_lm.tuner import datasets
 
 from mlx_ops import lm
 from mlx_ops.lm.__main__ import main
-from mlx_ops.lm.cli import commands
 from mlx_ops.lm.cli.training_data import for_packing
 from mlx_ops.patching.patcher import parts_in
 from tests.helpers import assert_sums_close, on_two_ranks
 from tests.lm.architectures import tiny, tokens
+from tests.lm.cli.running import in_this_process
 
 # On the CPU, compiling a training step takes far longer than running it.
 ENVIRONMENT = os.environ | {"MLX_DISABLE_COMPILE": "1", "HF_HUB_OFFLINE": "1"}
@@ -114,15 +112,6 @@ def test_it_generates_as_mlx_lm_does(folder):
     assert "mlx_ops: patched gemma3_text" in ours.stderr
     assert ours.stdout == stock.stdout
     assert ours.stdout.startswith("w")
-
-
-def in_this_process(monkeypatch, name, *flags):
-    """The command replaces functions of mlx-lm, and `monkeypatch` puts them back."""
-    for module in (importlib.import_module(commands.MODULES[name]), datasets):
-        for key, value in list(vars(module).items()):
-            monkeypatch.setattr(module, key, value)
-    monkeypatch.setattr(sys, "argv", ["mlx_ops.lm", name, *map(str, flags)])
-    main()
 
 
 def test_its_perplexity_is_that_of_mlx_lm(folder, monkeypatch, capsys):

@@ -72,6 +72,15 @@ def test_it_prints_each_phase_and_part(compare):
     assert (status, "100%" in printed.err, "- backend: reference" in printed.out) == (0, True, True)
 
 
+def test_it_trains_as_loras_flags_say(compare):
+    flags = ["--batch-size", "2", "--num-layers", "1", "--grad-checkpoint", "--pack", "--json"]
+    status, printed = compare(*flags, costs={("Prefill", "attention"): 1.5})
+    record = json.loads(printed.out)
+    assert (status, record["losing"]) == (0, [])  # Packing needs our attention.
+    assert (record["environment"]["batch_size"], record["environment"]["num_layers"]) == (2, 1)
+    assert all(phase["agrees"] for phase in record["phases"].values())
+
+
 def test_stock_is_spared_a_long_loop_over_tokens(compare, monkeypatch):
     monkeypatch.setattr(comparison, "MAX_LOOPED_TOKENS", 8)
     loaded = tiny("qwen3_5"), SimpleNamespace(vocab_size=13)

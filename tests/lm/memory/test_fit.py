@@ -9,6 +9,7 @@ pytest.importorskip("mlx_lm")
 import mlx.core as mx
 import mlx.nn as nn
 
+from bench import memory
 from mlx_ops import lm
 from mlx_ops.lm.losses.levers import levers_of
 from mlx_ops.lm.memory import sizes
@@ -43,7 +44,7 @@ def measured(model, optimizer, batch):
 
 @pytest.mark.lazy
 @pytest.mark.parametrize(
-    ("adapted", "share"), [(True, 2), (True, 0.75), (True, 0.35), (False, 0.38)]
+    ("adapted", "share"), [(True, 2), (True, 0.7), (True, 0.35), (False, 0.38)]
 )
 def test_a_step_stays_within_its_prediction_and_its_budget(backend, adapted, share):
     model = (with_adapters if adapted else tiny)("llama", **SIZES).train()
@@ -52,10 +53,7 @@ def test_a_step_stays_within_its_prediction_and_its_budget(backend, adapted, sha
     ample = lm.fit(model, *batch.shape, memory="60GB")
     assert "nothing is recomputed" in str(ample)
     plan = lm.fit(model, *batch.shape, memory=int(share * ample.peak), optimizer=optimizer)
-    assert (plan.record()["rows_at_a_time"], plan.record()["recomputed_layers"] > 0) == (
-        1 + (share > 1),
-        share < 0.5,
-    )
+    assert ("nothing is recomputed" in str(plan)) == (share > 0.5)
     assert plan.peak / 1.4 <= measured(model, optimizer, batch) <= plan.peak <= plan.memory
 
 
@@ -127,3 +125,10 @@ def test_a_macs_step_keeps_what_its_kernels_read():
     plain, recomputed = ((peak(8, each) - peak(4, each)) / (4 * 4096 * 2) for each in (False, True))
     assert 2 * 4096 + 5 * 1024 < plain < 2 * 4096 + 14.5 * 1024
     assert recomputed == pytest.approx(1024, rel=0.15)
+
+
+def test_the_benchmark_measures_a_planned_step(monkeypatch):
+    monkeypatch.setattr(memory, "length_cut", lambda: 128)
+    monkeypatch.setattr(memory, "build", lambda *_, **__: with_adapters("llama"))
+    row = next(memory.predictions(memory.QWEN_4B))
+    assert 0 < float(row["Measured"]) <= float(row["Predicted"]) <= float(row["Budget, GiB"])

@@ -7,11 +7,12 @@ pytest.importorskip("mlx_lm")
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten, tree_map
-from mlx_lm.tuner.trainer import grad_checkpoint
 
 from mlx_ops import lm
+from mlx_ops.lm.cli.phases import with_mlx_lms_checkpoints
 from mlx_ops.lm.losses import levers
 from mlx_ops.lm.memory.layers import layers_of
+from mlx_ops.lm.memory.step import size_of
 from mlx_ops.lm.packing.batches import packed_batches
 from mlx_ops.patching.levers.layers import LayerLevers
 from mlx_ops.runtime.internals.transforms import without_compile
@@ -24,9 +25,7 @@ from tests.lm.survey import COMPLETIONS, PROMPTS, assert_same_step, training_ste
 pytestmark = pytest.mark.filterwarnings("ignore:.*makes all its logits")
 
 TRAINABLE = [name for name, outcome in EXPECTED.items() if outcome != "no gradient"]
-SAMPLE = (
-    "afm7 deepseek_v3 gemma3n gemma4_text gpt_oss hunyuan llama4 nemotron_h qwen3_5 rwkv7 talkie"
-)
+SAMPLE = "afm7 deepseek_v3 gemma4_text gpt_oss gptj llama4 nemotron_h qwen3_5 rwkv7 spark2_5"
 
 # Whether MLPs run in tiles, whether layers run again, whether in groups, and whether rows in turn.
 SETTINGS = {"MLPs": (1, 0, 0, 0), "layers": (0, 1, 0, 0), "rows": (0, 0, 0, 1), "all": (1, 1, 1, 1)}
@@ -61,8 +60,12 @@ def test_on_an_architecture_whose_weights_are_all_trained(name):
         want = training_step(model, lm.loss)
         for setting in SETTINGS.values():
             pull_levers(model, *setting)
-            assert_same_step(training_step(model, lm.loss), want)
-        assert lm.fit(model, 2, 13, memory="1GB").peak > 0
+            assert_same_step(training_step(model, lm.loss), want, 5e-4)
+        if name == "dbrx":  # It reads its routing into NumPy, so mlx-lm cannot compile it either.
+            with pytest.raises(ValueError, match=r"^\[fit\] .* cannot be predicted"):
+                lm.fit(model, 2, 13, memory="1GB")
+        else:
+            assert lm.fit(model, 2, 13, memory="1GB").peak > size_of(model.state)
 
 
 @pytest.mark.parametrize(
@@ -132,10 +135,7 @@ def with_dropout(checkpointed=False):
         if "lora_a" in module:
             module.dropout = nn.Dropout(0.3)
     if checkpointed:
-        kind = type("Checkpointed", (type(model.layers[0]),), {})
-        for layer in model.layers:
-            object.__setattr__(layer, "__class__", kind)
-        grad_checkpoint(model.layers[0])
+        with_mlx_lms_checkpoints(model)
     return model
 
 

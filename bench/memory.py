@@ -1,0 +1,150 @@
+"""Measure `lm.fit`: its predictions, its longest rows, and its time beside checkpointing."""
+
+import argparse
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.tuner.trainer import default_loss
+
+from bench.models import METALS_ROUTE
+from bench.shapes import GEMMA_4, QWEN_4B, QWEN_HYBRID, SHAPES, Shape, build
+from mlx_ops import lm
+from mlx_ops.families.benchmark import length_cut
+from mlx_ops.lm.cli.phases import with_mlx_lms_checkpoints
+from mlx_ops.lm.memory.step import size_of
+from mlx_ops.measure import timing
+from mlx_ops.measure.tables import markdown
+from mlx_ops.optimizers import Adam
+from mlx_ops.runtime.tuned import trying
+
+MODELS = {
+    "Qwen 3 4B, 4 bits": QWEN_4B,
+    "Gemma 4 E2B": GEMMA_4,
+    "Qwen 3.5 4B": QWEN_HYBRID,
+    "Qwen 3 MoE": SHAPES["Qwen 3 MoE"],
+}
+SMALL_MAC = int(10.5 * 2**30)  # what a Mac with 16 GB recommends for its GPU
+_AMPLE = 1 << 50
+Rows = Iterator[dict[str, str]]
+
+
+class Trainer:
+    """A copy of a model, with a step that is compiled with its update, as in mlx-lm."""
+
+    def __init__(self, stock: nn.Module, patched: bool = True, checkpoints: bool = False) -> None:
+        self.model, self.optimizer = copy.deepcopy(stock).train(), Adam(1e-5)
+        if patched:
+            lm.patch(self.model, verify=False)
+        if checkpoints:
+            with_mlx_lms_checkpoints(self.model)
+        self._loss = lm.loss if patched else default_loss
+        self.optimizer.init(self.model.trainable_parameters())
+
+    def step(self, length: int) -> Callable[[], Any]:
+        """A step on one row, by the plan that the model has now."""
+        state = [self.model.state, self.optimizer.state]
+
+        @partial(mx.compile, inputs=state, outputs=state)
+        def step(*batch: mx.array) -> mx.array:
+            (value, _), gradients = nn.value_and_grad(self.model, self._loss)(self.model, *batch)
+            self.optimizer.update(self.model, gradients)
+            return value
+
+        batch = mx.random.randint(0, 64, (1, length)), mx.array([[0, length]])
+        return lambda: [step(*batch), state]
+
+    def peak(self, length: int) -> int:
+        """The most of two steps, with the weights and the optimizer's state."""
+        mx.eval(state := [self.model.state, self.optimizer.state])
+        step = self.step(length)
+        return size_of(state) + max(timing.peak_bytes(step, ()) for _ in range(2))
+
+    def fit(self, length: int, memory: int) -> Any:
+        return lm.fit(self.model, 1, length, memory=memory, optimizer=self.optimizer)
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.3g}"
+
+
+def predictions(shape: Shape) -> Rows:
+    """The budgets leave all, half and a quarter of the activations of a step without levers."""
+    trainer = Trainer(build(shape, lora=True))
+    for length in (each // length_cut() for each in (2048, 4096, 16384)):
+        ample = trainer.fit(length, _AMPLE)
+        for share in (1, 0.5, 0.25):
+            budget = ample.peak - int((1 - share) * ample.record()["activations"])
+            row = {"Tokens": f"{length:,}", "Budget, GiB": _gib(budget)}
+            try:
+                predicted = trainer.fit(length, budget).peak
+            except ValueError:
+                yield row | dict.fromkeys(("Predicted", "Measured", "Over by"), "does not fit")
+                continue
+            peak = trainer.peak(length)
+            row |= {"Predicted": _gib(predicted), "Measured": _gib(peak)}
+            yield row | {"Over by": f"{predicted / peak - 1:.1%}"}
+    lm.unpatch(trainer.model)
+
+
+def _longest(trainer: Trainer) -> int:
+    """The most tokens, in multiples of 1,024, whose measured step fits a small Mac."""
+    earlier, unit = mx.set_memory_limit(SMALL_MAC), 1024
+    low, high = 0, 2
+    while trainer.peak(high * unit) <= SMALL_MAC:
+        low, high = high, 2 * high
+    while high - low > max(low // 16, 1):
+        middle = (low + high) // 2
+        low, high = (middle, high) if trainer.peak(middle * unit) <= SMALL_MAC else (low, middle)
+    mx.set_memory_limit(earlier)
+    return low * unit
+
+
+def longest(shape: Shape) -> Rows:
+    stock = build(shape, lora=True)
+    for name, patched in (("Stock", False), ("Patched", True)):
+        found = _longest(Trainer(stock, patched, checkpoints=True))
+        yield {"Step": f"{name}, with mlx-lm's checkpointing", "Tokens": f"{found:,}"}
+    trainer = Trainer(stock)
+    trainer.fit(found := trainer.fit(49152, SMALL_MAC).longest, SMALL_MAC)
+    yield {"Step": f"`fit`, measured at {_gib(trainer.peak(found))} GiB", "Tokens": f"{found:,}"}
+    lm.unpatch(trainer.model)
+
+
+def times(shape: Shape) -> Rows:
+    """The baseline is the patched model, so the figures show the plan's own gain or cost."""
+    cut = length_cut()
+    every_layer = build(shape._replace(adapted_layers=shape.layers), lora=True)
+    half = Trainer(every_layer).peak(4096 // cut) // 2
+    for name, stock, length, budget, checkpoints in (
+        ("Ample memory, over no plan", every_layer, 4096, _AMPLE, False),
+        ("Half the memory, over checkpointing", every_layer, 4096, half, True),
+        ("10.5 GiB, over checkpointing", build(shape, lora=True), 49152, SMALL_MAC, True),
+    ):
+        sides = Trainer(stock, checkpoints=checkpoints), Trainer(stock)
+        (baseline,) = timing.seconds([(sides[0].step(length // cut), ())], 1, 3)
+        sides[1].fit(length // cut, budget)  # This may lower the memory limit of both sides.
+        (fitted,) = timing.seconds([(sides[1].step(length // cut), ())], 1, 3)
+        lm.unpatch(sides[1].model)
+        yield {"Case": name, "Tokens": f"{length // cut:,}", "Speed": f"{baseline / fitted:.2f}x"}
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (predictions, longest, times)}
+    parser = argparse.ArgumentParser("python -m bench.memory", description=__doc__)
+    parser.add_argument("measure", choices=measures)
+    parser.add_argument("--model", choices=MODELS, default=next(iter(MODELS)))
+    parser.add_argument("--metal-route", action="store_true", help="leave large products to MLX")
+    options = parser.parse_args()
+    if mx.default_device().type == mx.cpu:
+        mx.disable_compile()
+    found = measures[options.measure](MODELS[options.model])
+    rows = trying(METALS_ROUTE if options.metal_route else {})(lambda: [*found])()
+    print(markdown([*rows[0]], [[*row.values()] for row in rows]))
+
+
+if __name__ == "__main__":
+    main()
