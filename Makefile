@@ -7,13 +7,13 @@ BIN := $(VENV)/bin
 
 .PHONY: compare test bench lint sanitize clean
 
-compare: $(VENV)/with-bench
+compare: $(VENV)/with-mlx
 	$(BIN)/python -m mlx_ops
 
 test: $(VENV)/with-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
-bench: $(VENV)/with-bench
+bench: $(VENV)/with-mlx
 	$(BIN)/python -m bench $(ARGS)
 
 lint: $(VENV)/with-test $(VENV)/with-lint
@@ -36,7 +36,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 comma := ,
+extras = $(subst $() ,$(comma),$(strip $(filter-out mlx,$*) $(MLX)))
 # Compiling every installed module in advance would take a minute, and few of them are imported.
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*$(if $(MLX),$(comma)$(MLX))]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(extras)]"
 	touch $@

@@ -10,19 +10,14 @@ from mlx.utils import tree_flatten
 
 from bench.tables import Result
 from mlx_ops.families.benchmark import Case
-from mlx_ops.families.oracle import exact
 from mlx_ops.measure import timing
-from mlx_ops.runtime.device import gpu_memory
+from mlx_ops.measure.accuracy import exact
 
 Timer = Callable[[], Result]
 
 
-def batch_of(case: Case) -> int:
-    """The calls in one round: no more than leave their results in a fifth of the memory."""
-    if mx.default_device().type == mx.cpu:
-        return 1
-    each = math.prod(case.shape) * case.dtype.size * case.passes / 2
-    return max(min(case.batch, int(gpu_memory() / 5 / each)), 1) if each else case.batch
+def _bytes_moved(case: Case) -> float:
+    return math.prod(case.shape) * case.dtype.size * case.passes
 
 
 def rounds_of(case: Case, rounds: int) -> int:
@@ -75,10 +70,9 @@ def measured(case: Case, rounds: int) -> Result:
     if case.memory:
         result |= {f"{who}_mib": _peak_mib(*call) for who, call in calls.items()}
     if case.passes:
-        elements = int(math.prod(case.shape) * case.passes / 2)
-        calls["copy"] = (mx.negative, [mx.random.normal((elements,)).astype(case.dtype)])
+        calls["copy"] = timing.copy_of(_bytes_moved(case), case.dtype)
     mx.eval([arrays for _, arrays in calls.values()])
-    result["batch"] = batch = batch_of(case)
+    result["batch"] = batch = timing.batch_within_memory(case.batch, _bytes_moved(case) / 2)
     times = timing.seconds(list(calls.values()), batch, rounds_of(case, rounds))
     return result | {
         f"{who}_us": round(time * 1e6 / case.calls, 2)

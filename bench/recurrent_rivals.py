@@ -13,10 +13,10 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
 import mlx_ops
 from bench.rivals import STREAM, replayed
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.recurrent import oracle as recurrent_oracle
 from mlx_ops.families.recurrent.benchmarks import SETTINGS, Setting
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.tables import markdown
 
 NAME = "FLA"

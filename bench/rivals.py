@@ -1,12 +1,16 @@
-"""Softmax in PyTorch and Liger, as shares of PyTorch's copy, and AdamW. Needs a CUDA PyTorch."""
+"""Softmax, AdamW and fused functions in PyTorch, and softmax in Liger. Needs a CUDA PyTorch."""
 
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import mlx.core as mx
 import torch
+
+from mlx_ops.families.fused.functions import Function
 
 _LIGER_LONGEST_ROW = 65536
 
@@ -45,7 +49,7 @@ def replayed(step: Callable[[], Any], batch: int, rounds: int) -> float:
 def prepare(
     shape: tuple[int, ...], dtype: str, batch: int, rounds: int
 ) -> Callable[[], dict[str, float]]:
-    """Compile and check each rival. Returns the function that times them."""
+    """Compile and check each softmax. Returns the function that gives their shares of a copy."""
     torch._dynamo.config.recompile_limit = 64
 
     def random() -> Any:
@@ -86,5 +90,30 @@ def adamw(
         optimizer = torch.optim.AdamW([weight], fused=True)
         times = [seconds(lambda _: optimizer.step(), None, batch) for _ in range(rounds + 1)]
         return {"Fused PyTorch, µs": round(statistics.median(times[1:]) * 1e6, 1)}
+
+    return microseconds
+
+
+def compiled(
+    function: Function, shape: tuple[int, ...], backward: bool, batch: int, rounds: int
+) -> Callable[[], dict[str, float]]:
+    """The function that gives the µs of `torch.compile`, on a function that we fuse."""
+
+    def microseconds() -> dict[str, float]:
+        torch._dynamo.reset()
+        run = torch.compile(partial(function.definition, torch), dynamic=False)
+        random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+        with torch.cuda.stream(STREAM):
+            inputs = [
+                random(x.shape, requires_grad=backward) for x in function.arrays(shape, mx.bfloat16)
+            ]
+            cotangents = [random(y.shape) for y in run(*inputs)]
+
+            def step() -> Any:
+                results = run(*inputs)
+                return torch.autograd.grad(results, inputs, cotangents) if backward else results
+
+            step()
+        return {"torch.compile, µs": replayed(step, batch, rounds)}
 
     return microseconds

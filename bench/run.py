@@ -17,6 +17,7 @@ from mlx_ops.families import FAMILIES
 from mlx_ops.families.attention.benchmarks import SHAPES, WIDTHS
 from mlx_ops.families.benchmark import Case
 from mlx_ops.families.experts.benchmarks import SETTINGS
+from mlx_ops.families.fused.functions import FUNCTIONS
 from mlx_ops.families.recurrent import benchmarks as recurrent
 from mlx_ops.measure import parallel, timing
 
@@ -71,6 +72,10 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
 
     if case.group == "forward":
         return rivals.prepare(case.shape, timing.type_name(case.dtype), case.batch, rounds)
+    if case.group.startswith("fused") and case.name in FUNCTIONS:
+        return rivals.compiled(
+            FUNCTIONS[case.name], case.shape, "backward" in case.group, case.batch, rounds
+        )
     if case.name == "AdamW":
         return rivals.adamw(case.shape, timing.type_name(case.dtype), case.batch, rounds)
     if case.group == "experts":

@@ -9,6 +9,7 @@ except ImportError as error:
     ) from error
 
 from mlx_ops import optimizers
+from mlx_ops.measure.compare import compare
 from mlx_ops.ops.attention.attention import attention
 from mlx_ops.ops.attention.merge import merge_attention
 from mlx_ops.ops.attention.quantized import quantized_attention
@@ -51,6 +52,7 @@ from mlx_ops.ops.elementwise.maps import (
     tanh,
 )
 from mlx_ops.ops.elementwise.round import round
+from mlx_ops.ops.fused.fuse import fuse
 from mlx_ops.ops.linear_losses.cross_entropy import linear_cross_entropy
 from mlx_ops.ops.linear_losses.divergence import linear_divergence
 from mlx_ops.ops.linear_losses.logprobs import linear_logprobs
@@ -79,6 +81,7 @@ __all__ = [
     "bitwise_invert",
     "causal_conv1d",
     "ceil",
+    "compare",
     "cos",
     "cosh",
     "cross_entropy",
@@ -89,6 +92,7 @@ __all__ = [
     "exp",
     "expm1",
     "floor",
+    "fuse",
     "gated_delta_update",
     "geglu",
     "gelu",

@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 
 FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 HALVES = FLOATS[1:]

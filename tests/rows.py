@@ -5,7 +5,8 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact, numpy_options
+from mlx_ops.families.oracle import numpy_options
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import assert_close, normal, pull
 
 OPS = ("softmax", "log_softmax", "logsumexp")

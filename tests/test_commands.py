@@ -110,10 +110,9 @@ def test_the_post_training_example_learns(backend):
 
 
 @pytest.mark.kernels
-def test_the_code_of_the_page_on_maps_runs(backend):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/define-map.md").read_text("utf-8"), re.DOTALL
-    )
+@pytest.mark.parametrize("page", ["define-map", "fuse"])
+def test_the_code_of_a_page_on_your_own_kernels_runs(backend, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.S)
     assert len(blocks) >= 3
     exec("\n".join(blocks), {})
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.families.oracle import Floats, exact
+from mlx_ops.measure.accuracy import Floats, exact
 from mlx_ops.runtime.launch import Shape
 
 # These are relative to each element. A half type is allowed one rounding.

@@ -6,9 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[Any]
+from mlx_ops.measure.accuracy import Floats, exact
+
 Unary = Callable[[Floats], Floats]
 
 # Significant bits, the smallest normal number and the largest finite one.
@@ -17,13 +17,6 @@ FORMATS = {
     mx.bfloat16: (8, 2.0**-126, 2.0**127 * (2 - 2.0**-7)),
     mx.float16: (11, 2.0**-14, 65504.0),
 }
-
-
-def exact(array: mx.array) -> Floats:
-    """The values of an array: floats in float64, anything else as it is."""
-    if not mx.issubdtype(array.dtype, mx.floating):
-        return np.array(array)
-    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array, np.float64)
 
 
 def numpy_options(options: dict[str, Any]) -> dict[str, Any]:

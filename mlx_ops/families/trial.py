@@ -1,13 +1,12 @@
 """What the tuner times, and how it judges the results."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.families.oracle import Floats, exact
+from mlx_ops.measure.accuracy import Floats, exact, largest_error
 from mlx_ops.runtime import tuned
 from mlx_ops.runtime.device import gpu_memory
 from mlx_ops.runtime.launch import Arrays
@@ -55,16 +54,6 @@ def compared_sizes() -> dict[str, int]:
     return {"small": SMALL_SIZE, "large": large_size()}
 
 
-def _error(got: mx.array, want: Floats, axes: tuple[int, ...]) -> float:
-    """The largest error of an element, over its own size and the typical one along `axes`."""
-    have, finite = exact(got), np.isfinite(want)
-    if not np.array_equal(have[~finite], want[~finite], equal_nan=True):
-        return math.inf
-    want, have = np.where(finite, want, 0), np.where(finite, have, 0)
-    size = np.abs(want) + np.sqrt(np.mean(want**2, axes, keepdims=True)) + 1e-30
-    return float(np.nan_to_num(np.abs(have - want) / size, nan=math.inf, posinf=math.inf).max())
-
-
 def judge_of(
     true: Callable[..., Sequence[Floats]],
     sample: Callable[[mx.array], mx.array],
@@ -78,7 +67,8 @@ def judge_of(
     def error_of(run: Run) -> float:
         mx.eval(results := run(*inputs))
         return max(
-            _error(sample(got), want, axes) for got, want in zip(results, wanted, strict=True)
+            largest_error(sample(got), want, axes)
+            for got, want in zip(results, wanted, strict=True)
         )
 
     return error_of

@@ -35,6 +35,23 @@ def seconds(calls: Sequence[tuple[Call, Sequence[Any]]], batch: int, rounds: int
     return [statistics.median(found) for found in times]
 
 
+def copy_of(moved: float, dtype: mx.Dtype = mx.float32) -> tuple[Call, Sequence[Any]]:
+    """A call that reads and writes so many bytes in all, and does nothing else of note."""
+    mx.eval(
+        x := mx.random.normal((max(int(moved / 2 / dtype.size), 1),), key=mx.random.key(0)).astype(
+            dtype
+        )
+    )
+    return mx.negative, [x]
+
+
+def batch_within_memory(most: int, each: float) -> int:
+    """The calls in one round: no more than take a fifth of the GPU, at `each` bytes a call."""
+    if mx.default_device().type == mx.cpu:
+        return 1
+    return max(min(most, int(gpu_memory() / 5 / max(each, 1))), 1)
+
+
 def peak_bytes(function: Call, inputs: Sequence[Any]) -> int:
     """The most memory that one call takes beyond what is already in use, results included."""
     mx.eval(inputs)

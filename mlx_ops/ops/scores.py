@@ -6,6 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime.passes import apply
+from mlx_ops.tracing.graph import is_tracing
 
 Axes = tuple[int, ...]
 
@@ -26,12 +27,13 @@ class Scoring(NamedTuple):
 def widen(x: mx.array) -> mx.array:
     """`x` in the type that the reference computes in.
 
-    On a GPU that is float32. MLX's CPU sums and transcendentals fall well short of float32
-    accuracy in float32, so there it is float64.
+    On a GPU, and in a fused function, that is float32. MLX's CPU sums and transcendentals fall well
+    short of float32 accuracy in float32, so there it is float64.
     """
     if x.dtype == mx.complex64:
         return x
-    return x.astype(mx.float64 if mx.default_device().type == mx.cpu else mx.float32)
+    on_cpu = mx.default_device().type == mx.cpu and not is_tracing()
+    return x.astype(mx.float64 if on_cpu else mx.float32)
 
 
 def visible(x: mx.array, mask: mx.array | None, scoring: Scoring) -> mx.array | None:

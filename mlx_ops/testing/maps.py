@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.families.oracle import Floats, exact
+from mlx_ops.measure.accuracy import Floats, exact
 from mlx_ops.ops.elementwise.map import Map
 from mlx_ops.runtime import backends
 from mlx_ops.testing.emulator import emulate_metal

@@ -13,8 +13,8 @@ from tqdm import tqdm
 import mlx_ops
 from mlx_ops.families import FAMILIES
 from mlx_ops.families.check import Check
-from mlx_ops.families.oracle import exact
 from mlx_ops.measure import parallel, timing
+from mlx_ops.measure.accuracy import exact
 
 _ROW = "{:<28}{:<18}{:<10}{:>9}{:>9}{:>11}{:>11}  {}"
 _MAX_CAUSE_LINES = 12
@@ -80,7 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m mlx_ops",
         description=__doc__,
-        epilog="python -m mlx_ops tune finds the fastest kernels for this device.",
+        epilog="python -m mlx_ops tune finds the fastest kernels for this device, and "
+        "python -m mlx_ops bench OP times one op at your shapes.",
     )
     parser.add_argument(
         "-k", metavar="TEXT", default="", help="run only checks whose name has TEXT"

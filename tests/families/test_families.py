@@ -8,7 +8,8 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import FAMILIES, trial
-from mlx_ops.families.oracle import MAPS, exact
+from mlx_ops.families.oracle import MAPS
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.runtime import backends
 from mlx_ops.runtime.tuned import Tunable

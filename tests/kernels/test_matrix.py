@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.launch import launch, linear_grid

@@ -13,9 +13,9 @@ from mlx_lm.tuner.trainer import default_loss
 
 from bench.report import filled
 from mlx_ops import lm
-from mlx_ops.families.oracle import exact
 from mlx_ops.lm.losses.head import find_head
 from mlx_ops.lm.packing.check import shared_row
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import CANNOT_RUN, tiny, tokens
 from tests.lm.outcomes import EXPECTED, NOT_CAUSAL, NOTHING_TO_PATCH, REPEATS_PROMPTS

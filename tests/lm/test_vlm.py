@@ -11,7 +11,7 @@ import mlx.nn as nn
 
 from mlx_ops import lm
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import config, tokens
 from tests.lm.survey import LENGTHS, assert_same_step, packs, training_step

@@ -8,8 +8,8 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.tiers import split_shape, strided_shapes, tier_shapes
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.rows import grid
 from mlx_ops.ops.rows.launch_configs import ANY, HOPPER, HOPPER_HALF, METAL, Tier, table_for
 from mlx_ops.runtime import backends, cache, launch

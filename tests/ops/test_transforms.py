@@ -7,7 +7,7 @@ import pytest
 import mlx_ops
 from mlx_ops.families import FAMILIES, oracle
 from mlx_ops.families.check import EXAMPLE_SHAPE
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.attention import reference as _attention
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.runtime import plan

@@ -6,7 +6,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.timing import release
 from tests.helpers import assert_close, normal, pull
 

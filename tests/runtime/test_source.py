@@ -10,7 +10,7 @@ import mlx_ops
 from mlx_ops.runtime import source
 
 PACKAGE = Path(mlx_ops.__file__).parent
-FOLDERS = ("lm", "testing", "tuner", "families", "measure", "patching", "ops", "runtime")
+FOLDERS = ("lm", "testing", "tuner", "families", "measure", "patching", "ops", "tracing", "runtime")
 HEADERS = sorted(
     path.relative_to(source.KERNELS).as_posix()
     for path in source.KERNELS.glob("*/**/*.h")

@@ -15,7 +15,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import FAMILIES, oracle
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.attention import launch_configs as attention
 from mlx_ops.ops.elementwise.launch_configs import TUNABLE as MAPS
 from mlx_ops.ops.elementwise.map import route

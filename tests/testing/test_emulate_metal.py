@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.runtime.internals.transforms import compile_is_enabled
 from mlx_ops.testing import CompileError, KernelFault, emulate_metal
 from mlx_ops.testing.emulator import Emulator, compiler

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.testing.emulator import Emulator, KernelFault
 from tests.helpers import assert_close, normal
 

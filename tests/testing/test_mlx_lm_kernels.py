@@ -13,7 +13,7 @@ import mlx.core as mx
 import mlx_lm.utils
 from mlx_lm.tuner import losses
 
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.testing import emulate_metal
 from tests.helpers import assert_close, assert_sums_close, coins, normal, pull
 

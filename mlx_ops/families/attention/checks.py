@@ -10,8 +10,8 @@ import mlx_ops
 from mlx_ops.families import oracle, stock
 from mlx_ops.families.attention import oracle as attention_oracle
 from mlx_ops.families.check import SCORING, Call, Check, Example, listed, normal
-from mlx_ops.families.oracle import Floats, exact
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import Floats, exact
 
 
 def _attention() -> Check:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import Floats
+from mlx_ops.measure.accuracy import Floats
 
 
 class Sum(NamedTuple):

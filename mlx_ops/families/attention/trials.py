@@ -12,9 +12,9 @@ import mlx_ops
 from mlx_ops.families import oracle, trial
 from mlx_ops.families.attention import oracle as attention_oracle
 from mlx_ops.families.benchmark import normals
-from mlx_ops.families.oracle import Floats
 from mlx_ops.families.stock import with_backward
 from mlx_ops.families.trial import TUNED_FLOATS, Run, Trial, judge_of
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.attention import builtin
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention.launch_configs import Kind, Pass, Tiling

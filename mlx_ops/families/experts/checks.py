@@ -10,7 +10,7 @@ from mlx_ops.families.check import Call, Check, Example, normal, offset
 from mlx_ops.families.experts import layers, oracle
 from mlx_ops.families.experts.layers import SWIGLU, Sizes
 from mlx_ops.families.lora.checks import has_kernels
-from mlx_ops.families.oracle import Floats
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.experts.layer import Layer, Projection
 from mlx_ops.ops.matmul.weight import Quantization
 from mlx_ops.runtime.backends import backend as backend_in_force

@@ -7,7 +7,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.families.oracle import MAPS, Floats, exact
+from mlx_ops.families.oracle import MAPS
+from mlx_ops.measure.accuracy import Floats, exact
 from mlx_ops.ops.experts.layer import Projection
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.weight import Weight

@@ -13,8 +13,9 @@ from mlx_ops.families import trial
 from mlx_ops.families.experts import layers, oracle
 from mlx_ops.families.experts.benchmarks import FOUR_BITS, Setting
 from mlx_ops.families.experts.layers import SWIGLU, Sizes
-from mlx_ops.families.oracle import exact, relative_error
+from mlx_ops.families.oracle import relative_error
 from mlx_ops.families.trial import Run, Trial
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.experts import launch_configs as configs
 from mlx_ops.ops.matmul.product import Tiling, units_for
 from mlx_ops.runtime.launch import Arrays

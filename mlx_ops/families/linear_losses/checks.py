@@ -8,8 +8,8 @@ import mlx_ops
 from mlx_ops.families import oracle, stock
 from mlx_ops.families.check import Call, Check, Example, normal
 from mlx_ops.families.losses.checks import OPTIONS, TARGETS
-from mlx_ops.families.oracle import Floats, exact
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import Floats, exact
 from mlx_ops.ops.linear_losses import launch_configs
 
 

@@ -9,9 +9,9 @@ import mlx.core as mx
 import mlx_ops
 from mlx_ops.families import oracle, trial
 from mlx_ops.families.benchmark import normals
-from mlx_ops.families.oracle import Floats, exact
 from mlx_ops.families.stock import with_backward
 from mlx_ops.families.trial import TUNED_FLOATS, Run, Trial, judge_of, some_rows
+from mlx_ops.measure.accuracy import Floats, exact
 from mlx_ops.ops.linear_losses import launch_configs as configs
 from mlx_ops.runtime.launch import Arrays
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from mlx_ops.families.check import Call, Check, Example, listed, normal, offset
-from mlx_ops.families.oracle import Floats
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.lora import decode, linear
 from mlx_ops.ops.lora.layer import ONLY_UPDATE, Layer
 from mlx_ops.ops.matmul.product import units_for

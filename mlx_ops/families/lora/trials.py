@@ -11,8 +11,8 @@ from mlx_ops.families import trial
 from mlx_ops.families.benchmark import normals
 from mlx_ops.families.experts.oracle import slopes
 from mlx_ops.families.lora.checks import has_kernels
-from mlx_ops.families.oracle import Floats
 from mlx_ops.families.trial import TUNED_FLOATS, Trial, judge_of
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.lora import launch_configs as configs
 from mlx_ops.ops.lora import products
 from mlx_ops.ops.lora.launch_configs import Kind

@@ -10,9 +10,9 @@ import numpy as np
 import mlx_ops
 from mlx_ops.families import oracle, stock
 from mlx_ops.families.check import ODD_ROWS, SCORING, Call, Check, Example, normal, offset
-from mlx_ops.families.oracle import Floats, exact
 from mlx_ops.families.stock import with_backward
 from mlx_ops.families.tiers import tier_shapes
+from mlx_ops.measure.accuracy import Floats, exact
 from mlx_ops.ops.rows.launch_configs import table_for
 from mlx_ops.runtime.launch import Shape
 

@@ -9,7 +9,7 @@ import mlx.optimizers
 import numpy as np
 
 from mlx_ops.families.check import Call, Check, Example, normal, offset
-from mlx_ops.families.oracle import Floats
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.optimizers.adam import AdamW
 from mlx_ops.runtime.launch import Arrays
 

@@ -8,8 +8,8 @@ import mlx.core as mx
 from mlx_ops.families.check import Call, Check, Example, normal, offset
 from mlx_ops.families.experts.oracle import floats_of
 from mlx_ops.families.lora.checks import has_kernels
-from mlx_ops.families.oracle import Floats
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.matmul.weight import Quantization, Weight
 from mlx_ops.ops.quantized import matmul
 from mlx_ops.runtime.backends import context_of

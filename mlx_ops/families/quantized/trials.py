@@ -9,9 +9,10 @@ import mlx.core as mx
 
 from mlx_ops.families import trial
 from mlx_ops.families.lora.checks import has_kernels
-from mlx_ops.families.oracle import exact, relative_error
+from mlx_ops.families.oracle import relative_error
 from mlx_ops.families.quantized import benchmarks, checks
 from mlx_ops.families.trial import Run, Trial
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.matmul.weight import Weight
 from mlx_ops.ops.quantized import launch_configs as configs
 from mlx_ops.ops.quantized import matmul

@@ -8,10 +8,10 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.families.check import Call, Check, Example, offset
-from mlx_ops.families.oracle import Floats
 from mlx_ops.families.recurrent import layers, oracle
 from mlx_ops.families.recurrent.layers import Sizes, cotangents, with_gradients
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.recurrent import norm
 from mlx_ops.runtime.backends import context_of
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mlx_ops.families.oracle import Floats
+from mlx_ops.measure.accuracy import Floats
 
 
 def _tokens(ids: Any) -> Iterator[tuple[int, bool]]:

@@ -8,10 +8,11 @@ import mlx.core as mx
 import mlx_ops
 from mlx_ops.families import trial
 from mlx_ops.families.lora.checks import has_kernels
-from mlx_ops.families.oracle import exact, relative_error
+from mlx_ops.families.oracle import relative_error
 from mlx_ops.families.recurrent import oracle
 from mlx_ops.families.recurrent.layers import Sizes, with_gradients
 from mlx_ops.families.trial import Run, Trial
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.recurrent import launch_configs as configs
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL

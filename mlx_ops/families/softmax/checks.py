@@ -21,9 +21,9 @@ from mlx_ops.families.check import (
     normal,
     offset,
 )
-from mlx_ops.families.oracle import Floats
 from mlx_ops.families.stock import with_backward
 from mlx_ops.families.tiers import split_shape, tier_shapes
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.rows.launch_configs import table_for
 from mlx_ops.runtime.launch import Shape
 

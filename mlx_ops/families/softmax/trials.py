@@ -12,9 +12,9 @@ import numpy as np
 import mlx_ops
 from mlx_ops.families import oracle, row_trials
 from mlx_ops.families.benchmark import normals
-from mlx_ops.families.oracle import Floats
 from mlx_ops.families.stock import with_backward
 from mlx_ops.families.trial import TUNED_FLOATS, Run, Trial, judge_of, some_rows
+from mlx_ops.measure.accuracy import Floats
 from mlx_ops.ops.rows.launch_configs import TUNABLES
 from mlx_ops.ops.softmax.softmax import ROUTES
 from mlx_ops.runtime.backends import KERNEL_FLOATS

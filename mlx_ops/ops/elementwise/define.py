@@ -3,11 +3,14 @@
 import keyword
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_ops.ops.elementwise.map import Map, MapOp, publish
+from mlx_ops.ops.fused.traced import Traced
+from mlx_ops.tracing.graph import Spec
 
 MAX_INPUTS = 8  # The gradient kernel of so many takes 29 of Metal's 31 buffers.
 
@@ -51,24 +54,44 @@ def _variables(what: str, values: Any) -> tuple[str, ...]:
     return tuple(values)
 
 
+def _derivatives(given: str | Sequence[str], inputs: tuple[str, ...]) -> tuple[str, ...]:
+    texts = given if isinstance(given, tuple | list) else [given]
+    derivatives = tuple(_expression("derivative", each) for each in texts)
+    if len(derivatives) != len(inputs):
+        raise ValueError(
+            f"[define_map] derivative must have one expression for each of {inputs}, "
+            f"got {len(derivatives)}."
+        )
+    return derivatives
+
+
+def _check_fusable(entry: Map) -> None:
+    reference = entry.bound((0.7,) * len(entry.parameters)).float_reference
+    try:
+        Traced.of("reference", reference, [Spec((2,), mx.float32)] * len(entry.inputs))
+    except ValueError as error:
+        raise ValueError(f"[define_map] {entry.name} needs a derivative: {error}") from error
+
+
 def define_map(
     name: str,
     *,
     msl: str,
-    derivative: str | Sequence[str],
+    derivative: str | Sequence[str] | None = None,
     reference: Callable[..., mx.array],
     inputs: Sequence[str] = ("x",),
     parameters: Sequence[str] = (),
 ) -> MapOp:
     """Make a differentiable elementwise kernel for Metal and CUDA.
 
-    `mlx_ops.testing.check_map` checks that the three definitions agree.
+    `mlx_ops.testing.check_map` checks that the definitions agree.
 
     Args:
         name: An ASCII identifier, for errors and kernel names.
         msl: The function as an MSL expression in the inputs and parameters, which are floats. It
             may call Metal's math functions, and `erf`, `expm1`, `log1p` and `sigmoid`.
-        derivative: Its derivative, likewise. With several inputs, a tuple with one for each.
+        derivative: Its derivative, likewise. With several inputs, a tuple with one for each. By
+            default the gradient is fused from `reference`, as `fuse` would.
         reference: The function in MLX ops, of the inputs and then the parameters as keywords. It
             runs on the CPU, and gives JVPs and higher derivatives everywhere.
         inputs: The names of the arrays, which broadcast. There may be up to 8.
@@ -92,12 +115,11 @@ def define_map(
         raise ValueError(f"[define_map] there must be 1 to {MAX_INPUTS} inputs, got {len(inputs)}.")
     if len({*inputs, *parameters}) < len(inputs + parameters):
         raise ValueError(f"[define_map] names must not repeat, got {inputs + parameters}.")
-    given = derivative if isinstance(derivative, tuple | list) else [derivative]
-    value, derivatives = _expression("msl", msl), tuple(_expression("derivative", d) for d in given)
-    if len(derivatives) != len(inputs):
-        raise ValueError(
-            f"[define_map] derivative must have one expression for each of {inputs}, "
-            f"got {len(derivatives)}."
-        )
-    entry = Map(name, value, derivatives, reference, inputs=inputs, parameters=parameters)
+    entry = Map(
+        name, _expression("msl", msl), None, reference, inputs=inputs, parameters=parameters
+    )
+    if derivative is None:
+        _check_fusable(entry)
+    else:
+        entry = replace(entry, derivative=_derivatives(derivative, inputs))
     return publish(entry, f"`{msl.strip()}`, elementwise.")

@@ -1,5 +1,6 @@
 """What a map is, and how it runs. Its loop is `kernels/elementwise/map.h`."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -11,15 +12,18 @@ import mlx.core as mx
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.elementwise.kernel import Formula, MapKernel
 from mlx_ops.ops.elementwise.launch_configs import FILES
+from mlx_ops.ops.fused.map_gradients import from_derivatives
+from mlx_ops.ops.fused.traced import Traced
 from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context, StreamOrDevice, context_of
 from mlx_ops.runtime.cache import cached
-from mlx_ops.runtime.launch import Arrays, Function
-from mlx_ops.runtime.passes import apply
+from mlx_ops.runtime.launch import Arrays, Function, Shape
+from mlx_ops.runtime.passes import apply, broadcast
 from mlx_ops.runtime.plan import Op, plan_of, run
 from mlx_ops.runtime.tuned import Route, size_bucket
 from mlx_ops.runtime.verification.examples import Maker
 from mlx_ops.runtime.verification.kernels import Verification
+from mlx_ops.tracing.graph import Spec
 
 Unary = Callable[[mx.array], mx.array]
 
@@ -42,7 +46,8 @@ class Map:
     Attributes:
         name: For errors and kernel names.
         msl: Its MSL expression for floats.
-        derivative: The MSL expression of its derivative, or one for each input.
+        derivative: The MSL expression of its derivative, or one for each input. With None, the
+            gradient is fused from the reference.
         reference: The function in plain MLX. It is given float32 or float64, or an integer
             type if there is an `integer` form.
         integer: Its MSL expression for integers, if they keep their type.
@@ -55,7 +60,7 @@ class Map:
 
     name: str
     msl: str
-    derivative: str | tuple[str, ...]
+    derivative: str | tuple[str, ...] | None
     reference: Callable[..., mx.array]
     integer: str | None = None
     on_complex: Unary | None = None
@@ -70,13 +75,13 @@ class Map:
         """Run it on its inputs, with these `values` of its parameters."""
         if more and not _alike(x, more):
             with mx.stream(context_of(stream).stream):
-                arrays = self._promoted_and_broadcast(x, *more)
+                arrays = self._promoted_to_one_rank(x, *more)
             x, more = arrays[0], tuple(arrays[1:])
         elif type(x) is not mx.array:
             x = check.array(self.name, "the input", x)
         return run(_plan, stream, [x, *more], self, values)[0]
 
-    def _promoted_and_broadcast(self, *given: Any) -> Arrays:
+    def _promoted_to_one_rank(self, *given: Any) -> Arrays:
         named = {n: check.real(self.name, n, a) for n, a in zip(self.inputs, given, strict=True)}
         # As in MLX, a Python scalar takes the type of the arrays beside it.
         pairs = zip(named.values(), given, strict=True)
@@ -85,10 +90,14 @@ class Map:
             typed[0] = check.promoted(typed[0])
         dtype = check.promoted(mx.result_type(*typed))
         try:
-            return list(mx.broadcast_arrays(*(array.astype(dtype) for array in named.values())))
+            shape = _shape_of([*named.values()])
         except ValueError:
             shapes = " and ".join(f"{name} of shape {a.shape}" for name, a in named.items())
             raise ValueError(f"[{self.name}] {shapes} do not broadcast.") from None
+        arrays = [array.astype(dtype) for array in named.values()]
+        if 0 in shape or context_of(None).verifies:  # Only the map's own kernels are verified.
+            return list(mx.broadcast_arrays(*arrays))
+        return [mx.expand_dims(array, [*range(len(shape) - array.ndim)]) for array in arrays]
 
     def bound(self, values: tuple[float, ...]) -> "Map":
         """The map with these values of its parameters, which its kernels read at run time."""
@@ -98,14 +107,14 @@ class Map:
 
     def float_reference(self, arrays: Arrays) -> Arrays:
         """The reference on float arrays, rounded once."""
-        x = arrays[0]
-        result = self.reference(*(a.astype(mx.result_type(a, mx.float32)) for a in arrays))
+        wide = _broadcast([a.astype(mx.result_type(a, mx.float32)) for a in arrays])
+        x, result = wide[0], self.reference(*wide)
         if not isinstance(result, mx.array) or result.shape != x.shape:
             got = f"shape {result.shape}" if isinstance(result, mx.array) else type(result).__name__
             raise ValueError(
                 f"[{self.name}] reference must return an array of shape {x.shape}, got {got}."
             )
-        return [result.astype(x.dtype)]
+        return [result.astype(arrays[0].dtype)]
 
     def integer_reference(self, arrays: Arrays) -> Arrays:
         return [self.reference(arrays[0])]
@@ -122,20 +131,45 @@ class Map:
         )
         return MapKernel(context, Formula(name, variables, results, reads), dtype, **self.settings)
 
+    def _backward(self, context: Context, specs: list[Spec]) -> Function:
+        """The gradients of inputs like these, as a function of them and the cotangent."""
+        if not math.prod(specs[0].shape):
+            return lambda arrays: [apply(mx.zeros_like, each) for each in arrays[:-1]]
+        if self.derivative is None:
+            return Traced.of(self.name, self.float_reference, specs).passes(context)[1]
+        values = {name: self.settings[f"parameter{i}"] for i, name in enumerate(self.parameters)}
+        inputs = dict(zip(self.inputs, specs, strict=True))
+        return from_derivatives(context, inputs, values, self.derivative)
+
     def pullbacks(self, context: Context, dtype: mx.Dtype) -> list[Pullback]:
-        """One kernel makes the gradients of all the inputs."""
+        """One kernel makes the gradients of all the inputs, and sums those that broadcast."""
         if self.derivative == ZERO:
             return []
         derivatives = (self.derivative,) if isinstance(self.derivative, str) else self.derivative
-        gradients = [f"cotangent * (\n{derivative}\n)" for derivative in derivatives]
-        backward = self.kernel(context, dtype, *gradients, backward=True)
-        return [Pullback(tuple(range(len(gradients))), lambda arrays, g, _: backward(arrays + g))]
+        gradients = [f"cotangent * (\n{derivative}\n)" for derivative in derivatives or ()]
+        on_the_loop = self.kernel(context, dtype, *gradients, backward=True)
+
+        def backward(arrays: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
+            if gradients and all(each.shape == arrays[0].shape for each in arrays):
+                return on_the_loop(arrays + cotangents)
+            specs = [Spec(each.shape, dtype) for each in arrays]
+            return self._backward(context, specs)(arrays + cotangents)
+
+        return [Pullback(tuple(range(len(self.inputs))), backward)]
 
 
 @cache
 def route(name: str) -> Route:
     """The tuner's choice between a map and its `builtin`."""
     return Route(name, FILES)
+
+
+def _shape_of(arrays: Arrays) -> Shape:
+    return tuple(mx.broadcast_shapes(*(array.shape for array in arrays)))
+
+
+def _broadcast(arrays: Arrays) -> Arrays:
+    return arrays if len(arrays) == 1 else [broadcast(each, _shape_of(arrays)) for each in arrays]
 
 
 def _alike(x: Any, more: tuple[Any, ...]) -> bool:
@@ -163,7 +197,7 @@ def _on_floats(context: Context, dtype: mx.Dtype, entry: Map) -> Op:
             context, dtype, size_bucket(*arrays)
         ):
             return [apply(entry.builtin, *arrays)]
-        return kernel(arrays)
+        return kernel(_broadcast(arrays))
 
     pullbacks, how = entry.pullbacks(context, dtype), Verification(_example, exact=True)
     return Op(context, forward, entry.float_reference, pullbacks, replays=True, verification=how)

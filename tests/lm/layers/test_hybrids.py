@@ -16,9 +16,9 @@ from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 
 import mlx_ops
 from mlx_ops import lm
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.recurrent.layers import Sizes
 from mlx_ops.lm.layers import recurrent
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.patching.subclasses import replacements_in
 from mlx_ops.runtime.internals.transforms import without_compile
 from tests.helpers import assert_sums_close

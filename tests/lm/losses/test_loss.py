@@ -17,8 +17,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 import mlx_ops
 from mlx_ops import lm
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact
 from mlx_ops.lm.packing.batches import counted_batches
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, training_step

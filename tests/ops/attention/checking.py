@@ -5,7 +5,8 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.families.attention.oracle import Attention
-from mlx_ops.families.oracle import exact, numpy_options
+from mlx_ops.families.oracle import numpy_options
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import assert_close, normal
 
 # The error of one term. In float32 that of its score counts, and in a half type its own rounding.

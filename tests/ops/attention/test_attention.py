@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.attention.oracle import Attention
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.attention import reference
 from tests.helpers import FLOATS, HALVES, assert_close, coins, differences, normal
 from tests.ops.attention.checking import assert_sum_close, check, documents, qkv

@@ -8,7 +8,8 @@ from scipy.special import softmax
 
 import mlx_ops
 from mlx_ops.families.attention.oracle import Attention
-from mlx_ops.families.oracle import exact, numpy_options
+from mlx_ops.families.oracle import numpy_options
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.attention import attention, builtin
 from tests.helpers import assert_sums_close, normal
 from tests.ops.attention.checking import assert_sum_close, check, qkv

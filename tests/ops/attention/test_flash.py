@@ -8,8 +8,8 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families.attention.oracle import Attention
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.timing import peak_bytes, release
 from mlx_ops.ops.attention import reference
 from mlx_ops.runtime import matrix

@@ -6,7 +6,8 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families.attention.oracle import Attention
-from mlx_ops.families.oracle import exact, numpy_options
+from mlx_ops.families.oracle import numpy_options
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.timing import peak_bytes
 from mlx_ops.ops.attention import launch_configs
 from tests.helpers import FLOATS, assert_close, assert_sums_close, coins, normal

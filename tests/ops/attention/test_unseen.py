@@ -7,7 +7,8 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families.attention.oracle import Attention
-from mlx_ops.families.oracle import exact, numpy_options
+from mlx_ops.families.oracle import numpy_options
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import normal, pull
 from tests.ops.attention.checking import assert_sum_close, documents, qkv
 from tests.ops.attention.test_quantized import dequantized

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import FLOATS, assert_close, normal, pull
 from tests.rows import sum_to
 
@@ -79,24 +79,30 @@ def test_a_name_can_be_defined_again(backend):
         assert mx.array_equal(op(x), factor * x)
 
 
+BLEND = {
+    "inputs": ("a", "b", "t"),
+    "parameters": ("gain", "shift"),
+    "msl": "gain * mix(a, b, t) + shift",
+    "reference": lambda a, b, t, gain, shift: gain * (a + (b - a) * t) + shift,
+}
 blend = mlx_ops.define_map(
-    "blend",
-    inputs=("a", "b", "t"),
-    parameters=("gain", "shift"),
-    msl="gain * mix(a, b, t) + shift",
-    derivative=("gain * (1 - t)", "gain * t", "gain * (b - a)"),
-    reference=lambda a, b, t, gain, shift: gain * (a + (b - a) * t) + shift,
+    "blend", derivative=("gain * (1 - t)", "gain * t", "gain * (b - a)"), **BLEND
 )
 
 
 @pytest.mark.parametrize("shapes", [[(5, 40)] * 3, [(5, 1), (40,), ()]], ids=["alike", "broadcast"])
-def test_several_inputs_and_parameters(backend, shapes):
+@pytest.mark.parametrize("derived", [False, True], ids=["written", "derived"])
+def test_several_inputs_and_parameters(backend, programs, shapes, derived):
+    op = mlx_ops.define_map("derived", **BLEND) if derived else blend
     arrays, g = [normal(shape, seed=i) for i, shape in enumerate(shapes)], normal((5, 40), seed=3)
-    got, *gradients = pull(lambda *x: blend(*x, gain=2, shift=-0.5), arrays, g)
+    got, *gradients = pull(lambda *x: op(*x, gain=2, shift=-0.5), arrays, g)
     a, b, t = map(exact, arrays)
     assert_close(got, 2 * (a + (b - a) * t) - 0.5, atol=1e-5)
     for gradient, slope, shape in zip(gradients, (1 - t, t, b - a), shapes, strict=True):
         assert_close(gradient, sum_to(2 * slope * exact(g), shape), atol=1e-4)
+    assert len(programs) == (backend != "reference") * (2 + (shapes[0] != shapes[1]))
+    rows = mx.vmap(lambda a: mx.grad(lambda t: op(a, a + 1, t, gain=2, shift=0).sum())(arrays[2]))
+    assert_close(rows(g)[0], sum_to(np.full(np.broadcast_shapes((40,), shapes[2]), 2.0), shapes[2]))
 
 
 def test_inputs_may_be_named_and_promote(backend):
@@ -158,7 +164,8 @@ def test_the_reference_may_be_a_module():
         ({"derivative": ""}, ValueError, "derivative must be an MSL expression"),
         ({"msl": "return x;"}, ValueError, "one ASCII expression"),
         ({"msl": "exp(x"}, ValueError, "balanced"),
-        ({"derivative": None}, TypeError, "derivative must be a string"),
+        ({"derivative": 1}, TypeError, "derivative must be a string"),
+        ({"derivative": None, "reference": mx.erfinv}, ValueError, "needs a derivative: .* erfinv"),
         ({"inputs": "xy"}, TypeError, "inputs must be a tuple of names"),
         ({"inputs": ()}, ValueError, "1 to 8 inputs"),
         ({"inputs": ("x", "y")}, ValueError, "one expression for each"),

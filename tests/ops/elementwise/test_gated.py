@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.families.oracle import MAPS, exact
+from mlx_ops.families.oracle import MAPS
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import FLOATS, assert_close, normal, pull
 from tests.rows import sum_to
 

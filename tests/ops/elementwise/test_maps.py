@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
-from mlx_ops.families.oracle import ACTIVATIONS, MAPS, exact
+from mlx_ops.families.oracle import ACTIVATIONS, MAPS
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.timing import type_name
 from tests.helpers import (
     FLOATS,

@@ -8,8 +8,8 @@ import pytest
 
 from mlx_ops.families.experts import layers, oracle
 from mlx_ops.families.experts.layers import SWIGLU, Sizes
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.quantized.checks import FORMATS
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.experts import experts, launch_configs
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.weight import Quantization

@@ -11,7 +11,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from tests.helpers import assert_close, assert_sums_close, normal, pull
 from tests.ops.linear_losses.linear import CLASSES, FEATURES, ROWS, TRAINING, matmuls, problem

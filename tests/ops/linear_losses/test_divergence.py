@@ -9,7 +9,7 @@ import pytest
 
 import mlx_ops
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import assert_close, assert_sums_close, normal, pull
 from tests.ops.linear_losses.linear import CLASSES, ROWS, TRAINING, matmuls, problem
 from tests.ops.losses.test_divergence import KINDS, SCORING

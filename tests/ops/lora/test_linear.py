@@ -7,7 +7,7 @@ import pytest
 import mlx_ops
 from mlx_ops.families.check import LAYOUTS
 from mlx_ops.families.experts.oracle import activate, slopes
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.lora import decode, linear, products
 from mlx_ops.ops.lora.layer import ONLY_UPDATE, Layer
 from mlx_ops.ops.matmul import factors

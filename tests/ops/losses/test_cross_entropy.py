@@ -12,7 +12,7 @@ import pytest
 import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import (
     FLOATS,
     assert_close,

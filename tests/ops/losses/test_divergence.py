@@ -11,8 +11,8 @@ from scipy import spatial, special
 import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.stock import with_backward
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.timing import peak_bytes
 from tests.helpers import assert_close, differences, normal, pull
 

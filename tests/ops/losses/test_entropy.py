@@ -11,7 +11,7 @@ from scipy import special, stats
 import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import FLOATS, assert_close, differences, normal, pull
 
 SCORING = {"scale": 0.7, "softcap": 6.0}

@@ -11,7 +11,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from mlx_ops import use_backend
 from mlx_ops.families.optimizers.checks import true
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.optimizers import definition
 from mlx_ops.ops.optimizers.in_float32 import in_float32
 from mlx_ops.optimizers import Adam, AdamW

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from mlx_ops.families.experts.oracle import floats_of
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.quantized.checks import FORMATS, as_weight
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.matmul.weight import Quantization
 from mlx_ops.ops.quantized import launch_configs, matmul
 from mlx_ops.runtime.backends import context_of

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.recurrent import layers, oracle
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import FLOATS, TOLERANCE, assert_close, differences
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import mlx_ops
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.recurrent import oracle
 from mlx_ops.families.recurrent.layers import Sizes, cotangents, scanned, with_gradients
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.recurrent import launch_configs as configs
 from mlx_ops.ops.recurrent import reference
 from mlx_ops.runtime import matrix

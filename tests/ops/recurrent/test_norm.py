@@ -4,8 +4,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlx_ops.families.oracle import exact
 from mlx_ops.families.recurrent import oracle
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.recurrent import norm
 from mlx_ops.runtime.backends import context_of
 from tests.helpers import assert_close, differences, normal, pull

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.timing import peak_bytes
 from tests.helpers import assert_close, assert_sums_close, coins, differences, normal, pull
 from tests.rows import OPS, check_row_op

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import mlx_ops
 from mlx_ops import SoftmaxState, merge_states, softmax_step
 from mlx_ops.families import oracle
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import FLOATS, assert_close, assert_sums_close, coins, differences, normal, pull
 
 ROWS, COLUMNS = 8, 60

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
-from mlx_ops.families.oracle import exact
+from mlx_ops.measure.accuracy import exact
 from tests.helpers import FLOATS, HALVES, assert_close, normal, pull
 from tests.rows import OPS, check_row_op
 
