@@ -1,5 +1,6 @@
 """One suite for every backend: a test that takes `backend` runs on each that this machine has."""
 
+import ctypes
 import math
 import os
 import sys
@@ -51,6 +52,18 @@ def _selected(config):
     if missing := set(names) - set(AVAILABLE):
         raise pytest.UsageError(f"this machine has {AVAILABLE}, not {sorted(missing)}")
     return names
+
+
+def pytest_configure(config):
+    """On a CPU, `mx.compile` runs a C++ compiler for each chain that it fuses, for a second each.
+
+    So there it traces and simplifies, but fuses only in an exhaustive run. MLX has that mode in its
+    C++ interface, as `set_compile_mode(CompileMode::no_fuse)`.
+    """
+    if GPU is None and not config.getoption("exhaustive"):
+        set_mode = ctypes.CDLL(mx.__file__)._ZN3mlx4core16set_compile_modeENS0_11CompileModeE
+        mx.enable_compile = partial(set_mode, 2)
+        mx.enable_compile()
 
 
 def pytest_report_header(config):

@@ -10,6 +10,7 @@ import mlx_ops
 from mlx_ops.families import FAMILIES, trial
 from mlx_ops.families.oracle import MAPS
 from mlx_ops.measure.accuracy import exact
+from mlx_ops.ops.attention.launch_configs import ROUTES
 from mlx_ops.ops.linear_losses import launch_configs as tiles
 from mlx_ops.runtime import backends
 from mlx_ops.runtime.tuned import Tunable
@@ -37,7 +38,9 @@ def test_every_tunable_has_trials_with_valid_candidates(monkeypatch, family, nam
     monkeypatch.setattr(backends, "compute_capability", lambda: (capability, 0))
     monkeypatch.setattr(trial, "large_size", lambda: 1 << 27)
     trials = list(family.trials(name))
-    assert {each.tunable for each in trials if each.candidates} == set(family.tunables)
+    only_on_metal = set() if name == "metal" else {ROUTES["unfused"]}
+    wanted = set(family.tunables) - only_on_metal
+    assert {each.tunable for each in trials if each.candidates} == wanted
     assert len({(each.key, each.bucket) for each in trials}) == len(trials)
     for each in trials:
         for candidate in each.candidates:

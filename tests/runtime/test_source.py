@@ -53,6 +53,7 @@ def _imports(path):
 
 
 def test_the_runtime_names_no_op():
-    ops = "softmax|attention|lora|entropy|divergence|logsumexp|expert"
+    """A dry run has a stand-in for MLX's own attention, which is no op of ours."""
+    ops = "softmax|(?<!scaled_dot_product_)attention|lora|entropy|divergence|logsumexp|expert"
     for path in (PACKAGE / "runtime").rglob("*.py"):
         assert not re.search(ops, path.read_text(), re.IGNORECASE), path.name

@@ -91,7 +91,9 @@ class Layer(NamedTuple):
 
     def definition(self, a: Named) -> mx.array:
         """The layer's result, in a form that has every derivative."""
-        x, indices = mx.expand_dims(a["x"], (-2, -3)), mx.stop_gradient(a["indices"])
+        # Under `vmap`, MLX can misplace the axes of an `expand_dims` that adds several.
+        x = mx.unflatten(a["x"], -1, (1, 1, a["x"].shape[-1]))
+        indices = mx.stop_gradient(a["indices"])
         return _weighted(a, self._results(a, x, indices, _product_with_copies))
 
     def by_mlx(self, a: Named) -> mx.array:

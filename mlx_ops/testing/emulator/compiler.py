@@ -125,7 +125,7 @@ class Compiler:
         features = re.findall(r"(?m)^(?:flags|Features).*", Path("/proc/cpuinfo").read_text())[:1]
         version = hashlib.sha256(repr((self._clang, metadata.version("mlx"), features)).encode())
         for path in tools:
-            version.update(f"{path.stat().st_mtime_ns}".encode())
+            version.update(path.read_bytes())
         self._folder = Path(cache, version.hexdigest()[:12])
         self._folder.mkdir(parents=True, exist_ok=True)
         self.runner = self._once("runner", self._build_runner)

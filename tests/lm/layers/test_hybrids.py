@@ -72,7 +72,7 @@ def test_the_convolution_takes_its_input_unjoined_and_applies_silu(mac, monkeypa
         calls.append((activation, {"Concatenate", "Pad"} & set(graph.getvalue().split('"'))))
         return convolve(x, *arrays, activation=activation, **options)
 
-    monkeypatch.setattr("mlx_ops.causal_conv1d", noting)
+    monkeypatch.setattr("mlx_ops.lm.layers.mixers._causal_conv1d", noting)
     model(tokens(1, 20))
     assert calls == [(None, set()), ("silu", set())]
 
