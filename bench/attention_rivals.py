@@ -1,5 +1,6 @@
 """The attention cases in PyTorch: FlexAttention, and its FlashAttention-2 and cuDNN back ends."""
 
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,8 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from bench.rivals import STREAM, replayed
+from bench.rivals import STREAM, replayed, seconds
 from mlx_ops.families.attention.benchmarks import Shape
+from mlx_ops.families.attention.recipes import Recipe
 
 Function = Callable[..., Any]
 
@@ -72,3 +74,51 @@ def prepare(
             del steps[name]
     torch.cuda.empty_cache()
     return lambda: {n: replayed(partial(step, arrays), batch, rounds) for n, step in steps.items()}
+
+
+def _on_the_gpu(recipe: Recipe, heads: int, length: int) -> list[Any]:
+    operands = [torch.from_numpy(each).cuda() for each in recipe.operands(heads, length)]
+    return [x.requires_grad_(k < recipe.learned) for k, x in enumerate(operands)]
+
+
+def _mask_maker(recipe: Recipe, operands: list[Any], heads: int, length: int) -> Function:
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        return j <= i if recipe.changes_scores else recipe.function(b, h, i, j, *operands)
+
+    make = torch.compile(create_block_mask, dynamic=False)
+    return partial(make, visible, *recipe.mask_shape(heads, length), "cuda")
+
+
+def variant(
+    recipe: Recipe, heads: int, length: int, size: int, batch: int, rounds: int
+) -> Callable[[], dict[str, float]]:
+    """Compile FlexAttention for a recipe. Returns the function that times both passes, in µs."""
+    torch._dynamo.config.recompile_limit = 64
+    with torch.cuda.stream(STREAM):
+        operands, options = _on_the_gpu(recipe, heads, length), {}
+        if recipe.changes_scores:
+            options["score_mod"] = lambda z, b, h, i, j: recipe.function(z, b, h, i, j, *operands)
+        if recipe.causal or not recipe.changes_scores:
+            options["block_mask"] = _mask_maker(recipe, operands, heads, length)()
+        attend = torch.compile(flex_attention, dynamic=False)
+        normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        q, k, v, cotangent = (normal(1, heads, length, size) for _ in range(4))
+        arrays = [q, k, v, *operands[: recipe.learned], cotangent]
+        step = partial(_step, lambda *given: attend(*given[:3], **options), True, arrays)
+        step()
+    return lambda: {"FlexAttention": replayed(step, batch, rounds)}
+
+
+def making(
+    recipe: Recipe, heads: int, length: int, batch: int, rounds: int
+) -> Callable[[], dict[str, float]]:
+    """The function that gives the µs of a compiled `create_block_mask`."""
+    torch._dynamo.config.recompile_limit = 64
+    make = _mask_maker(recipe, _on_the_gpu(recipe, heads, length), heads, length)
+    make()
+
+    def microseconds() -> dict[str, float]:
+        times = [seconds(lambda _: make(), None, batch) for _ in range(rounds)]
+        return {"FlexAttention": round(statistics.median(times) * 1e6, 1)}
+
+    return microseconds

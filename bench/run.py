@@ -14,7 +14,9 @@ import mlx.core as mx
 
 from bench import harness, tables
 from mlx_ops.families import FAMILIES
+from mlx_ops.families.attention import variant_benchmarks
 from mlx_ops.families.attention.benchmarks import SHAPES, WIDTHS
+from mlx_ops.families.attention.recipes import RECIPES
 from mlx_ops.families.benchmark import Case
 from mlx_ops.families.experts.benchmarks import SETTINGS
 from mlx_ops.families.fused.functions import FUNCTIONS
@@ -76,6 +78,12 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
         return rivals.compiled(
             FUNCTIONS[case.name], case.shape, "backward" in case.group, case.batch, rounds
         )
+    if case.group == variant_benchmarks.GROUP:
+        sizes = *variant_benchmarks.heads_and_length(), case.shape[1]
+        return attention_rivals.variant(RECIPES[case.name], *sizes, case.batch, rounds)
+    if case.group == "block masks":
+        heads, length = variant_benchmarks.heads_and_length()
+        return attention_rivals.making(RECIPES[case.name], heads, length, case.batch, rounds)
     if case.name == "AdamW":
         return rivals.adamw(case.shape, timing.type_name(case.dtype), case.batch, rounds)
     if case.group == "experts":

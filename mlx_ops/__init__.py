@@ -13,6 +13,7 @@ from mlx_ops.measure.compare import compare
 from mlx_ops.ops.attention.attention import attention
 from mlx_ops.ops.attention.merge import merge_attention
 from mlx_ops.ops.attention.quantized import quantized_attention
+from mlx_ops.ops.attention.variants.block_mask import BlockMask, block_mask
 from mlx_ops.ops.elementwise.define import define_map
 from mlx_ops.ops.elementwise.gated import geglu, swiglu
 from mlx_ops.ops.elementwise.maps import (
@@ -68,6 +69,7 @@ from mlx_ops.runtime.backends import backend, use_backend
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockMask",
     "SoftmaxState",
     "abs",
     "arccos",
@@ -79,6 +81,7 @@ __all__ = [
     "attention",
     "backend",
     "bitwise_invert",
+    "block_mask",
     "causal_conv1d",
     "ceil",
     "compare",

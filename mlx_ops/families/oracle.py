@@ -6,6 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_map
 
 from mlx_ops.measure.accuracy import Floats, exact
 
@@ -21,7 +22,10 @@ FORMATS = {
 
 def numpy_options(options: dict[str, Any]) -> dict[str, Any]:
     """An op's keyword arguments, with their arrays as the oracle takes them."""
-    return {k: exact(v) if isinstance(v, mx.array) else v for k, v in options.items()}
+    converted: dict[str, Any] = tree_map(
+        lambda v: exact(v) if isinstance(v, mx.array) else v, options
+    )
+    return converted
 
 
 def ulps(got: mx.array, want: Floats) -> Floats:

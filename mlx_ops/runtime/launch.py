@@ -84,7 +84,8 @@ class Launcher:
 
     @cached_property
     def _run(self) -> Callable[..., Arrays]:
-        return _stand_in if self._is_dry else _build(*self._definition)
+        run = _stand_in if self._is_dry else _build(*self._definition)
+        return partial(run, init_value=0) if self.kernel.zeroed else run
 
     @staticmethod
     def of(

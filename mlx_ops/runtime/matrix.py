@@ -23,6 +23,10 @@ class MatrixUnits(NamedTuple):
     rows: int
     memory_words: int
 
+    @property
+    def backend(self) -> str:
+        return "metal" if self == SIMDGROUP_MATRIX else "cuda"
+
     def shared_words(self, rows: int, columns: int, itemsize: int) -> int:
         """The threadgroup memory of a `SharedTile`."""
         if self == SIMDGROUP_MATRIX:

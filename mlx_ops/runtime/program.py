@@ -50,6 +50,7 @@ class Kernel(NamedTuple):
         threads: The most threads in a threadgroup.
         resident_groups: How many threadgroups must fit a CUDA multiprocessor, which caps their
             registers. With 0 the compiler decides.
+        zeroed: Whether its outputs start as zeros.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Kernel(NamedTuple):
     memory_words: int = 0
     threads: int = 0
     resident_groups: int = 0
+    zeroed: bool = False
 
 
 def struct(

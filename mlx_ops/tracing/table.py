@@ -9,8 +9,6 @@ import mlx.core as mx
 from mlx_ops.runtime.program import TYPE_NAMES
 from mlx_ops.tracing.graph import CannotTraceError, Primitive
 
-FILE = "elementwise/primitives.h"
-
 # These give their input's elements in the same order.
 RESHAPES = {"Copy", "ExpandDims", "Flatten", "Full", "Reshape", "Squeeze", "StopGradient"}
 RESHAPES |= {"Unflatten"}
@@ -92,6 +90,11 @@ POWERS = {
 
 # These products are never fused into an addition, so every use of one sees the same number.
 ROUNDED_PRODUCTS = {"Multiply": "rounded_product({0}, {1})", "Square": "rounded_product({0}, {0})"}
+
+
+def files_for(backend: str) -> tuple[str, ...]:
+    """The files of `kernels/` that these texts need."""
+    return (*["elementwise/cuda_math.h"] * (backend == "cuda"), "elementwise/primitives.h")
 
 
 def name_of(primitive: Primitive) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 import mlx_ops
 from mlx_ops.families import stock
+from mlx_ops.families.attention import variant_benchmarks
 from mlx_ops.families.benchmark import Case, Function, length_cut, normals
 from mlx_ops.families.stock import with_backward
 
@@ -141,3 +142,4 @@ def cases() -> Iterator[Case]:
         short, long = (SHAPES["Softcap 50"]._replace(length=n).fitted() for n in (3200, 32000))
         yield _case("large", name, short, backward)
         yield _case("large", name, long, backward)._replace(stock=None, batch=1)
+    yield from variant_benchmarks.cases()

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 import mlx_ops
 from mlx_ops.families import oracle, stock
@@ -56,8 +57,41 @@ def _quantized_attention() -> Check:
     )
 
 
+def _variant() -> Check:
+    """A learned bias for each distance, under a block mask."""
+    i, j = np.ogrid[:150, :150]
+    shown, buckets = (j <= i) | (j < 70), np.minimum(abs(i - j), 15)
+
+    def ours(q: mx.array, k: mx.array, v: mx.array, table: mx.array) -> mx.array:
+        mask = mlx_ops.block_mask(_has_prefix, (1, 1, 150, 150))
+        return mlx_ops.attention(q, k, v, scale=0.2, mask=mask, score_mod=_biased, operands=[table])
+
+    def builtin(q: mx.array, k: mx.array, v: mx.array, table: mx.array) -> mx.array:
+        bias = mx.where(mx.array(shown.tolist()), table[mx.array(buckets)], -mx.inf)
+        return mx.softmax(0.2 * q @ k.swapaxes(2, 3) + bias, -1) @ v
+
+    def true(g: Floats, q: Floats, k: Floats, v: Floats, table: Floats) -> list[Floats]:
+        bias = np.where(shown, table[buckets], -np.inf)
+        found = attention_oracle.Attention(q, k, v, scale=0.2, mask=bias)
+        *wanted, of_bias = (each.value for each in (found.output, *found.gradients(g).values()))
+        return [*wanted, np.bincount(buckets.ravel(), of_bias.ravel())]
+
+    inputs = [normal(shape, mx.float32, 1.0) for shape in [*[(1, 1, 150, 16)] * 4, (16,)]]
+    return Check(
+        "attention variant", inputs, with_backward(ours, 4), with_backward(builtin, 4), true
+    )
+
+
+def _has_prefix(b: mx.array, h: mx.array, i: mx.array, j: mx.array) -> mx.array:
+    return (j <= i) | (j < 70)
+
+
+def _biased(score: mx.array, b: mx.array, h: mx.array, i: mx.array, j: mx.array, table: Any) -> Any:
+    return score + table[mx.minimum(mx.abs(i - j), 15)]
+
+
 def checks(backend: str) -> Iterator[Check]:
-    yield from (_attention(), _decoding(), _quantized_attention())
+    yield from (_attention(), _decoding(), _variant(), _quantized_attention())
 
 
 def _self_attention(attention: Any, x: Any, y: Any) -> Any:
@@ -81,6 +115,13 @@ def awkward_calls() -> Iterator[Call]:
     for dtype, size in [(mx.bfloat16, 80), (mx.bfloat16, 256), (mx.float32, 20)]:
         q, k = normal((1, 2, 141, size), dtype), normal((1, 1, 150, size + 1), dtype)
         yield with_backward(attention, 4), (q, q, k[..., 1:], k[..., 1:] + 0, normal((150,)))
+
+    def variant(q: mx.array, k: mx.array, table: mx.array) -> mx.array:
+        mask = mlx_ops.block_mask(_has_prefix, (1, 1, 141, 150))
+        return mlx_ops.attention(q, k, k, scale=0.1, mask=mask, score_mod=_biased, operands=[table])
+
+    q, k = normal((1, 2, 141, 80), mx.bfloat16), normal((1, 1, 150, 80), mx.bfloat16)
+    yield with_backward(variant, 3), (q, q, k, normal((9,)))
     for queries, bits in [(1, 3), (70, 4)]:
         q, cache = (normal((1, 1, n, 128), mx.bfloat16) for n in (queries, 601))
         triple = mx.quantize(cache, 64, bits)

@@ -1,5 +1,6 @@
 """Attention and its gradients in NumPy float64, with the size of the terms behind each element."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +26,12 @@ def _reduced(value: Floats, squares: Floats, shape: tuple[int, ...]) -> Sum:
 class Attention:
     """Takes the arguments of `mlx_ops.attention`, as NumPy arrays.
 
+    Its `score_mod` takes all the scores at once, and gives the new ones and their derivatives.
+
     Attributes:
         output: The result.
         logsumexp: That of each query's scores and sink.
+        capped_scores: The scores that `score_mod` gets.
     """
 
     def __init__(
@@ -37,21 +41,26 @@ class Attention:
         v: Floats,
         *,
         window_size: int = -1,
-        segments: Floats | None = None,
+        segments: Floats | tuple[Floats, Floats] | None = None,
         sinks: Floats | None = None,
+        mask: Floats | str | None = None,
+        score_mod: Callable[[Floats], tuple[Floats, Any]] = lambda z: (z, 1.0),
         **scoring: Any,
     ) -> None:
-        self._group, self._sinks, self._mask = q.shape[1] // k.shape[1], sinks, scoring.get("mask")
+        self._group, self._sinks, self._mask = q.shape[1] // k.shape[1], sinks, mask
         self._q, self._k, self._v = q, np.repeat(k, self._group, 1), np.repeat(v, self._group, 1)
-        z, self._derivative = oracle.scores(q @ self._k.swapaxes(2, 3), **scoring)
+        self.capped_scores, of_cap = oracle.scores(q @ self._k.swapaxes(2, 3), **scoring)
+        z, of_mod = score_mod(self.capped_scores)
+        z, of_mask = oracle.scores(z, mask=mask)
+        self._derivative = of_cap * of_mod * of_mask
         keys = np.arange(k.shape[2])
         positions = np.arange(q.shape[2]) + k.shape[2] - q.shape[2]
         if window_size != -1:
             z = np.where(np.abs(positions[:, None] - keys) < window_size, z, -np.inf)
         if segments is not None:
-            ids = np.atleast_2d(segments)[:, None]
-            own = ids[..., positions, None]
-            z = np.where((own == ids[:, :, None]) & (own >= 0), z, -np.inf)
+            pair = segments if isinstance(segments, tuple) else (segments[..., positions], segments)
+            own, others = (np.atleast_2d(ids)[:, None, :, None] for ids in pair)
+            z = np.where((own == others.swapaxes(2, 3)) & (own >= 0), z, -np.inf)
         column = np.full(q.shape[1], -np.inf) if sinks is None else sinks
         z = np.concatenate([z, np.broadcast_to(column[:, None, None], (*z.shape[:3], 1))], -1)
         weights = oracle.softmax(z)
@@ -65,8 +74,10 @@ class Attention:
         shape = (len(value), -1, self._group, *value.shape[2:])
         return Sum(value.reshape(shape).sum(2), np.sqrt(squares.reshape(shape).sum(2)))
 
-    def gradients(self, cotangent: Floats, to_logsumexp: Floats | float = 0.0) -> dict[str, Sum]:
-        """The gradients of q, k, v, and any sinks and additive mask."""
+    def gradients(
+        self, cotangent: Floats, to_logsumexp: Floats | float = 0.0, of_scores: bool = False
+    ) -> dict[str, Sum]:
+        """The gradients of q, k, v, any sinks and additive mask, and maybe of the final scores."""
         g, p, v = cotangent, self._p, self._v
         delta = (g * self.output.value).sum(-1) - to_logsumexp
         delta_squares = (g**2 * (self.output.value**2 + self.output.terms**2)).sum(-1) + delta**2
@@ -85,4 +96,4 @@ class Attention:
             )
         if isinstance(self._mask, np.ndarray) and self._mask.dtype != bool:
             found["mask"] = _reduced(to_z, squares, self._mask.shape)
-        return found
+        return found | {"scores": Sum(to_z, np.sqrt(squares))} if of_scores else found

@@ -1,7 +1,7 @@
 // The blocks that a tile must visit. All threads of a threadgroup find the same ones.
 #pragma once
 
-#include "problem.h"
+#include "cells.h"
 #include "segments.h"
 
 // The loop over a tile's blocks. Its body calls pipeline.prefetch() once.
@@ -14,14 +14,11 @@ namespace ops {
 
 struct ScoreBlock {
   int index;
-  bool mixed;     // whether the ids of its columns must be compared with those of the rows
+  bool mixed;     // whether segments or a mask may hide or change some of its scores
   bool interior;  // whether all rows are known to see all its columns
 };
 
-// Gives all lanes a word in which bit n is the vote of lane n.
-inline uint ballot(bool vote) { return uint(uint64_t(simd_ballot(vote))); }
-
-// As EveryBlock in matrix/pipeline.h, but it skips the blocks that share no segment with the tile.
+// As EveryBlock in matrix/pipeline.h, but it skips the blocks that segments or a mask hide from the tile.
 template <typename C, typename Args>
 struct VisitedBlocks {
   typedef ScoreBlock Block;
@@ -31,13 +28,13 @@ struct VisitedBlocks {
   Place place;
   Span span;
 
-  // With segments, the lanes test 32 blocks at once, from `tested` on.
+  // If C::SKIPS, the lanes test 32 blocks at once, from `tested` on.
   int tested;
   uint wanted, unmixed;
   int run_end;  // The blocks between the last one found and this are all wanted and unmixed.
 
   inline Block from(int index) thread {
-    if (!C::SEGMENTS || index < run_end) return {index, false};
+    if (!C::SKIPS || index < run_end) return {index, false};
     for (; index < span.end; index = tested + 32) {
       if (index >= tested + 32) test(index);
       const uint ahead = wanted >> (index - tested);
@@ -49,31 +46,33 @@ struct VisitedBlocks {
     return {index, false};
   }
 
-  // The summary of one of the pieces of SIZE into which `count` rows or columns are cut. Each stored id
-  // stands for GROUP of those. Ids that rise need no stored summaries, since their ends tell all.
-  template <int SIZE, int GROUP, typename Ids, typename Summaries>
-  inline Summary<Id> summary_of(Ids ids, Summaries summaries, int piece, int count) const thread {
-    Summary<Id> summary = {};
-    if (C::SHARED_PROMPTS) {
-      const int64_t origin = int64_t(not_hoisted(problem.batch)) * quotient(count, GROUP);
-      summary.lowest = id_at<Id>(ids, origin + quotient(piece * SIZE, GROUP));
-      summary.highest = id_at<Id>(ids, origin + quotient(minimum(piece * SIZE + SIZE, count) - 1, GROUP));
-    } else {
-      summary.read(summaries, int64_t(not_hoisted(problem.batch)) * ceil_div(count, SIZE) + piece);
-    }
-    return summary;
+  // The summary of a span of the `count` rows or columns. Each stored id stands for GROUP of those.
+  // Ids that rise need no stored summaries, since their ends tell all.
+  template <int GROUP, typename Ids, typename Summaries>
+  inline Summary<Id> summary_of(Ids ids, Summaries summaries, int count, Span own) const thread {
+    const int batch = not_hoisted(problem.batch);
+    if (!C::SHARED_PROMPTS) return stored_summary<Id, GROUP>(summaries, batch, count, own);
+    const int64_t origin = int64_t(batch) * quotient(count, GROUP);
+    return {id_at<Id>(ids, origin + quotient(own.begin, GROUP)), id_at<Id>(ids, origin + quotient(own.end - 1, GROUP))};
+  }
+
+  // As the flags of a cell, for the segments.
+  inline uint flags_of_segments(Span of_tile, Span of_block) const thread {
+    const auto rows = summary_of<Problem<C>::ROW_GROUP>(args.row_ids, args.row_summaries, problem.rows(), of_tile);
+    const auto columns =
+        summary_of<Problem<C>::COLUMN_GROUP>(args.column_ids, args.column_summaries, problem.columns(), of_block);
+    const auto queries = C::BY_KEYS ? columns : rows, keys = C::BY_KEYS ? rows : columns;
+    const auto rule = id_rule<C>(args);
+    return (rule.may_see(queries, keys) ? SHOWS : 0) | (rule.sees_all(queries, keys) ? 0 : CHANGES);
   }
 
   inline void test(int first) thread {
-    const int block = minimum(first + place.lane, span.end - 1);
-    const auto rows =
-        summary_of<C::ROWS, Problem<C>::ROW_GROUP>(args.row_ids, args.row_summaries, problem.tile, problem.rows());
-    const auto columns = summary_of<C::BLOCK, Problem<C>::COLUMN_GROUP>(args.column_ids, args.column_summaries, block,
-                                                                        problem.columns());
+    const Span rows = problem.rows_of_tile(), columns = problem.columns_of(minimum(first + place.lane, span.end - 1));
+    const uint of_mask = flags_in(problem, args, args.cells, C::BY_KEYS ? columns : rows, C::BY_KEYS ? rows : columns);
+    const uint of_segments = C::SEGMENTS ? flags_of_segments(rows, columns) : uint(SHOWS);
     tested = first;
-    const auto rule = id_rule<C>(args);
-    wanted = ballot(C::BY_KEYS ? rule.may_see(columns, rows) : rule.may_see(rows, columns));
-    unmixed = ballot(C::BY_KEYS ? rule.sees_all(columns, rows) : rule.sees_all(rows, columns));
+    wanted = ballot((of_mask & of_segments & SHOWS) != 0);
+    unmixed = ballot(((of_mask | of_segments) & CHANGES) == 0);
   }
 };
 

@@ -1,4 +1,4 @@
-// Hides scores by the causal rule, the window, the segments and the mask array.
+// Changes scores by `score_mod`, and hides them by the causal rule, the window, the segments and the mask.
 #pragma once
 
 #include "blocks.h"
@@ -40,10 +40,36 @@ struct Mask {
     }
   }
 
+  // Where the lane's element `at[i][r][c]` of a block lies.
+  template <typename Args>
+  inline Position position(thread const Args& args, ScoreBlock block, int i, int r, int c) const thread {
+    return position_of(problem, args, row(r), block.index * C::BLOCK + lane_column(place) + 8 * i + c);
+  }
+
+  // Multiplies `gradient` by the derivative of `score_mod` at the scores `z`.
+  template <typename Args>
+  inline void differentiate(thread const Accumulator<C::BLOCK>& z, thread Accumulator<C::BLOCK>& gradient,
+                            thread const Args& args, ScoreBlock block) const thread {
+    EACH_ELEMENT(C::BLOCK, i, r, c) {
+      gradient.at[i][r][c] =
+          C::ScoreMod::gradient(args, position(args, block, i, r, c), z.at[i][r][c], gradient.at[i][r][c]);
+    }
+  }
+
   template <typename Args>
   inline void apply(thread Accumulator<C::BLOCK>& z, thread const Args& args, ScoreBlock block) const thread {
     const int start = block.index * C::BLOCK, first = start + lane_column(place);
-    if (C::MASKED) {
+    if (C::SCORE_MOD) {
+      EACH_ELEMENT(C::BLOCK, i, r, c) {
+        z.at[i][r][c] = C::ScoreMod::value(args, position(args, block, i, r, c), z.at[i][r][c]);
+      }
+    }
+    if (C::MASK_MOD && block.mixed) {
+      EACH_ELEMENT(C::BLOCK, i, r, c) {
+        z.at[i][r][c] = with_mask(z.at[i][r][c], C::MaskMod::value(args, position(args, block, i, r, c)));
+      }
+    }
+    if (C::MASKED && block.mixed) {
       Mask here = *this;
       here.place = PLACE_IN_MASK_ARRAY(place);
       here.apply_array(z, args, args.mask, start + lane_column(here.place));

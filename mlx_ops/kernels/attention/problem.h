@@ -19,6 +19,9 @@ enum { HEADS_TOGETHER = 16 };  // KV heads whose threadgroups take turns
 
 inline int clamped(int x, int low, int high) { return x < low ? low : x > high ? high : x; }
 
+// Gives all lanes a word in which bit n is the vote of lane n.
+inline uint ballot(bool vote) { return uint(uint64_t(simd_ballot(vote))); }
+
 template <typename C>
 struct Problem {
   // How many adjacent rows, and how many adjacent columns, stand at one position.
@@ -62,6 +65,12 @@ struct Problem {
   inline int rows() const thread { return C::BY_KEYS ? keys : query_rows(); }
   inline int columns() const thread { return C::BY_KEYS ? query_rows() : keys; }
   inline int first_row() const thread { return tile * C::ROWS; }
+
+  inline Span rows_of_tile() const thread { return {first_row(), minimum(first_row() + int(C::ROWS), rows())}; }
+
+  inline Span columns_of(int block) const thread {
+    return {block * C::BLOCK, minimum((block + 1) * int(C::BLOCK), columns())};
+  }
 
   // The columns that a row sees under the causal rule and the window.
   inline Span visible(int row) const thread {

@@ -1,7 +1,7 @@
 // Summaries of segment ids, from which a threadgroup tells which blocks it can skip.
 #pragma once
 
-#include "../common/arguments.h"
+#include "../matrix/pipeline.h"
 
 namespace ops {
 
@@ -15,6 +15,8 @@ template <typename Id>
 inline Id id_at(Absent, int64_t) {
   return 0;
 }
+
+enum { SUMMARIZED_IDS = 16 };  // One stored summary stands for so many ids, whatever a kernel's tiling.
 
 // Ids need not be sorted, so a range alone would often overlap one with which it shares no id.
 template <typename Id>
@@ -45,6 +47,22 @@ struct Summary {
     return lowest == other.highest && highest == other.lowest;
   }
 };
+
+// The summary of a span of a sequence's `count` rows or columns, where each id stands for GROUP of those.
+// It may take in some ids on either side.
+template <typename Id, int GROUP, typename Pointer>
+inline Summary<Id> stored_summary(Pointer summaries, int batch, int count, Span span) {
+  enum { EACH = GROUP * SUMMARIZED_IDS };
+  const int64_t origin = int64_t(batch) * ceil_div(count, EACH);
+  Summary<Id> summary, next;
+  summary.read(summaries, origin + quotient(span.begin, int(EACH)));
+  NO_UNROLL
+  for (int n = quotient(span.begin, int(EACH)) + 1; n * EACH < span.end; ++n) {
+    next.read(summaries, origin + n);
+    summary.merge(next);
+  }
+  return summary;
+}
 
 // Which keys a query sees, as far as their ids tell. The last two take summaries of each.
 template <typename Id, bool SHARED_PROMPTS>
@@ -97,29 +115,22 @@ inline Id from_lane(Id id, ushort lane) {
   return sizeof(Id) == 4 ? Id(low) : Id(uint64_t(simd_shuffle(uint(uint64_t(id) >> 32), lane)) << 32 | low);
 }
 
-// A simdgroup summarizes `args.rows` rows. Each stored id stands for `args.group` adjacent rows.
+// A thread makes one summary.
 template <typename Id, typename Args>
 inline void summarize_segments(thread const Args& args, Place place) {
-  const int length = args.ids_shape.sizes[1], rows = int(args.rows), group = int(args.group);
-  const int count = quotient(length * group + rows - 1, rows);
-  const int index = place.group() * (place.width / 32) + place.simdgroup, batch = quotient(index, count);
+  const int length = args.ids_shape.sizes[1], count = ceil_div(length, SUMMARIZED_IDS);
+  const int index = place.group() * place.width + place.index(), batch = quotient(index, count);
   if (batch >= args.ids_shape.sizes[0]) return;
-  const int first_row = (index - batch * count) * rows;
-  const int first = quotient(first_row, group), last = minimum(quotient(first_row + rows - 1, group), length - 1);
-  const int64_t origin = int64_t(batch) * length;
-  Summary<Id> summary = {args.ids[origin + first], args.ids[origin + first], 0};
-  for (int i = first + place.lane; i <= last; i += 32) {
-    const Id id = args.ids[origin + i];
+  const int first = (index - batch * count) * SUMMARIZED_IDS;
+  const auto ids = args.ids + batch * args.ids_strides[0];
+  Summary<Id> summary = {ids[first * args.ids_strides[1]], ids[first * args.ids_strides[1]], 0};
+  UNROLL
+  for (int i = 0; i < SUMMARIZED_IDS; ++i) {
+    const Id id = ids[minimum(first + i, length - 1) * args.ids_strides[1]];
     summary.merge({id, id, id >= 0 ? Id(1u << uint(id & 31)) : Id(0)});
   }
-  UNROLL
-  for (ushort lanes = 1; lanes < 32; lanes *= 2) {
-    const ushort other = place.lane ^ lanes;
-    summary.merge(
-        {from_lane(summary.lowest, other), from_lane(summary.highest, other), from_lane(summary.residues, other)});
-  }
   device Id* to = args.summaries + 3 * int64_t(index);
-  if (place.lane == 0) to[0] = summary.lowest, to[1] = summary.highest, to[2] = summary.residues;
+  to[0] = summary.lowest, to[1] = summary.highest, to[2] = summary.residues;
 }
 
 }  // namespace ops

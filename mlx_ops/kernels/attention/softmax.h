@@ -1,7 +1,7 @@
 // Scale, cap and the online softmax, for a block of scores in an accumulator.
 //
 // Scores are kept in base 2, so that their exponential is one instruction. Under an additive mask
-// they stay in base e, since the change of base would overflow the most negative floats.
+// or a `score_mod` they stay in base e, since the change of base would overflow the most negative floats.
 #pragma once
 
 #include "../common/online_softmax.h"

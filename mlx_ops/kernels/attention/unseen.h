@@ -26,10 +26,10 @@ inline bool is_unseen(thread const Mask<C>& mask, thread const Args& args, int c
   if (!C::SEGMENTS) return false;
   const typename C::Id id = mask.id_of(args.column_ids, column, problem.columns(), Problem<C>::COLUMN_GROUP);
   if (id < 0) return true;
-  // A key sees itself, unless it comes before all the queries.
-  if (C::BY_KEYS || column >= problem.keys - problem.queries) return false;
-  Summary<typename C::Id> rows;
-  rows.read(args.row_summaries, int64_t(problem.batch) * ceil_div(problem.rows(), C::ROWS) + problem.tile);
+  // Where queries and keys share their ids, a key sees itself, unless it comes before all the queries.
+  if (!C::PAIR_OF_IDS && (C::BY_KEYS || column >= problem.keys - problem.queries)) return false;
+  const auto rows = stored_summary<typename C::Id, Problem<C>::ROW_GROUP>(args.row_summaries, problem.batch,
+                                                                          problem.rows(), problem.rows_of_tile());
   return !rows.may_hold(id);
 }
 
@@ -50,7 +50,7 @@ inline void clear_row(Absent, int, Place) {}
 template <typename C, typename Args, typename Tile, typename Other = Absent>
 inline void clear_unseen(ScoreBlock block, int start, thread const Mask<C>& mask, thread const Args& args, Tile tile,
                          Other other = {}) {
-  if (!C::MASKED && !(C::SEGMENTS && !C::SHARED_PROMPTS && block.mixed)) return;
+  if (!C::MASKED && !(C::SKIPS && !C::SHARED_PROMPTS && block.mixed)) return;
   bool found = false;
   NO_UNROLL
   for (int row = mask.place.lane; row < Tile::ROWS; row += 32) {

@@ -88,6 +88,8 @@ def attend(
         options |= {"bits": 32 * words // size, "group_size": size // groups}
         return mlx_ops.quantized_attention(queries, keys, values, **options)
     options |= {"training": training, "force_fused": forward.current().must_fuse}
+    if isinstance(mask, CausalMask):
+        options["summaries"] = mask.summaries
     return attention.in_a_model(queries, keys, values, **options)
 
 

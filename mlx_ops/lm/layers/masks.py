@@ -9,6 +9,7 @@ import mlx.nn as nn
 
 from mlx_ops.lm.layers.examples import two_tokens
 from mlx_ops.lm.layers.groups import Groups, Segments
+from mlx_ops.ops.attention import summaries
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import modules_of, remembered, stock_of
 from mlx_ops.patching.discovery import find_calls
@@ -44,12 +45,14 @@ class CausalMask:
         window: As `window_size` in `attention`.
         segments: As in `attention`, or a row whose completions share prompts.
         left_padding: How many of the first keys are padding, in each sequence.
+        summaries: Those of an array of `segments`, by which every layer skips blocks.
     """
 
     stock: mx.array
     window: int = -1
     segments: Segments | None = None
     left_padding: mx.array | None = None
+    summaries: mx.array | None = None
 
     def __mlx_array__(self) -> mx.array:
         if self.segments is None:
@@ -140,6 +143,8 @@ def create_attention_mask(
     if not isinstance(described, CausalMask):
         return described
     described = replace(described, segments=state.segments)
+    if isinstance(state.segments, mx.array):
+        described = replace(described, summaries=summaries.of_segments(state.segments))
     if state.mask_maker is None or (tokens == 1 and not hasattr(cache, "bits")):
         return as_stock(described)
     is_taken = remembered(state.mask_maker, _takes_causal_masks)[bool(return_array)]

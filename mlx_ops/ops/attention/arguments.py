@@ -8,10 +8,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_ops.ops import checks as check
+from mlx_ops.ops.attention.variants import functions
 from mlx_ops.runtime.launch import Arrays, Function, Named, Shape
-from mlx_ops.runtime.passes import BoundPass, broadcast
+from mlx_ops.runtime.passes import BoundPass, apply, broadcast
+from mlx_ops.tracing.scalars import ScalarFunction
 
 UNLIMITED = 1 << 30  # more keys than any call has
+SCALES_AND_BIASES = ("k_scales", "k_biases", "v_scales", "v_biases")
+_IDS = "segments", "query_segments"
 _ARRAYS = mx.array, np.ndarray, np.generic
 
 
@@ -23,6 +27,8 @@ class Request(NamedTuple):
         logsumexp: As in `Options`.
         shared_prompts: Whether the segments are the ids of `shared_prompts.py`.
         heads_are_adjacent: As in `Options`.
+        score_mod: The caller's function, which has not been traced yet.
+        block_mask: The shape and the traced function of a block mask.
     """
 
     scale: float
@@ -34,6 +40,8 @@ class Request(NamedTuple):
     force_fused: bool = False
     shared_prompts: bool = False
     heads_are_adjacent: bool = False
+    score_mod: Callable[..., mx.array] | None = None
+    block_mask: tuple[Shape, ScalarFunction] | None = None
 
 
 class Options(NamedTuple):
@@ -46,11 +54,15 @@ class Options(NamedTuple):
         after: How many keys after its own position it sees: 0 under a causal mask.
         logsumexp: Whether the logsumexp is a second result.
         names: The names of the arrays: q, k, v and any scales and biases, then any of sinks,
-            segments and mask. Segments are `(B, S)`, and a mask has four axes.
+            segments, query_segments, summaries and mask, and then the arrays of `variants/`.
+            Segments are `(B, S)` and query_segments `(B, L)`, and a mask has four axes.
         lookback: If set, the segments are the ids of `shared_prompts.py`, and a query sees keys up
             to this many positions back.
         heads_are_adjacent: Whether q, k and v are likely to be views of `(B, length, heads,
             features)`, as a model's are in training.
+        score_mod: Changes each score.
+        mask_mod: The function of a block mask.
+        dropped_keys: How many keys lie before the arrays' first, as those two functions count.
     """
 
     scale: float
@@ -61,15 +73,26 @@ class Options(NamedTuple):
     names: tuple[str, ...]
     lookback: int | None = None
     heads_are_adjacent: bool = False
+    score_mod: ScalarFunction | None = None
+    mask_mod: ScalarFunction | None = None
+    dropped_keys: int = 0
+
+    @property
+    def has_functions(self) -> bool:
+        return self.score_mod is not None or self.mask_mod is not None
 
     def named(self, arrays: Arrays) -> Named:
         return dict(zip(self.names, arrays, strict=True))
 
     def gradient_groups(self, dtypes: tuple[mx.Dtype, ...]) -> list[tuple[int, ...]]:
-        """The inputs whose gradients are made together. A mask's is seldom wanted."""
-        usual = tuple(i for i, name in enumerate(self.names) if name not in ("segments", "mask"))
-        additive = "mask" in self.names and dtypes[-1] != mx.bool_
-        return [usual, (len(dtypes) - 1,)] if additive else [usual]
+        """The inputs whose gradients are made together.
+
+        Those of a mask and of each operand of `score_mod` are seldom wanted, so they come apart.
+        """
+        floats = [k for k, dtype in enumerate(dtypes) if mx.issubdtype(dtype, mx.floating)]
+        usual = tuple(k for k in floats if self.names[k] in ("q", "k", "v", "sinks"))
+        apart = ("mask", *(self.score_mod.differentiable if self.score_mod else ()))
+        return [usual, *((k,) for k in floats if self.names[k] in apart)]
 
 
 def check_shapes(op: str, q: Shape, k: Shape, v: Shape) -> None:
@@ -95,11 +118,11 @@ def collected(
     sinks: Any,
     softcap: Any,
     segments: Any = None,
-    *flags: bool,
+    *flags: Any,
 ) -> tuple[Request, Arrays]:
     """A call's request, and the arrays of `named` followed by the optional ones.
 
-    `flags` are the last fields of the request. This runs on every call, so it does little.
+    `flags` are the next fields of the request. This runs on every call, so it does little.
     """
     if type(scale) is not float or softcap is not None:
         if isinstance(scale, mx.array) and scale.size == 1:  # MLX reads such an array too.
@@ -107,7 +130,11 @@ def collected(
         scale, softcap = check.scale(op, scale), check.softcap(op, softcap)
     if sinks is not None:
         named["sinks"] = sinks
-    if segments is not None:
+    if type(segments) is tuple:
+        if len(segments) != 2:
+            raise ValueError(f"[{op}] a tuple of segments must be (query ids, key ids).")
+        named["segments"], named["query_segments"] = segments[::-1]
+    elif segments is not None:
         named["segments"] = segments
     causal = type(mask) is str and mask == "causal"
     if isinstance(mask, _ARRAYS):
@@ -132,15 +159,18 @@ def checked(op: str, request: Request, arrays: Arrays) -> Options:
         raise ValueError(f"[{op}] sinks must have shape {(heads,)}, got {shape}.")
     if "segments" in a:
         check.segments(op, a["segments"], batch, keys)
-        if queries > keys:
+        if "query_segments" in a:
+            check.segments(op, a["query_segments"], batch, queries)
+        elif queries > keys:
             raise ValueError(
                 f"[{op}] segments need a position for each query, got {queries} queries "
-                f"and {keys} keys."
+                f"and {keys} keys. Give the queries their own, as segments=(query ids, key ids)."
             )
     check.mask(op, a.get("mask"), (batch, heads, queries, keys), None)
     reach, lookback = size - 1 if 0 < size < max(queries, keys) else UNLIMITED, None
     if request.shared_prompts:  # There a window counts positions, and not places in the row.
         reach, lookback = UNLIMITED, reach
+    score_mod, mask_mod = functions.checked(op, request.score_mod, request.block_mask, a)
     return Options(
         scale,
         request.softcap,
@@ -150,25 +180,39 @@ def checked(op: str, request: Request, arrays: Arrays) -> Options:
         request.names,
         lookback,
         request.heads_are_adjacent,
+        score_mod,
+        mask_mod,
+        max(keys - queries - reach, 0) if score_mod or mask_mod else 0,
     )
+
+
+def type_of_ids(*given: mx.Dtype) -> mx.Dtype:
+    """The type in which the kernels take segments."""
+    wide = {mx.int32 if dtype.size < 4 else dtype for dtype in given}
+    return wide.pop() if len(wide) == 1 else mx.int64
 
 
 def _conformed(options: Options, dtype: mx.Dtype, arrays: Arrays) -> Arrays:
     a = options.named(arrays)
     batch, keys = len(a["k"]), a["k"].shape[2]
     first = max(keys - a["q"].shape[2] - options.before, 0)  # No query sees the keys before it.
+    ids = type_of_ids(*(a[name].dtype for name in _IDS if name in a))
     for name, x in a.items():
         if name == "sinks":
             x = x.astype(check.promoted(x.dtype))
-        elif name == "segments":
-            x = broadcast(x.astype(mx.int32) if x.itemsize < 4 else x, (batch, keys))
+        elif name in _IDS:
+            x = broadcast(x.astype(ids), (batch, x.shape[-1]))
+        elif name == "summaries":
+            x = broadcast(x, (batch, *x.shape[1:]))
         elif name == "mask":
             x = x if x.ndim == 4 else x.reshape((1,) * (4 - x.ndim) + x.shape)
-        elif name == "q" or "k_scales" not in a or name not in ("k", "v"):
+        elif name.startswith("score_operand"):
+            x = apply(functions.flat, x)
+        elif name in ("q", *SCALES_AND_BIASES) or (name in ("k", "v") and "k_scales" not in a):
             x = x.astype(dtype)
-        if first and name in ("segments", "mask"):
+        if first and name in ("segments", "mask", "seen_keys"):
             x = x[..., first:] if x.shape[-1] > 1 else x
-        elif first and name not in ("q", "sinks"):
+        elif first and name in ("k", "v", *SCALES_AND_BIASES):
             x = x[:, :, first:]
         a[name] = x
     return [*a.values()]

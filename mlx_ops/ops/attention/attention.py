@@ -1,7 +1,8 @@
 """`attention`: its checks, and the choice between our kernels, MLX's and the reference."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import mlx.core as mx
 
@@ -9,15 +10,19 @@ from mlx_ops.ops.attention import arguments, builtin, reference
 from mlx_ops.ops.attention.arguments import Options, Request
 from mlx_ops.ops.attention.builtin import Mode
 from mlx_ops.ops.attention.flash import Flash, units_for
+from mlx_ops.ops.attention.variants import functions
+from mlx_ops.ops.attention.variants.block_mask import BlockMask
 from mlx_ops.ops.checks import Mask
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import cached, plan_for
+from mlx_ops.runtime.internals.leaves import leaves_can_be_counted
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.passes import apply
 from mlx_ops.runtime.plan import Plan, run
 
 _OP = "attention"
+Segments = mx.array | tuple[mx.array, mx.array] | None
 
 
 @overload
@@ -28,11 +33,13 @@ def attention(
     *,
     scale: float,
     window_size: int = -1,
-    mask: Mask = None,
+    mask: Mask | BlockMask = None,
     sinks: mx.array | None = None,
     force_fused: bool = False,
     softcap: float | None = None,
-    segments: mx.array | None = None,
+    segments: Segments = None,
+    score_mod: Callable[..., mx.array] | None = None,
+    operands: Sequence[Any] = (),
     return_logsumexp: Literal[False] = False,
     stream: StreamOrDevice = None,
 ) -> mx.array: ...
@@ -46,11 +53,13 @@ def attention(
     *,
     scale: float,
     window_size: int = -1,
-    mask: Mask = None,
+    mask: Mask | BlockMask = None,
     sinks: mx.array | None = None,
     force_fused: bool = False,
     softcap: float | None = None,
-    segments: mx.array | None = None,
+    segments: Segments = None,
+    score_mod: Callable[..., mx.array] | None = None,
+    operands: Sequence[Any] = (),
     return_logsumexp: Literal[True],
     stream: StreamOrDevice = None,
 ) -> tuple[mx.array, mx.array]: ...
@@ -63,18 +72,21 @@ def attention(
     *,
     scale: float,
     window_size: int = -1,
-    mask: Mask = None,
+    mask: Mask | BlockMask = None,
     sinks: mx.array | None = None,
     force_fused: bool = False,
     softcap: float | None = None,
-    segments: mx.array | None = None,
+    segments: Segments = None,
+    score_mod: Callable[..., mx.array] | None = None,
+    operands: Sequence[Any] = (),
     return_logsumexp: bool = False,
     stream: StreamOrDevice = None,
 ) -> mx.array | tuple[mx.array, mx.array]:
     """`softmax(q @ k.T, scale, softcap, mask, sinks) @ v`, keeping no L x S array.
 
     Query `i` stands at position `i + S - L`. A key is visible to it if the window, the mask and
-    the segments all allow that. A query that sees no key gives zeros.
+    the segments all allow that. A query that sees no key gives zeros. The order is scale,
+    softcap, `score_mod`, mask.
 
     Args:
         q: The queries, `(B, heads, L, D)`.
@@ -82,13 +94,18 @@ def attention(
         v: The values, `(B, KV heads, S, Dv)`.
         scale: Multiplies the scores; usually `D ** -0.5`.
         window_size: A query sees only keys less than this many positions away. -1 is no window.
-        mask: `"causal"`, or a bool or additive array that broadcasts to `(B, heads, L, S)`.
+        mask: `"causal"`, a `block_mask`, or a bool or additive array that broadcasts to
+            `(B, heads, L, S)`.
         sinks: One more logit for each head, `(heads,)`, in the denominator only.
         force_fused: On Metal, rules out the unfused path that MLX prefers for wide heads, which
             holds all the scores. Elsewhere a fused kernel is chosen wherever there is one.
         softcap: Bounds the scaled scores by `softcap * tanh(scores / softcap)`.
         segments: An integer id for each position, `(S,)` or `(B, S)`. A query sees only keys with
-            its own id. A negative id is padding, and sees nothing.
+            its own id. A negative id is padding, and sees nothing. For cross-attention, a pair:
+            the ids of the queries, `(L,)` or `(B, L)`, and those of the keys.
+        score_mod: `score_mod(score, b, h, i, j, *operands)` gives a new score from scalars, by
+            elementwise ops. The integers count batch rows, query heads, queries and keys from 0.
+        operands: The arrays that `score_mod` indexes. Those of floats have gradients.
         return_logsumexp: Also return the logsumexp of each query's scores and sink.
         stream: The stream or device to run on.
 
@@ -103,9 +120,29 @@ def attention(
         array([2, 3], dtype=float32)
     """
     named, logsumexp = {"q": q, "k": k, "v": v}, bool(return_logsumexp)
+    blocks, plain = (mask, None) if isinstance(mask, BlockMask) else (None, mask)
     request, arrays = arguments.collected(
-        _OP, named, scale, window_size, mask, sinks, softcap, segments, logsumexp, bool(force_fused)
+        _OP,
+        named,
+        scale,
+        window_size,
+        plain,
+        sinks,
+        softcap,
+        segments,
+        logsumexp,
+        bool(force_fused),
     )
+    if blocks is not None or score_mod is not None or type(operands) is not tuple or operands:
+        more = functions.score_operands(_OP, score_mod, operands) | (
+            blocks.arrays if blocks else {}
+        )
+        request = request._replace(
+            names=(*request.names, *more),
+            score_mod=score_mod,
+            block_mask=(blocks.shape, blocks.function) if blocks else None,
+        )
+        arrays += more.values()
     results = run(_plan, stream, arrays, request, may_be_transformed())
     return (results[0], results[1]) if logsumexp else results[0]
 
@@ -124,16 +161,23 @@ def in_a_model(
     force_fused: bool = False,
     shared_prompts: bool = False,
     training: bool = False,
+    summaries: mx.array | None = None,
 ) -> mx.array:
     """`attention`, for a caller that knows more.
 
     With `shared_prompts`, the segments are the ids of `shared_prompts.py`. With `training` there is
-    no KV cache, so the heads of a token lie side by side in memory.
+    no KV cache, so the heads of a token lie side by side in memory. `summaries` are those of
+    the segments, from `summaries.of_segments`, and may serve all layers.
     """
     named, flags = {"q": q, "k": k, "v": v}, (False, force_fused, shared_prompts, training)
     request, arrays = arguments.collected(
         _OP, named, scale, window_size, mask, sinks, softcap, segments, *flags
     )
+    if summaries is not None and q.shape[2] == k.shape[2]:
+        request, arrays = (
+            request._replace(names=(*request.names, "summaries")),
+            [*arrays, summaries],
+        )
     return run(_plan, None, arrays, request, may_be_transformed())[0]
 
 
@@ -154,6 +198,8 @@ def route(
 ) -> Function:
     """The best function for a checked call on arrays like these."""
     if 0 in (array.size for array in arrays[:3]) or context.exporting:
+        return partial(reference.definition, options)
+    if options.has_functions and not leaves_can_be_counted():
         return partial(reference.definition, options)
     if not transformed:
         return _route_in(context, arrays, options, Mode.INFERENCE, force_fused)

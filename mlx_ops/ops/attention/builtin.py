@@ -68,11 +68,12 @@ def _inference_kind(options: Options) -> Kind:
 
 
 def _mlx_has(o: Options) -> bool:
-    """MLX's attention has no softcap, segments or logsumexp.
+    """MLX's attention has no softcap, segments, functions or logsumexp.
 
     It may take the max before it scales, which is right only for a positive scale.
     """
-    return o.cap is None and o.scale > 0 and not o.logsumexp and "segments" not in o.names
+    has_more = o.cap is not None or o.logsumexp or o.has_functions or "segments" in o.names
+    return o.scale > 0 and not has_more
 
 
 def _trains_on_metal(options: Options, arrays: Arrays) -> bool:

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.ops.attention import shared_prompts
+from mlx_ops.ops.attention import shared_prompts, summaries
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
 from mlx_ops.runtime.launch import Arrays, Named
 from mlx_ops.runtime.verification.examples import Maker
@@ -57,10 +57,15 @@ def example(
         found["segments"] = ids if queries == length else mx.minimum(ids, 0)  # A cache has padding.
     elif "segments" in a:
         found["segments"] = mx.broadcast_to(_shared_prompt_ids(length), (batch, length))
+    if "query_segments" in a:
+        found["query_segments"] = found["segments"][:, :queries]
+    if "summaries" in a:
+        found["summaries"] = summaries.of_segments(found["segments"])
     if (mask := a.get("mask")) is not None:
         whole = batch, heads, queries, length
         shape = [n if real > 1 else 1 for n, real in zip(whole, mask.shape, strict=True)]
         shown = make.uniform(shape) < 0.8
+        shown &= mx.arange(shape[3]) // summaries.CELL != 1  # The kernels skip those keys.
         added = mx.where(shown, make.normal(shape, mask.dtype), -mx.inf)
         found["mask"] = shown if mask.dtype == mx.bool_ else added
     return [found[name] for name in options.names]

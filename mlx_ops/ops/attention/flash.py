@@ -5,13 +5,23 @@ from functools import cached_property, partial
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention import examples, kernels, reference, regions, sliced_gradients, slicing
+from mlx_ops.ops.attention import (
+    examples,
+    kernels,
+    reference,
+    regions,
+    sliced_gradients,
+    slicing,
+    summaries,
+)
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.kernels import AnyPass
 from mlx_ops.ops.attention.launch_configs import Pass
-from mlx_ops.ops.attention.launches import Launches, threads
+from mlx_ops.ops.attention.launches import Launches
 from mlx_ops.ops.attention.regions import Region
+from mlx_ops.ops.attention.summaries import threads
+from mlx_ops.ops.attention.variants import functions, operand_gradients
 from mlx_ops.ops.scores import sum_to
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.autodiff import Pullback, one_by_one
@@ -77,15 +87,20 @@ class Flash:
             options.lookback is not None,
             types.get("mask"),
             quantization,
+            "query_segments" in types,
+            functions.score_text(options.score_mod) if options.score_mod else "",
+            options.score_mod is not None and not options.score_mod.passes_its_gradient_on,
+            functions.mask_text(options.mask_mod) if options.mask_mod else "",
         )
+        self._summaries = summaries.names_made_for(options)
         self._launches = Launches(context, options, signature)
         # The kernels' scores are in base 2, unless a mask is added to them.
         self._to_natural = 1.0 if signature.additive else math.log(2)
 
     @cached_property
     def op(self) -> Op:
-        """The op. Its last two results are only for its backward pass."""
-        return self._with_backward(self._forward, saved=2)
+        """The op. Its output, its state and its summaries are saved for the backward pass."""
+        return self._with_backward(self._forward, saved=2 + len(self._summaries))
 
     @cached_property
     def decode(self) -> Op:
@@ -94,19 +109,22 @@ class Flash:
 
     def output(self, arrays: Arrays) -> Arrays:
         """A forward pass that makes only the output."""
-        return self._output_and_state(self._options.named(arrays), needs_state=False)[:1]
+        return self._output_and_state(self._summarized(arrays), needs_state=False)[:1]
 
     def with_forward(self, forward: Function) -> Op:
         """`forward`, with our backward pass. That first runs our forward pass for its state."""
         return self._with_backward(forward, saved=0)
 
     def _with_backward(self, forward: Function, saved: int) -> Op:
-        s, (usual, *of_mask) = self._signature, self._options.gradient_groups(self._dtypes)
+        s, (usual, *others) = self._signature, self._options.gradient_groups(self._dtypes)
         pullbacks = [Pullback(usual, self._gradients)]
-        if of_mask and configs.takes_whole_heads(s.units, ("mask",), s.sizes, s.dtype.size):
-            pullbacks.append(Pullback(of_mask[0], self._mask_gradient))
-        elif of_mask:
-            pullbacks.append(Pullback.by_mlx(of_mask[0], self._in_blocks))
+        for of in others:
+            if (name := self._options.names[of[0]]) != "mask":
+                pullbacks.append(Pullback(of, partial(self._operand_gradient, name)))
+            elif configs.takes_whole_heads(s.units, ("mask",), s.sizes, s.dtype.size):
+                pullbacks.append(Pullback(of, self._mask_gradient))
+            else:
+                pullbacks.append(Pullback.by_mlx(of, self._in_blocks))
         whole = partial(reference.definition, self._options)
         return Op(
             self._context,
@@ -115,7 +133,10 @@ class Flash:
             pullbacks,
             saved,
             one_by_one,
-            verification=self.verification(self._in_blocks),
+            # No patch passes a function, and random operands would mean nothing to one.
+            verification=None
+            if self._options.has_functions
+            else self.verification(self._in_blocks),
         )
 
     def verification(self, fallback: Function) -> Verification:
@@ -124,6 +145,10 @@ class Flash:
 
     def _in_blocks(self, arrays: Arrays) -> Arrays:
         return reference.in_blocks(self._context, self._options, arrays)(arrays)
+
+    def _summarized(self, arrays: Arrays) -> Named:
+        """The call's arrays, and the summaries by which its kernels skip blocks."""
+        return summaries.added(self._context, self._signature.units, self._options, arrays)
 
     def _forward_kernel(self, queries: int) -> AnyPass:
         s = self._signature
@@ -175,15 +200,16 @@ class Flash:
         return [output if a["q"].shape[2] == 1 else output.swapaxes(1, 2), *state]
 
     def _forward(self, arrays: Arrays) -> Arrays:
-        output, state = self._output_and_state(self._options.named(arrays))
+        output, state = self._output_and_state(a := self._summarized(arrays))
+        saved = [output, state, *(a[name] for name in self._summaries)]
         if not self._options.logsumexp:
-            return [output, output, state]
+            return [output, *saved]
         logsumexp = apply(lambda x: x[..., 0] * self._to_natural + mx.log(x[..., 1]), state)
-        return [output, logsumexp.swapaxes(1, 2), output, state]
+        return [output, logsumexp.swapaxes(1, 2), *saved]
 
     def _backward_inputs(self, arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Named:
-        s, a = self._signature, self._options.named(arrays)
-        output, state = saved or self._output_and_state(a)
+        s, (output, state, *made) = self._signature, (saved or self._forward(arrays)[1:])
+        a = self._options.named(arrays) | dict(zip(self._summaries, made, strict=True))
         inputs = {"output": output, "cotangent": cotangents[0], "state": state}
         if self._options.logsumexp:
             inputs["logsumexp_cotangent"] = contiguous(cotangents[1].swapaxes(1, 2))
@@ -226,6 +252,12 @@ class Flash:
         scores = sinks.astype(mx.float32) * (1 / self._to_natural)
         weights = mx.exp((scores - row_max) * self._to_natural) * normalizer
         return -mx.sum(weights * delta, (0, 1)).astype(sinks.dtype)
+
+    def _operand_gradient(
+        self, name: str, arrays: Arrays, cotangents: Arrays, saved: Arrays
+    ) -> Arrays:
+        a = self._backward_inputs(arrays, cotangents, saved)
+        return [operand_gradients.gradient(self._launches, a, self._regions(a), name)]
 
     def _mask_gradient(self, arrays: Arrays, cotangents: Arrays, saved: Arrays) -> Arrays:
         a = self._backward_inputs(arrays, cotangents, saved)

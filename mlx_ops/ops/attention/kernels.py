@@ -7,23 +7,23 @@ import mlx.core as mx
 
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention import slicing
+from mlx_ops.ops.attention.arguments import SCALES_AND_BIASES
 from mlx_ops.ops.attention.launch_configs import Tiling
 from mlx_ops.ops.attention.slicing import Slicing
 from mlx_ops.runtime.launch import SIMD
 from mlx_ops.runtime.matrix import WGMMA, MatrixUnits, padded_width
 from mlx_ops.runtime.program import TYPE_NAMES, Kernel, struct
+from mlx_ops.tracing import table
 
 AnyPass = configs.Pass | slicing.Pass
 FORWARD = (*configs.FORWARD, *slicing.FORWARD)
 BY_KEYS = (*configs.BY_KEYS, *slicing.PRODUCTS[1:])
 
-SCALES_AND_BIASES = ("k_scales", "k_biases", "v_scales", "v_biases")
-
 # The inputs that the tiled kernels read in place, whatever their layout.
 STRIDED = ("q", "k", "v", *SCALES_AND_BIASES, "cotangent")
 
 _SEGMENT_INPUTS = ("row_ids", "row_summaries", "column_ids", "column_summaries")
-_OTHER_OPTIONAL = ("mask", "seen", "sinks", "state", "dk", "dv", "earlier")
+_OTHER_OPTIONAL = ("mask", "cells", "seen", "sinks", "state", "dk", "dv", "earlier", "magnitudes")
 
 
 class Signature(NamedTuple):
@@ -40,6 +40,10 @@ class Signature(NamedTuple):
         shared_prompts: Whether those are the ids of `shared_prompts.py`.
         mask: The type of the mask array, if there is one.
         quantization: The bits and the group size of the keys and values, if they are quantized.
+        pair_of_ids: Whether the queries have segment ids of their own.
+        score_mod: The text of the struct for that function, if there is one.
+        mod_has_derivative: Whether its derivative by the score is other than 1.
+        mask_mod: The text of the struct for a block mask's function, if there is one.
     """
 
     units: MatrixUnits
@@ -52,6 +56,10 @@ class Signature(NamedTuple):
     shared_prompts: bool
     mask: str | None
     quantization: tuple[int, int] | None
+    pair_of_ids: bool = False
+    score_mod: str = ""
+    mod_has_derivative: bool = False
+    mask_mod: str = ""
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -59,7 +67,21 @@ class Signature(NamedTuple):
 
     @property
     def additive(self) -> bool:
-        return self.mask not in (None, "bool")
+        return self.mask not in (None, "bool") or bool(self.score_mod)
+
+
+class Terms(NamedTuple):
+    """What the kernel for an operand's gradient adds up.
+
+    Attributes:
+        text: The struct for `score_mod`, with the method that gives the terms.
+        lookups: How many times `score_mod` reads the operand.
+        measures: Whether this is the launch that totals the terms' magnitudes.
+    """
+
+    text: str
+    lookups: int
+    measures: bool
 
 
 def grouped_heads(signature: Signature, kernel: AnyPass) -> int:
@@ -99,12 +121,21 @@ def _sliced(
     }
     if kernel in FORWARD:
         return "sliced_forward", ("attention/sliced/forward.h",), choices
+    if kernel == "sliced_operand":
+        atomics = f"common/{s.units.backend}_atomics.h"
+        return kernel, (atomics, "attention/backward/operand.h"), choices
     entry = "sliced_product" if kernel in slicing.PRODUCTS else kernel
     return entry, ("attention/sliced/backward.h",), choices
 
 
 @cache
-def tiled(signature: Signature, kernel: AnyPass, tiling: Tiling | Slicing, split: bool) -> Kernel:
+def tiled(
+    signature: Signature,
+    kernel: AnyPass,
+    tiling: Tiling | Slicing,
+    split: bool,
+    terms: Terms | None = None,
+) -> Kernel:
     """One of the kernels that multiply tiles. A forward one may be `split` over the keys."""
     s, (bits, group_size) = signature, signature.quantization or (0, 0)
     entry, files, own = (
@@ -114,6 +145,11 @@ def tiled(signature: Signature, kernel: AnyPass, tiling: Tiling | Slicing, split
     )
     types = {"T": TYPE_NAMES[s.dtype], "Id": s.ids or "int"}
     types["Stored"] = TYPE_NAMES[slicing.stored_type(s.units, s.dtype)]
+    types["ScoreMod"] = "ScoreFunction" if s.score_mod else "NoScoreMod"
+    types["MaskMod"] = "MaskFunction" if s.mask_mod else "NoMaskMod"
+    functions = (terms.text if terms else s.score_mod) + s.mask_mod
+    if terms:
+        own |= {"LOOKUPS": terms.lookups, "MEASURES": terms.measures}
     choices = own | {
         "KEY_SIZE": s.sizes[0],
         "VALUE_SIZE": s.sizes[1],
@@ -130,22 +166,28 @@ def tiled(signature: Signature, kernel: AnyPass, tiling: Tiling | Slicing, split
         "SINKS": s.sinks and kernel in FORWARD,
         "SEGMENTS": s.ids is not None,
         "SHARED_PROMPTS": s.shared_prompts,
+        "PAIR_OF_IDS": s.pair_of_ids,
         "MASKED": s.mask is not None,
+        "MASK_MOD": bool(s.mask_mod),
+        "SKIPS": bool(s.ids or s.mask or s.mask_mod),
+        "SCORE_MOD": bool(s.score_mod),
+        "MOD_HAS_DERIVATIVE": s.mod_has_derivative,
         "ADDITIVE": s.additive,
         "BITS": bits,
         "GROUP_SIZE": group_size,
     }
     return Kernel(
         f"attention_{kernel}",
-        (s.units.header, *files),
-        struct("Config", types, choices),
+        (s.units.header, *files, *table.files_for(s.units.backend) * bool(functions)),
+        functions + struct("Config", types, choices),
         f"ops::attention_{entry}<ops::Config>(args, place, memory);\n",
         shapes=("q", "k"),
-        strides=(*STRIDED, "mask", "seen", "factor"),
+        strides=(*STRIDED, "mask", "cells", "seen", "factor"),
         optional=(*SCALES_AND_BIASES, *_SEGMENT_INPUTS, *_OTHER_OPTIONAL),
         memory_words=own["MEMORY_WORDS"],
         threads=tiling.simdgroups * SIMD,
         resident_groups=tiling.resident,
+        zeroed=terms is not None,
     )
 
 
@@ -174,9 +216,3 @@ def statistics(dtype: mx.Dtype, value_size: int, lanes: int) -> Kernel:
         strides=("output", "cotangent"),
         optional=("logsumexp_cotangent",),
     )
-
-
-@cache
-def summarize_segments(ids: mx.Dtype) -> Kernel:
-    body = f"ops::summarize_segments<{TYPE_NAMES[ids]}>(args, place);\n"
-    return Kernel("summarize_segments", ("attention/segments.h",), "", body, shapes=("ids",))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.ops.attention import kernels, slicing, visibility
+from mlx_ops.ops.attention import kernels, slicing, summaries, visibility
 from mlx_ops.ops.attention import launch_configs as configs
 from mlx_ops.ops.attention.arguments import Options
 from mlx_ops.ops.attention.kernels import AnyPass, Signature
@@ -17,7 +17,6 @@ from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.launch import (
     SIMD,
-    Grid,
     Named,
     Outputs,
     ceil_div,
@@ -26,13 +25,6 @@ from mlx_ops.runtime.launch import (
     settings_of,
 )
 from mlx_ops.runtime.passes import apply, broadcast, contiguous
-
-_THREADS = 256  # in a threadgroup of the kernels that multiply no tiles
-
-
-def threads(count: int) -> Grid:
-    """At least this many threads, for a kernel that multiplies no tiles."""
-    return linear_grid(ceil_div(count, _THREADS), _THREADS)
 
 
 def _config(context: Context, s: Signature, kernel: Any) -> Tiling | Slicing:
@@ -66,29 +58,32 @@ class Launches(NamedTuple):
         tiles = ceil_div(
             keys if kernel in kernels.BY_KEYS else queries * s.group, self.rows(kernel)
         )
-        if isinstance(config, Slicing) and kernel != "sliced_scores":
-            tiles *= config.column_tiles(slicing.result_size(kernel, s.sizes))[0]  # type: ignore[arg-type]
+        if isinstance(config, Slicing) and kernel in (*slicing.FORWARD, *slicing.PRODUCTS):
+            tiles *= config.column_tiles(slicing.result_size(kernel, s.sizes))[0]
         return a["k"].shape[0] * a["k"].shape[1] * tiles
 
-    def _with_summaries(self, side: str, ids: mx.array, group: int, rows: int) -> Named:
-        """`ids`, and a summary of every `rows` rows. Each id stands for `group` adjacent rows."""
-        ids, count = contiguous(ids), ceil_div(ids.shape[1] * group, rows)
-        if self.signature.shared_prompts:  # Its kernels read the ends of each run of rows instead.
-            return {f"{side}_ids": ids}
-        results = launch(
-            self.context,
-            kernels.summarize_segments(ids.dtype),
-            {"ids": ids},
-            {"summaries": ((len(ids), count, 3), ids.dtype)},
-            threads(len(ids) * count * SIMD),
-            settings_of(rows=rows, group=group),
-        )
-        return {f"{side}_ids": ids, f"{side}_summaries": results["summaries"]}
+    def _ids(self, kernel: AnyPass, a: Named, region: Region) -> Named:
+        """The ids of a kernel's rows and columns, and their summaries."""
+        of_queries = visibility.query_ids(a), a.get("query_summaries"), region.queries
+        sides = [of_queries, (a["segments"], a.get("summaries"), region.keys)]
+        found = {}
+        names = ("column", "row") if kernel in kernels.BY_KEYS else ("row", "column")
+        for side, (ids, summarized, own) in zip(names, sides, strict=True):
+            is_whole = own.stop - own.start == ids.shape[1]
+            found[f"{side}_ids"] = contiguous(ids if is_whole else ids[:, own])
+            if summarized is not None:
+                part = summarized if is_whole else summarized[:, summaries.covering(own)]
+                found[f"{side}_summaries"] = contiguous(part)
+        return found
 
-    def _seen(self, by_keys: bool, *arrays: mx.array) -> mx.array:
-        """Which keys a mask array shows to any query or, `by_keys`, which queries see a key."""
-        a = self.options.named([*arrays])
-        shown, (q, k) = visibility.visible_under_mask(self.options, a), arrays[:2]
+    def _seen(self, by_keys: bool, names: tuple[str, ...], *arrays: mx.array) -> mx.array:
+        """Which keys the mask shows to any query or, `by_keys`, which queries see a key."""
+        a = dict(zip(names, arrays, strict=True))
+        q, k = a["q"], a["k"]
+        if "mask" in a:
+            shown = visibility.visible_under_mask(self.options, a)
+        else:
+            shown = a["seeing_queries"][..., None] if by_keys else a["seen_keys"][:, :, None]
         seen = (
             visibility.seeing_queries(shown) if by_keys else visibility.seen_keys(shown, k.shape[1])
         )
@@ -96,28 +91,24 @@ class Launches(NamedTuple):
 
     def _inputs(self, kernel: AnyPass, a: Named, region: Region) -> Named:
         """What a kernel reads of the call's arrays."""
-        q, k, by_keys, whole = a["q"], a["k"], kernel in kernels.BY_KEYS, Region.whole(a)
+        q, k, by_keys, names = a["q"], a["k"], kernel in kernels.BY_KEYS, self.options.names
         inputs = {name: a[name] for name in kernels.STRIDED if name in a}
         if "mask" in a:
             inputs["mask"] = broadcast(a["mask"], (*q.shape[:3], k.shape[2]))
-            inputs["seen"] = apply(
-                partial(self._seen, by_keys), *map(a.__getitem__, self.options.names)
-            )
+        if "cells" in a:
+            lengths = q.shape[2], self.options.dropped_keys * ("mask" not in a) + k.shape[2]
+            inputs["cells"] = broadcast(a["cells"], (*q.shape[:2], *map(summaries.cells, lengths)))
+            inputs["seen"] = apply(partial(self._seen, by_keys, names), *map(a.__getitem__, names))
         if "statistics" in a:
             inputs["statistics"] = a["statistics"]
         elif "sinks" in a:
             inputs["sinks"] = contiguous(a["sinks"])
-        if region != whole:
+        if region != Region.whole(a):
             inputs = region.of(inputs, by_keys)
         if "segments" in a:
-            ids, group = a["segments"], kernels.grouped_heads(self.signature, kernel)
-            of_queries, of_keys = ids if q.shape[2] == k.shape[2] else ids[:, -q.shape[2] :], ids
-            if region != whole:
-                of_queries, of_keys = of_queries[:, region.queries], ids[:, region.keys]
-            sides = [(of_queries, group), (of_keys, 1)]
-            of_rows, of_columns = reversed(sides) if by_keys else sides
-            inputs |= self._with_summaries("row", *of_rows, self.rows(kernel))
-            inputs |= self._with_summaries("column", *of_columns, self.config(kernel).block)
+            inputs |= self._ids(kernel, a, region)
+        if kernel not in slicing.PRODUCTS:  # Those make no scores.
+            inputs |= {name: contiguous(a[name]) for name in names if "operand" in name}
         return inputs
 
     def run(
@@ -128,19 +119,26 @@ class Launches(NamedTuple):
         outputs: Outputs,
         own: Named | None = None,
         groups: int = 0,
+        terms: kernels.Terms | None = None,
         **more: int,
     ) -> Named:
         """`a` has the call's arrays, `own` the kernel's further inputs and `more` its settings."""
         o, config = self.options, self.config(kernel)
         shift, splits = region.shift(Region.whole(a)), more.get("splits", 1)
         reach = {"before": o.before - shift, "after": o.after + shift, "lookback": o.lookback or 0}
+        numbers: dict[str, float] = {**Scoring(o.scale, o.cap).settings(), **reach, **more}
+        numbers |= {"first_query": region.queries.start, "first_key": region.keys.start}
+        numbers["dropped_keys"] = o.dropped_keys
+        for function in filter(None, (o.score_mod, o.mask_mod)):
+            numbers |= function.numbers
+        split = splits > 1 and kernel in kernels.FORWARD
         return launch(
             self.context,
-            kernels.tiled(self.signature, kernel, config, splits > 1 and kernel in kernels.FORWARD),
+            kernels.tiled(self.signature, kernel, config, split, terms),
             self._inputs(kernel, a, region) | (own or {}),
             outputs,
             linear_grid(
                 groups or self.groups(kernel, a, region) * splits, config.simdgroups * SIMD
             ),
-            settings_of(**Scoring(o.scale, o.cap).settings() | reach | more),
+            settings_of(**numbers),
         )

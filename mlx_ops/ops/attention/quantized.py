@@ -7,9 +7,8 @@ import mlx.core as mx
 
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.attention import arguments, attention
-from mlx_ops.ops.attention.arguments import Options, Request
+from mlx_ops.ops.attention.arguments import SCALES_AND_BIASES, Options, Request
 from mlx_ops.ops.attention.flash import Flash, units_for
-from mlx_ops.ops.attention.kernels import SCALES_AND_BIASES
 from mlx_ops.ops.checks import Mask
 from mlx_ops.runtime.autodiff import one_by_one
 from mlx_ops.runtime.backends import Context, StreamOrDevice

@@ -41,7 +41,7 @@ def definition(options: Options, arrays: Arrays, rows: slice | None = None) -> A
     k, v = (a[name][:, :, columns].astype(inner) for name in "kv")
 
     visible = visibility.visible(options, a, rows, columns)
-    if visible is not None and ("mask" in a or "segments" in a):
+    if visible is not None and ("mask" in a or "segments" in a or options.mask_mod):
         q = mx.where(visibility.seeing_queries(visible), q, 0)
         k, v = (mx.where(visibility.seen_keys(visible, k.shape[1]), x, 0) for x in (k, v))
     products = _grouped_product(q, k.swapaxes(2, 3))
@@ -49,7 +49,13 @@ def definition(options: Options, arrays: Arrays, rows: slice | None = None) -> A
     bias = visibility.part_of_mask(a["mask"], rows, columns) if additive else None
     if visible is not None:
         products = mx.where(visible, products, 0)  # A hidden NaN must not reach the gradient.
-    z = scores(products, bias, Scoring(options.scale, options.cap))
+    scoring = Scoring(options.scale, options.cap)
+    if options.score_mod is not None:
+        scalars = [scores(products, None, scoring), *visibility.indices(options, a, rows, columns)]
+        scalars[0] = scalars[0].astype(inner)
+        products = mx.broadcast_to(options.score_mod(scalars, a, visible), products.shape)
+        products, scoring = products.astype(inner), Scoring()
+    z = scores(products, bias, scoring)
     if visible is not None:
         z = mx.where(visible, z, -math.inf)
     if "sinks" in a:

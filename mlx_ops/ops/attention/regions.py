@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mlx_ops.ops.attention.arguments import Options
-from mlx_ops.ops.attention.kernels import SCALES_AND_BIASES
+from mlx_ops.ops.attention.arguments import SCALES_AND_BIASES, Options
 from mlx_ops.runtime.launch import Named
 from mlx_ops.runtime.passes import contiguous
 
@@ -34,6 +33,7 @@ class Region(NamedTuple):
         found = inputs | {name: inputs[name][indices[name]] for name in indices.keys() & inputs}
         if "mask" in inputs:
             found["mask"] = inputs["mask"][:, :, queries, keys]
+        if "seen" in inputs:
             found["seen"] = inputs["seen"][:, :, queries if by_keys else keys]
         if "statistics" in inputs:
             found["statistics"] = contiguous(inputs["statistics"][:, queries])

@@ -11,6 +11,7 @@ from mlx_ops.runtime.matrix import MMA, SIMDGROUP_MATRIX, TF32, WGMMA, MatrixUni
 LARGEST_KEY, LARGEST_VALUE = 576, 512
 
 # The first two are the forward kernel. Then come the backward pass's first step, and its products.
+# The last makes the gradient of an operand of `score_mod`, at every head size.
 Pass = Literal[
     "sliced_forward",
     "sliced_decode",
@@ -18,6 +19,7 @@ Pass = Literal[
     "sliced_queries",
     "sliced_keys",
     "sliced_values",
+    "sliced_operand",
 ]
 FORWARD: tuple[Pass, ...] = ("sliced_forward", "sliced_decode")
 PRODUCTS: tuple[Pass, ...] = ("sliced_queries", "sliced_keys", "sliced_values")
@@ -67,6 +69,7 @@ HOPPER: dict[Pass, Slicing] = {
     "sliced_forward": Slicing(8, 64, 4, 1, 128, 256, 64),
     "sliced_decode": Slicing(4, 64, 3, 2, 128, 256, 64),
     "sliced_scores": _ALL[WGMMA]._replace(stages=5),
+    "sliced_operand": Slicing(4, 64, 4, 2, 64, 256, 64),
 }
 
 
@@ -96,6 +99,8 @@ def memory_words(
     factor = words(s.terms, s.column_tiles(result_size(kernel, sizes))[1], dtype.size)
     if kernel in FORWARD:
         return s.stages * max(pair, factor)
+    if kernel == "sliced_operand":
+        return s.stages * pair
     if kernel == "sliced_scores":
         return s.stages * pair + 2 * words(rows, s.block, stored)
     weights = (rows, s.terms) if kernel == "sliced_queries" else (s.terms, rows)
@@ -104,6 +109,8 @@ def memory_words(
 
 def live_words(kernel: Pass, s: Slicing, sizes: tuple[int, int]) -> int:
     """The 32-bit words of the fragments that a thread holds at once on Metal."""
+    if kernel == "sliced_operand":
+        return 3 * s.block // 4
     result = s.column_tiles(result_size(kernel, sizes))[1]
     scores = s.block * (2 if kernel == "sliced_scores" else kernel in FORWARD)
     return (scores + result * (kernel != "sliced_scores")) // 4

@@ -10,7 +10,8 @@ import mlx.core as mx
 
 from mlx_ops.ops.attention import shared_prompts
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
-from mlx_ops.runtime.launch import Named
+from mlx_ops.ops.attention.variants import functions
+from mlx_ops.runtime.launch import Arrays, Named
 
 
 def part_of_mask(mask: mx.array, rows: slice, columns: slice) -> mx.array:
@@ -20,6 +21,18 @@ def part_of_mask(mask: mx.array, rows: slice, columns: slice) -> mx.array:
 
 def _as_bool(mask: mx.array) -> mx.array:
     return mask if mask.dtype == mx.bool_ else mx.not_equal(mask, -math.inf)
+
+
+def query_ids(a: Named) -> mx.array:
+    """The segment ids of the queries. Unless they have their own, those are the last keys'."""
+    ids, queries = a.get("query_segments", a["segments"]), a["q"].shape[2]
+    return ids if ids.shape[1] == queries else ids[:, ids.shape[1] - queries :]
+
+
+def indices(options: Options, a: Named, rows: slice, columns: slice) -> Arrays:
+    """`b`, `h`, `i` and `j` for these scores."""
+    keys = slice(columns.start + options.dropped_keys, columns.stop + options.dropped_keys)
+    return functions.indices(a["q"].shape, rows, keys)
 
 
 def visible(options: Options, a: Named, rows: slice, columns: slice) -> mx.array | None:
@@ -32,16 +45,15 @@ def visible(options: Options, a: Named, rows: slice, columns: slice) -> mx.array
         key = mx.arange(columns.start, columns.stop)
         rules.append((key <= own + options.after) & (key >= own - options.before))
     if "segments" in a:
-        ids, of_keys = (
-            a["segments"][:, None, positions, None],
-            a["segments"][:, None, None, columns],
-        )
+        ids, of_keys = query_ids(a)[:, None, rows, None], a["segments"][:, None, None, columns]
         if options.lookback is None:
             rules.append((ids == of_keys) & (ids >= 0))
         else:
             rules.append(shared_prompts.sees(ids, of_keys, options.lookback))
     if "mask" in a:
         rules.append(_as_bool(part_of_mask(a["mask"], rows, columns)))
+    if options.mask_mod is not None:
+        rules.append(options.mask_mod(indices(options, a, rows, columns), a))
     return math.prod(rules[1:], start=rules[0]) if rules else None
 
 

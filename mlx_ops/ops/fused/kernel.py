@@ -131,7 +131,7 @@ class _Launch:
         text = writer.function(self._read[0], schedule.looped)
         return Kernel(
             passes.name,
-            (*["elementwise/cuda_math.h"] * (self._context.backend == "cuda"), table.FILE, *FILES),
+            (*table.files_for(self._context.backend), *FILES),
             struct("Config", {}, constants) + passes.definitions + text,
             "ops::run(args, place, (threadgroup float*)memory);\n",
             shapes=(f"in{self._read[0]}",),

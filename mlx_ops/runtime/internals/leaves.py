@@ -19,7 +19,7 @@ def share_a_leaf(first: Arrays, second: Arrays) -> bool:
     return _count(first + second) < _count(first) + _count(second)
 
 
-@assumption("a fused function runs as it is written")
+@assumption("a traced function runs as it is written")
 def leaves_can_be_counted() -> bool:
     x, y = mx.array(1.0), mx.array(1.0)
     return share_a_leaf([x + 1], [x + 1]) and not share_a_leaf([x + 1], [y + 1])

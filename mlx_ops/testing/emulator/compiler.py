@@ -28,6 +28,7 @@ _LANGUAGE = [
     *("-I", str(HERE / "include"), "-I", str(Path(mx.__file__).parent / "include")),
 ]
 _CHECKS = [
+    "-Dalways_inline=unused",  # Forced inlining doubles the time that a kernel takes to compile.
     *("-O0", "-fno-omit-frame-pointer", "-fstack-clash-protection"),
     *(_SANITIZE, "-fno-sanitize-recover=all", "-fno-sanitize=function,vptr,pointer-overflow"),
     *("-fsanitize-address-use-after-return=never", "-ftrivial-auto-var-init=pattern"),
@@ -36,10 +37,10 @@ _CHECKS = [
 # What clang accepts and Metal does not, as it shows in clang's syntax tree.
 _FORBIDDEN = {
     "a pointer or reference names no address space": (
-        r"(?:Var|Field)Decl .* (?!used )\w+ '[^']*__generic"
-        r"|(?:CStyle|CXX\w+)CastExpr (?!.* xvalue )[^']*'[^']*__generic"
-        r"|(?:Function|CXXMethod)Decl (?!.* implicit )[^']*'[^'(]*__generic"
+        r"Decl (?=.*__generic)(?:(?:(?<=VarDecl )|(?<=FieldDecl )).* (?!used )\w+ '[^']*__generic"
+        r"|(?:(?<=FunctionDecl )|(?<=CXXMethodDecl ))(?!.* implicit )[^']*'[^'(]*__generic)"
     ),
+    "a cast has no address space": r"-C(?:Style|XX\w+)CastExpr (?!.* xvalue )[^']*'[^']*__generic",
     "an implicit conversion to bfloat": r"ImplicitCastExpr .*[' ]__bf16' <FloatingCast>$",
     "a label or goto": r"LabelStmt",
     "the noexcept operator": r"CXXNoexceptExpr",

@@ -292,7 +292,7 @@ char* emulator_share(void* value, size_t bytes, uint32_t* active, uintptr_t fram
   for (; frame != running->entry_frame; frame = reinterpret_cast<uintptr_t*>(frame)[0]) {
     running->call_site = running->call_site * 1000003 + reinterpret_cast<uintptr_t*>(frame)[1];
   }
-  memcpy(running->offered, value, bytes);
+  if (bytes) memcpy(running->offered, value, bytes);
   wait(AT_SHUFFLE);
   *active = shared[running->thread.simdgroup].active;
   return shared[running->thread.simdgroup].values[0];

@@ -38,7 +38,7 @@ def launches(mac, call, gradient):
         return mlx_ops.attention(*qkv, scale=0.1, **options)
 
     results = pull(attend, arrays, arrays[0]) if gradient else [attend(*arrays)]
-    helpers = ("summarize_segments", "merge_splits", "attention_statistics")
+    helpers = ("summarize_segments", "summarize_mask", "merge_splits", "attention_statistics")
     return [name for name in mac.launches(results) if name not in helpers]
 
 

@@ -23,6 +23,8 @@ CASES = {
     "a bool mask": (LENGTH, {"mask": SHOWN}, PADDING),
     "an added mask": (LENGTH, {"mask": mx.where(SHOWN, 0, -math.inf).astype(mx.float16)}, PADDING),
     "a mask of keys, decoding": (1, {"mask": ~PADDING}, PADDING),
+    "a block mask": (LENGTH, {"mask": SHOWN}, PADDING),
+    "a pair of ids": (LENGTH, {"segments": (PADDING * 2, PADDING * 3)}, PADDING),
     "an earlier document": (9, {"segments": documents(100, 50)}, mx.arange(LENGTH) < 100),
     "before the window": (9, {"window_size": 20, "mask": "causal"}, mx.arange(LENGTH) < 122),
 }
@@ -44,7 +46,11 @@ def test_results_and_gradients(handed_over, case):
     cotangent = normal(q.shape, q.dtype, 1.0, 7)
 
     def ours(*arrays):
-        return mlx_ops.attention(*arrays, scale=0.125, **options)
+        own = {}
+        if case == "a block mask":
+            shape = 1, 1, LENGTH, LENGTH
+            own["mask"] = mlx_ops.block_mask(lambda b, h, i, j, x: x[i, j], shape, SHOWN)
+        return mlx_ops.attention(*arrays, scale=0.125, **options | own)
 
     true = Attention(*map(exact, clean), scale=0.125, **numpy_options(options))
     assert_sum_close(ours(*arrays), true.output, q.dtype)

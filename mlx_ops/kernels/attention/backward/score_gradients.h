@@ -70,16 +70,17 @@ inline void subtract_delta(thread Accumulator<C::BLOCK>& gradient, thread const 
 }
 
 // On entry `p` holds query . key, and `gradient` is to hold cotangent . value. That product may still
-// run while the probabilities are made, unless a cap's derivative must multiply it first. On return they
-// hold the probabilities and the gradients of the scaled products or, with OF_MASK, of an additive mask.
+// run while the probabilities are made, unless a derivative must multiply it first. On return they hold the
+// probabilities and the gradients of the scaled products or, with OF_MASK, those of the final scores.
 template <bool OF_MASK, typename C, typename Args, typename Statistics>
 inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<C::BLOCK>& gradient,
                             thread const Args& args, thread const Mask<C>& mask, ScoreBlock block,
                             thread const Statistics& statistics) {
-  const bool takes_cap = C::CAPPED && !OF_MASK;
-  if (takes_cap) subtract_delta<C>(gradient, statistics), scale_and_cap<C>(p, gradient, args);
+  const bool has_derivative = (C::CAPPED || C::MOD_HAS_DERIVATIVE) && !OF_MASK;
+  if (has_derivative) subtract_delta<C>(gradient, statistics), scale_and_cap<C>(p, gradient, args);
   else if (fuses_scale<C>()) fused_logarithms<C::BLOCK>(p, in_base<C>(args.scale), statistics);
   else scale_and_cap<C>(p, args);
+  if (C::MOD_HAS_DERIVATIVE && !OF_MASK) mask.differentiate(p, gradient, args, block);
   mask.apply(p, args, block);
   EACH_ELEMENT(C::BLOCK, i, r, c) {
     if (fuses_scale<C>()) p.at[i][r][c] = exponential<C>(p.at[i][r][c]);
@@ -87,9 +88,10 @@ inline void score_gradients(thread Accumulator<C::BLOCK>& p, thread Accumulator<
       p.at[i][r][c] =
           exponential<C>(p.at[i][r][c] - statistics.get(MAX, i, r, c)) * statistics.get(NORMALIZER, i, r, c);
   }
-  if (!takes_cap) subtract_delta<C>(gradient, statistics);
+  if (!has_derivative) subtract_delta<C>(gradient, statistics);
   EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] *= p.at[i][r][c];
-  if (C::MASKED || (C::SEGMENTS && block.mixed)) {  // A hidden NaN must not reach the gradient.
+  // A hidden NaN must not reach the gradient.
+  if (C::MASKED || C::MOD_HAS_DERIVATIVE || (C::SKIPS && block.mixed)) {
     EACH_ELEMENT(C::BLOCK, i, r, c) gradient.at[i][r][c] = p.at[i][r][c] == 0.0f ? 0.0f : gradient.at[i][r][c];
   }
 }

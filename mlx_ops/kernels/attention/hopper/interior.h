@@ -40,7 +40,7 @@ inline int interior_run(thread const Pipeline& pipeline) {
   const Span interior = pipeline.blocks.problem.interior_blocks();
   if (pipeline.block.mixed || pipeline.block.index < interior.begin) return 0;
   int end = minimum(pipeline.blocks.span.end, whole_blocks(pipeline.loader));
-  if (C::SEGMENTS) end = minimum(end, pipeline.blocks.run_end);
+  if (C::SKIPS) end = minimum(end, pipeline.blocks.run_end);
   return minimum(interior.end, end - 1) - pipeline.block.index;
 }
 

@@ -1,0 +1,1 @@
+"""Attention with functions of the caller: `score_mod`, and block masks."""
