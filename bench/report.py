@@ -12,7 +12,7 @@ from bench.tables import Result, share, speedup
 from mlx_ops.measure.tables import markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
-_BLOCK = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- generated: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _TIE = 1.03  # a speed-up below this is a tie or a loss
 
 
@@ -147,8 +147,11 @@ def _blocks() -> dict[str, str]:
 
 
 def filled(page: Path, blocks: dict[str, str]) -> str:
-    """The text of a page, with its generated blocks filled in."""
-    return _BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", page.read_text("utf-8"))
+    """The text of a page, with these of its generated blocks filled in."""
+    return _BLOCK.sub(
+        lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}" if m[2] in blocks else m[0],
+        page.read_text("utf-8"),
+    )
 
 
 def pages() -> dict[Path, str]:

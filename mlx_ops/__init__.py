@@ -53,17 +53,21 @@ from mlx_ops.ops.elementwise.maps import (
     tanh,
 )
 from mlx_ops.ops.elementwise.round import round
+from mlx_ops.ops.experts.switch import switch_glu
 from mlx_ops.ops.fused.fuse import fuse
 from mlx_ops.ops.linear_losses.cross_entropy import linear_cross_entropy
 from mlx_ops.ops.linear_losses.divergence import linear_divergence
 from mlx_ops.ops.linear_losses.logprobs import linear_logprobs
+from mlx_ops.ops.lora.lora_linear import lora_linear
 from mlx_ops.ops.losses.cross_entropy import cross_entropy
 from mlx_ops.ops.losses.divergence import divergence
 from mlx_ops.ops.losses.entropy import entropy
 from mlx_ops.ops.recurrent.convolution import causal_conv1d
 from mlx_ops.ops.recurrent.gated_delta import gated_delta_update
+from mlx_ops.ops.recurrent.ssm import ssm_update
 from mlx_ops.ops.softmax.online import SoftmaxState, merge_states, softmax_step
 from mlx_ops.ops.softmax.softmax import log_softmax, logsumexp, softmax
+from mlx_ops.patching.model_patch import patch, unpatch
 from mlx_ops.runtime.backends import backend, use_backend
 
 __version__ = "0.1.0"
@@ -108,10 +112,12 @@ __all__ = [
     "log1p",
     "log_softmax",
     "logsumexp",
+    "lora_linear",
     "merge_attention",
     "merge_states",
     "negative",
     "optimizers",
+    "patch",
     "quantized_attention",
     "reciprocal",
     "round",
@@ -127,8 +133,11 @@ __all__ = [
     "softmax_step",
     "sqrt",
     "square",
+    "ssm_update",
     "swiglu",
+    "switch_glu",
     "tan",
     "tanh",
+    "unpatch",
     "use_backend",
 ]

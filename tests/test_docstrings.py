@@ -15,13 +15,13 @@ MODULES = [mlx_ops, mlx_ops.optimizers, mlx_ops.testing]
 if importlib.util.find_spec("mlx_lm"):
     MODULES.append(importlib.import_module("mlx_ops.lm"))
 PUBLIC = {
-    name: value
+    f"{module.__name__}.{name}".removeprefix("mlx_ops."): value
     for module in MODULES
     for name in module.__all__
     if callable(value := getattr(module, name))
-    and not (inspect.isclass(value) and issubclass(value, Exception))
+    and not (inspect.isclass(value) and issubclass(value, Exception | mlx_ops.BlockMask))
 }
-RETURNS_NOTHING = ("unpatch", "check_map")
+RETURNS_NOTHING = ("unpatch", "lm.unpatch", "testing.check_map")
 
 
 def run_example(name):
@@ -42,7 +42,7 @@ def test_it_describes_its_arguments_and_its_result(name):
 
 
 @pytest.mark.lazy
-@pytest.mark.parametrize("name", [name for name in PUBLIC if name not in mlx_ops.testing.__all__])
+@pytest.mark.parametrize("name", [name for name in PUBLIC if not name.startswith("testing.")])
 def test_its_example_runs(backend, name):
     run_example(name)
 
@@ -50,4 +50,4 @@ def test_its_example_runs(backend, name):
 @pytest.mark.parametrize("name", ["check_map", "emulate_metal"])
 def test_an_example_that_needs_the_emulator_runs(emulator, name):
     with mx.stream(mx.cpu):
-        run_example(name)
+        run_example(f"testing.{name}")

@@ -85,6 +85,8 @@ def rebuilt(
     def replacement(name: str, node: Any) -> Any:
         if isinstance(node, mx.array):
             return array(name, node)
+        if type(node) in _CONTAINERS and not node:
+            return type(node)()  # A module may fill it as it runs, which the original must not see.
         if not isinstance(node, nn.Module):
             return None
         new = as_class(node, type(node))
@@ -110,6 +112,8 @@ def without_last_call(module: nn.Module) -> Any:
     new = as_class(module, type(module))
     for key in _KEPT_FROM_A_CALL & new.keys():
         setattr(new, key, None)
+    if isinstance(inner := new.get("language_model"), nn.Module):
+        new["language_model"] = without_last_call(inner)
     return new
 
 

@@ -11,6 +11,8 @@ import mlx.nn as nn
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 
 NEVER = 1 << 60  # a size that no call reaches outside verification
+# A map or a norm of fewer elements, as in decoding, is bound by the host, where MLX's is cheapest.
+MIN_ELEMENTS = 1 << 18
 
 
 class Forward(NamedTuple):
@@ -26,6 +28,8 @@ class Forward(NamedTuple):
         mixer_segments: The segments that came with the mask of the running recurrent module.
         mask_maker: The module that makes the masks for its layers.
         masks: If it is a list, attention adds to it each mask that it is given.
+        segment_readers: If it is a list, a function that makes a mask from the segments adds its
+            name to it.
         any_size: Whether even a few tokens go to the kernels, as they do in verification.
         must_fuse: Whether a memory plan forbids attention to hold its scores for speed.
         next_key: Gives a dropout layer its key, from the function that would draw a new one.
@@ -37,6 +41,7 @@ class Forward(NamedTuple):
     mixer_segments: Any = None
     mask_maker: nn.Module | None = None
     masks: list[Any] | None = None
+    segment_readers: list[str] | None = None
     any_size: bool = False
     must_fuse: bool = False
     next_key: Callable[[Callable[[], mx.array]], mx.array] = lambda draw: draw()
@@ -73,3 +78,8 @@ def routed_size(size: int) -> int:
     This is the one place where verification differs from use: its few tokens count as many.
     """
     return NEVER if current().any_size else size
+
+
+def is_large(x: mx.array) -> bool:
+    """Whether a map or a norm of `x` is worth a kernel of ours."""
+    return routed_size(x.size) >= MIN_ELEMENTS

@@ -17,11 +17,20 @@ from mlx_ops.runtime.prediction import dry_run
 
 # No model's code is in these packages.
 _LIBRARIES = {"mlx", "mlx_ops", "numpy", *sys.stdlib_module_names} - {"__main__"}
+_TRANSFORMER = "mlx.nn.layers.transformer"  # It is the exception, as it calls attention.
 _BUILTINS = vars(builtins)
 
 
 def is_library(module_name: str | None) -> bool:
-    return (module_name or "").partition(".")[0] in _LIBRARIES
+    return (module_name or "").partition(".")[0] in _LIBRARIES and module_name != _TRANSFORMER
+
+
+def _is_namespace(value: Any) -> bool:
+    """Whether it is a class that only holds static functions, and so is used as a module is."""
+    if type(value) is not type or value.__bases__ != (object,) or is_library(value.__module__):
+        return False
+    kinds = set(map(type, vars(value).values()))
+    return staticmethod in kinds and kinds.isdisjoint((FunctionType, classmethod, property))
 
 
 class _Globals(dict[str, Any]):
@@ -38,7 +47,7 @@ class _Globals(dict[str, Any]):
 
 
 class _Module:
-    def __init__(self, real: ModuleType, rebinding: "Rebinding") -> None:
+    def __init__(self, real: ModuleType | type, rebinding: "Rebinding") -> None:
         self.__real, self.__rebinding = real, rebinding
 
     def __getattr__(self, name: str) -> Any:
@@ -64,7 +73,7 @@ class Rebinding:
     def __call__(self, value: Any) -> Any:
         if (known := self.known.get(id(value))) is not None:
             return known[1]
-        if not callable(value) and not isinstance(value, ModuleType):
+        if not callable(value) and not isinstance(value, ModuleType | classmethod):
             return value
         self.known[id(value)] = value, value  # A function's closure may hold the function.
         self.known[id(value)] = value, (found := self._in_place_of(value))
@@ -77,6 +86,10 @@ class Rebinding:
         if isinstance(value, ModuleType):
             leads_to_one = any(path.startswith(f"{value.__name__}.") for path in self._functions)
             return _Module(value, self) if leads_to_one else value
+        if _is_namespace(value):
+            return _Module(value, self)
+        if isinstance(value, staticmethod | classmethod):
+            return type(value)(self(value.__func__))
         if isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__")):
             return self._rebound(value)
         return value

@@ -20,9 +20,12 @@ class Report(str):
         start = (
             f"patched {model}: {', '.join(changed)}" if changed else f"changed nothing in {model}"
         )
-        report = super().__new__(cls, "; ".join((f"mlx_ops: {start}", *unchanged)))
+        report = super().__new__(cls, "; ".join((f"mlx_ops: {start}", *dict.fromkeys(unchanged))))
         report.model, report.changed, report.unchanged = model, changed, unchanged
         return report
+
+    def adding(self, *notes: str) -> "Report":
+        return Report(self.model, self.changed, (*self.unchanged, *notes))
 
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.model, self.changed, self.unchanged

@@ -17,9 +17,11 @@ Replacements = tuple[Replacement, ...]
 
 def _methods(cls: type) -> dict[str, Any]:
     own = vars(cls).items()
-    return {
+    found = {
         name: each for name, each in own if isinstance(each, FunctionType) and name != "__init__"
     }
+    kinds = staticmethod | classmethod
+    return found | {n: each for n, each in own if isinstance(each, kinds) and n[:2] != "__"}
 
 
 def subclass(
@@ -114,3 +116,7 @@ def replacements_in(cls: type) -> Replacements:
 
 def labels_in(cls: type) -> set[str]:
     return {each.label for each in replacements_in(cls)}
+
+
+def has_functions(cls: type) -> bool:
+    return any(isinstance(each, Function) for each in replacements_in(cls))

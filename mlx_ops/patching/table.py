@@ -2,10 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-import mlx.core as mx
 import mlx.nn as nn
 
 Parts = frozenset[str]
@@ -68,6 +67,18 @@ class Layer(NamedTuple):
 Replacement = Function | Layer
 
 
+class Run(NamedTuple):
+    """One way to call a model for verification.
+
+    Attributes:
+        call: It takes the model, and may return anything. Any arrays in the result are compared.
+        gradients: Whether the gradients of each changed module's inputs are compared too.
+    """
+
+    call: Callable[[nn.Module], Any]
+    gradients: bool = False
+
+
 class Table(NamedTuple):
     """All that patching needs to know of a model library.
 
@@ -77,13 +88,13 @@ class Table(NamedTuple):
         functions: The functions to replace.
         layers: The modules to replace.
         example: Calls a model on a small input. It is never evaluated.
-        runs: Each calls a model for verification, and gives an array. If stock cannot make the
-            first, the model is not verified.
+        runs: How a model is verified. If stock cannot make the first, the model is not verified.
         prepare: Gives what stands for a module during verification. It may change the module.
         required: For a part, more paths that must exist.
         verified_with: For a part, others that it can fuse with, and so is verified with.
         one_type: The parts whose kernels take only the weights' type.
         shared: The paths of classes whose instances several models share, and which stay stock.
+        extends: A table whose replacements this one may take over. Those of any other table stay.
     """
 
     name: str
@@ -91,12 +102,17 @@ class Table(NamedTuple):
     functions: tuple[Function, ...]
     layers: tuple[Layer, ...]
     example: Callable[[nn.Module], Any]
-    runs: tuple[Callable[[nn.Module], mx.array], ...]
+    runs: tuple[Run, ...]
     prepare: Callable[[nn.Module], nn.Module]
-    required: dict[str, tuple[str, ...]]
-    verified_with: dict[str, tuple[str, ...]]
-    one_type: tuple[str, ...]
-    shared: tuple[str, ...]
+    required: Mapping[str, tuple[str, ...]] = {}
+    verified_with: Mapping[str, tuple[str, ...]] = {}
+    one_type: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
+    extends: "Table | None" = None
+
+    def knows(self, replacement: Replacement) -> bool:
+        is_own = replacement in self.functions or replacement in self.layers
+        return is_own or (self.extends is not None and self.extends.knows(replacement))
 
     def mismatches(self, modules: Collection[str]) -> dict[str, str]:
         """The parts that the installed library no longer fits, and why.
@@ -108,8 +124,11 @@ class Table(NamedTuple):
         paths += [
             (e.part, e.path) for e in self.layers if e.path and e.path.rpartition(".")[0] in modules
         ]
-        found = {part: f"{path} is missing" for part, path in paths if is_missing(path)}
-        for each in (each for each in self.functions if each.parameters and find(each.path)):
+        # A library that the model takes nothing from may be of any version.
+        libraries = {"mlx", *(name.partition(".")[0] for name in modules)}
+        used = {path for _, path in paths if path.partition(".")[0] in libraries}
+        found = {part: f"{p} is missing" for part, p in paths if p in used and is_missing(p)}
+        for each in (e for e in self.functions if e.parameters and e.path in used and find(e.path)):
             if each.parameters.split() != [*inspect.signature(find(each.path)).parameters]:
                 found[each.part] = f"{each.path} has other parameters than we know"
         return found

@@ -1,14 +1,17 @@
 """Checks a patch on the user's own model, since its library may have changed under our table."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_ops.ops.layers import STOCK_ATTRIBUTE
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import arrays_in, as_class, intercepted, rebuilt
+from mlx_ops.patching.layers.attention import ATTENTION, BUILTIN, with_a_mask_array
+from mlx_ops.patching.subclasses import labels_in, replacements_in, subclass
 from mlx_ops.patching.table import Parts, Table
 from mlx_ops.patching.watcher import Watcher, largest_distance
 
@@ -18,7 +21,7 @@ _TOLERANCES = {mx.bfloat16: 2**-4, mx.float16: 2**-6, mx.float32: 2**-8}
 
 
 class CannotRunError(Exception):
-    """The model does not run on tokens even as it is, as a single layer does not."""
+    """Even as it is, the model fails the first run, as a single layer does on tokens."""
 
 
 def coarsest_type(model: nn.Module) -> mx.Dtype:
@@ -55,6 +58,28 @@ def _in_float32(call: Callable[..., Any], x: Any, *args: Any, **options: Any) ->
     return call(x.astype(mx.float32) if is_float else x, *args, **options)
 
 
+@cache
+def _taking_block_masks(stock: type) -> type:
+    return subclass(stock, (), {BUILTIN: with_a_mask_array}, **{STOCK_ATTRIBUTE: stock})
+
+
+def _as_baseline(old: type, new: type) -> type:
+    """The class to compare `new` with. Stock attention must get an array for a `BlockMask`."""
+    is_first = ATTENTION in labels_in(new) and not replacements_in(old)
+    return _taking_block_masks(old) if is_first else old
+
+
+def _gradient_distance(got: dict[Any, Any], want: dict[Any, Any]) -> float:
+    """It raises our error for a call of which stock has a gradient."""
+    pairs = [
+        (got[key], each) for key, each in want.items() if key in got and isinstance(each, list)
+    ]
+    for ours, _ in pairs:
+        if isinstance(ours, Exception):
+            raise ours
+    return max((largest_distance(*pair) for pair in pairs), default=0.0)
+
+
 def _compare(
     model: nn.Module,
     table: Table,
@@ -68,14 +93,16 @@ def _compare(
     def watched(patched: bool, original: nn.Module, copy: nn.Module) -> nn.Module:
         if id(original) not in classes:
             return table.prepare(copy)
-        copy = table.prepare(as_class(copy, classes[id(original)]) if patched else copy)
+        cls = classes[id(original)]
+        copy = table.prepare(as_class(copy, cls if patched else _as_baseline(type(copy), cls)))
         return watcher.watch(intercepted(copy, "__call__", _in_float32) if widen else copy)
 
     before, after = (rebuilt(model, partial(watched, patched)) for patched in (False, True))
     for run in table.runs:
         with forward.apart(any_size=True):
             try:
-                want = watcher.run(partial(run, before))
+                want = watcher.run(partial(run.call, before), (), run.gradients)
+                stock_gradients = watcher.gradients
             except Exception as error:  # It is the model's own, which the patch cannot make worse.
                 if run is not table.runs[0]:
                     continue
@@ -83,7 +110,10 @@ def _compare(
                     return error
                 raise CannotRunError(type(error).__name__) from error
             try:
-                found = largest_distance(watcher.run(partial(run, after), want), want)
+                got = watcher.run(partial(run.call, after), want, run.gradients)
+                # A gradient is a longer chain of roundings than a value.
+                of_gradients = _gradient_distance(watcher.gradients, stock_gradients) / 4
+                found = max(largest_distance(got, want), of_gradients)
             except Exception as error:
                 return error
         if found > _TOLERANCES[dtype]:

@@ -32,7 +32,7 @@ FAMILIES = ["llama", "qwen2", "gemma2", "gemma3", "gpt_oss", "deepseek_v3", "coh
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.patching.forward.MIN_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.runtime.pacing.MIN_PACED_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.lm.layers.adapters.MIN_ROWS", 8)
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 24 * 64)

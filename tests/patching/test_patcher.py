@@ -8,7 +8,7 @@ import pytest
 
 from mlx_ops.patching import forward
 from mlx_ops.patching.patcher import Patcher, parts_in, unpatch
-from mlx_ops.patching.table import Function, Layer, Parts, Table
+from mlx_ops.patching.table import Function, Layer, Parts, Run, Table
 from tests.patching import library
 
 X = mx.array([1.0, 2.0])
@@ -31,12 +31,8 @@ TABLE = Table(
     functions=(Function("function", "activation", f"{library.__name__}.activation", counted),),
     layers=(Layer("layer", "unrelated", f"{library.__name__}.Unrelated", WrongOnLargeInputs),),
     example=lambda model: model(X),
-    runs=(lambda model: model(X),),
+    runs=(Run(lambda model: model(X)),),
     prepare=lambda module: module,
-    required={},
-    verified_with={},
-    one_type=(),
-    shared=(),
 )
 
 

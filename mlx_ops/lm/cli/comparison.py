@@ -17,12 +17,12 @@ from tqdm import tqdm
 from mlx_ops.lm import loss, model_patch
 from mlx_ops.lm.cli import phases
 from mlx_ops.lm.layers.table import GATED_DELTA, PARTS
-from mlx_ops.lm.losses import levers
 from mlx_ops.lm.memory.layers import layers_of
 from mlx_ops.lm.memory.search import choices
 from mlx_ops.lm.model_patch import patch_parts
 from mlx_ops.measure import timing
 from mlx_ops.patching.copies import arrays_in, rebuilt
+from mlx_ops.patching.levers import model_levers
 from mlx_ops.patching.patcher import parts_in
 from mlx_ops.patching.subclasses import labels_in
 from mlx_ops.patching.table import Parts
@@ -70,7 +70,7 @@ class Training(NamedTuple):
 def _with_checkpoints(model: nn.Module, shape: tuple[int, ...], is_ours: bool) -> None:
     """Checkpoint this copy's layers as our `lora` does, or else as mlx-lm's does."""
     if is_ours:
-        levers.install(model, choices(layers_of(model), shape[0], shape[1], True)[0], 0)
+        model_levers.install(model, choices(layers_of(model), shape[0], shape[1], True)[0], 0)
     else:
         phases.with_mlx_lms_checkpoints(model)
 

@@ -13,9 +13,6 @@ from mlx_ops.patching.notes import Noted
 from mlx_ops.runtime.backends import context_of, under, verified
 from mlx_ops.runtime.pacing import paced
 
-# A smaller call, as in decoding, is bound by the host, where MLX's own is the cheapest.
-MIN_ELEMENTS = 1 << 18
-
 
 class Activated(NamedTuple):
     """The note on a gated activation's result. An adapter can make that again, not keep it."""
@@ -35,7 +32,7 @@ def _activate(function: str, op: Callable[..., mx.array], gate: mx.array, x: mx.
 
 def _gains(gate: mx.array) -> bool:
     """mlx-lm's activation is one kernel too, so ours gains only where a gradient may follow."""
-    return forward.is_training() and forward.routed_size(gate.size) >= MIN_ELEMENTS
+    return forward.is_training() and forward.is_large(gate)
 
 
 def swiglu(stock: Callable[..., mx.array], gate: mx.array, x: mx.array) -> mx.array:

@@ -1,4 +1,4 @@
-"""mlx-lm's LoRA and DoRA layers on our kernels."""
+"""The LoRA and DoRA layers of mlx-lm and mlx-vlm on our kernels."""
 
 from copy import copy
 from dataclasses import dataclass
@@ -7,20 +7,19 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_ops.lm.layers import quantized
 from mlx_ops.lm.layers.activations import Activated
 from mlx_ops.ops.layers import stock_class
 from mlx_ops.ops.lora import decode, linear
 from mlx_ops.ops.lora.layer import ONLY_UPDATE, Layer
+from mlx_ops.ops.lora.linear import MIN_ROWS
 from mlx_ops.ops.matmul.weight import Weight
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import stock_of
+from mlx_ops.patching.layers import quantized
 from mlx_ops.patching.notes import Noted, note_on
 from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of, verified
 from mlx_ops.runtime.launch import Arrays, Named
 
-# Fewer rows would leave most of the GPU idle in the tiled kernels.
-MIN_ROWS = 128
 LIMITS = f"LoRA layers stay stock, as our kernels take adapters of rank {linear.MAX_RANK} or less"
 
 # Layers of one module with these names are expected to get the module's input. If only some of them

@@ -8,10 +8,12 @@ import mlx_ops
 from mlx_ops.lm.layers import latent
 from mlx_ops.lm.layers.groups import Groups
 from mlx_ops.lm.layers.masks import CausalMask, ComputesWithMask, Mask, as_stock
-from mlx_ops.ops.attention import attention, builtin, slicing
+from mlx_ops.ops.attention import attention
+from mlx_ops.ops.attention.variants.block_mask import BlockMask
 from mlx_ops.patching import forward
+from mlx_ops.patching.layers import attention as any_model
+from mlx_ops.patching.layers.attention import from_mlx, may_gain
 from mlx_ops.runtime.backends import context_of, verified
-from mlx_ops.runtime.tuned import KERNEL
 
 
 def _record(mask: Mask) -> None:
@@ -28,29 +30,13 @@ def _from_mlx(
     sinks: mx.array | None,
     training: bool,
 ) -> mx.array | None:
-    """MLX's result, for calls on which `attention` would only cost the host more time."""
-    stock = mx.fast.scaled_dot_product_attention
-    few = q.shape[2] <= builtin.MAX_VECTOR_QUERIES
-    has_kernels = slicing.has_kernels(q.shape[3], v.shape[3])
-    if training:
-        if few or has_kernels:  # MLX's gradient fails on Metal with few queries.
+    """As `from_mlx`. Our kernels skip the blocks that a `CausalMask` hides, and MLX's do not."""
+    if isinstance(mask, CausalMask) and may_gain(q, v, training):
+        # On Metal, MLX's kernel may be the faster for a padded batch even so.
+        batched = mask.left_padding is not None and mask.segments is None
+        if training or not batched or context_of(None).backend != "metal":
             return None
-    elif not few and has_kernels:
-        context = context_of(None)
-        if mask is None or isinstance(mask, str):
-            if not context.has_kernels() or builtin.tuned_choice(context, "plain", q, v) == KERNEL:
-                return None
-            return builtin.fused(
-                context.backend, q, k, v, False, scale=scale, mask=mask, sinks=sinks
-            )
-        if isinstance(mask, CausalMask):
-            # Our kernels skip the padding of a batch, but on Metal MLX's may be faster even so.
-            batched = mask.left_padding is not None and mask.segments is None
-            if not batched or context.backend != "metal":
-                return None
-        if builtin.tuned_choice(context, "masked", q, v) == KERNEL:
-            return None
-    return stock(q, k, v, scale=scale, mask=as_stock(mask), sinks=sinks)
+    return from_mlx(q, k, v, scale, as_stock(mask), sinks, training)
 
 
 @verified
@@ -130,11 +116,15 @@ def fast_attention(
     v: mx.array,
     *,
     scale: float,
-    mask: Mask = None,
+    mask: Mask | BlockMask = None,
     sinks: mx.array | None = None,
     **others: Any,
 ) -> mx.array:
     """`mx.fast.scaled_dot_product_attention`. A call with any other option stays with MLX."""
+    if isinstance(mask, BlockMask):
+        return any_model.fast_attention(
+            stock, q, k, v, scale=scale, mask=mask, sinks=sinks, **others
+        )
     if others:
         _record(mask)
         return stock(q, k, v, scale=scale, mask=as_stock(mask), sinks=sinks, **others)

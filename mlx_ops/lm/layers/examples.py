@@ -1,12 +1,17 @@
 """How `patch` runs a language model on a few tokens."""
 
+import importlib
+import inspect
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import cache
 
 from mlx_ops.patching import forward
+from mlx_ops.patching.copies import stock_of
+
+LIBRARIES = ("mlx_lm", "mlx_vlm")
 
 
 def some_tokens(count: int, first: int = 0) -> mx.array:
@@ -14,25 +19,61 @@ def some_tokens(count: int, first: int = 0) -> mx.array:
     return mx.array([[(first + i * i + 3 * i) % 13 for i in range(count)]])
 
 
-def logits_of(output: Any) -> Any:
-    """mlx-lm's models return their logits, and mlx-vlm's an object that holds them."""
+@cache
+def parameters_of(cls: type) -> list[inspect.Parameter]:
+    """The parameters that follow the tokens in a call of a model, and that may be given by name."""
+    found = [*inspect.signature(cls.__call__).parameters.values()][2:]
+    return [each for each in found if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+
+def logits_for(model: Any, tokens: mx.array, **inputs: Any) -> Any:
+    """The logits of a model of either library.
+
+    A model of mlx-vlm may insist on its `pixel_values` and its mask, which are None for text. It
+    returns an object that holds the logits.
+    """
+    cls = stock_of(model)
+    if isinstance(model, nn.Module) and "language_model" in model:
+        inputs = {p.name: None for p in parameters_of(cls) if p.default is p.empty} | inputs
+    output = model(tokens, **inputs)
     return getattr(output, "logits", output)
 
 
+def has_a_tower(model: nn.Module) -> bool:
+    """Whether the model has layers beside its language model, as for images."""
+    return "language_model" in model and sum(map(bool, model.children().values())) > 1
+
+
+def takes_caches(model: nn.Module) -> bool:
+    found = inspect.signature(stock_of(model).__call__).parameters.values()
+    return any(each.name == "cache" or each.kind is each.VAR_KEYWORD for each in found)
+
+
+def new_caches(model: nn.Module) -> list[Any]:
+    """Empty caches for each layer, from the model's own library."""
+    is_vlm = stock_of(model).__module__.startswith("mlx_vlm.")
+    library = importlib.import_module(f"{LIBRARIES[is_vlm]}.models.cache")
+    caches: list[Any] = library.make_prompt_cache(
+        model.get("language_model", model) if is_vlm else model
+    )
+    return caches
+
+
 def two_tokens(model: nn.Module) -> Any:
-    return model(some_tokens(2))
+    return logits_for(model, some_tokens(2))
 
 
-def as_in_training(model: nn.Module) -> mx.array:
+def as_in_training(model: nn.Module) -> Any:
     with forward.entered(training=True):
-        logits: mx.array = logits_of(model(some_tokens(20)))
-    return logits
+        return logits_for(model, some_tokens(20))
 
 
 def as_in_generation(model: nn.Module) -> mx.array:
     """A prompt in two halves, and then a decode step."""
-    caches, (*prompt, last) = cache.make_prompt_cache(model), mx.split(some_tokens(20), [10, 19], 1)
-    outputs = [model(half, cache=caches) for half in prompt]
+    caches, (*prompt, last) = new_caches(model), mx.split(some_tokens(20), [10, 19], 1)
+    if stock_of(model).__module__.startswith("mlx_vlm."):  # It generates with this module alone.
+        model = model.get("language_model", model)
+    outputs = [logits_for(model, half, cache=caches) for half in prompt]
     with forward.entered(any_size=False, training=False, decoding=True):
-        outputs.append(model(last, cache=caches))
-    return mx.concatenate([*map(logits_of, outputs)], 1)
+        outputs.append(logits_for(model, last, cache=caches))
+    return mx.concatenate(outputs, 1)

@@ -22,6 +22,8 @@ def _candidates(gated: bool, numbers: list[float]) -> Iterator[Activation]:
     """Every form that mlx-lm has, with the module's own numbers as its constants."""
     for function in ("silu", "gelu_approx", "gelu", "relu2", "relu"):
         yield Activation(function, gated)
+    # In mlx-vlm, gpt-oss has these numbers in a function and not in its module.
+    yield Activation("silu", gated, alpha=1.702, gate_limit=7.0, up_limit=7.0, up_offset=1.0)
     for n in numbers:
         yield Activation("silu", gated, gate_limit=n, up_limit=n)
         yield Activation("silu", gated, limit=n, up_limit=n)

@@ -1,4 +1,4 @@
-"""mlx-lm's `SwitchGLU` and `SwitchMLP` on our kernels."""
+"""The `SwitchGLU` and `SwitchMLP` of mlx-lm and mlx-vlm on our kernels."""
 
 import math
 from collections.abc import Callable
@@ -10,20 +10,17 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from mlx_ops.lm.layers import adapters, quantized
 from mlx_ops.lm.layers.expert_activations import identify
 from mlx_ops.ops.experts import experts
+from mlx_ops.ops.experts.experts import MIN_SLOTS
 from mlx_ops.ops.experts.layer import Projection
 from mlx_ops.ops.lora.linear import MAX_RANK
-from mlx_ops.ops.matmul.weight import Weight
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import stock_of
 from mlx_ops.patching.notes import Noted
 from mlx_ops.patching.table import find
 from mlx_ops.runtime.backends import KERNEL_FLOATS, context_of, verified
 
-# With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
-MIN_SLOTS = 256
 _MIN_SORTED_SLOTS = 64  # as in mlx-lm
 LIMITS = (
     "layers of experts stay stock, as our kernels do not have their activation, "
@@ -31,26 +28,28 @@ LIMITS = (
 )
 
 _gather_qmm: Any = mx.gather_qmm
-_DENSE, _ADAPTED = "mlx_lm.models.switch_layers.SwitchLinear", "mlx_lm.tuner.lora.LoRASwitchLinear"
+_DENSE, QUANTIZED = (
+    tuple(f"{library}.models.switch_layers.{kind}SwitchLinear" for library in ("mlx_lm", "mlx_vlm"))
+    for kind in ("", "Quantized")
+)
+_ADAPTED = "mlx_lm.tuner.lora.LoRASwitchLinear", "mlx_vlm.trainer.peft.lora_layers.LoRASwitchLinear"
+
+
+def _is_known_base(layer: Any) -> bool:
+    if stock_of(layer) in map(find, _DENSE):
+        return True
+    # MLX makes the gradients of scales and biases, and is faster at that in the stock layer.
+    is_quantized = stock_of(layer) in map(find, QUANTIZED)
+    return is_quantized and {"scales", "biases"} & layer.keys() <= layer._no_grad
 
 
 def _projection(layer: Any) -> Projection | None:
     """One of the experts' linear layers as the op takes it, if it is of a kind that we know."""
-    if type(layer) is find(_ADAPTED):
-        base, a, b = _projection(layer.linear), layer.lora_a, layer.lora_b
-        fits = a.ndim == 3 and a.shape[1] <= MAX_RANK and isinstance(layer.scale, int | float)
-        fits = fits and stock_of(layer.dropout) is nn.Dropout
-        if base is None or "lora_a" in base.arrays or not fits:
-            return None
-        return base._replace(arrays=base.arrays | {"lora_a": a, "lora_b": b}, scale=layer.scale)
-    if stock_of(layer) not in (find(_DENSE), find(quantized.SWITCH_LINEAR)):
-        return None
-    arrays, quantization = Weight.of(layer)
-    if quantization and not {"scales", "biases"} & arrays.keys() <= layer._no_grad:
-        return None  # MLX makes the gradients of these, and is faster at that in mlx-lm's layer.
-    arrays |= {"bias": layer["bias"]} if "bias" in layer else {}
-    trained = {"bias"} if quantization else {"weight", "bias"}
-    return Projection(arrays, quantization, trained=frozenset(trained - layer._no_grad))
+    if type(layer) not in map(find, _ADAPTED):
+        return Projection.of(layer) if _is_known_base(layer) else None
+    a, is_number = layer.lora_a, isinstance(layer.scale, int | float)
+    fits = a.ndim == 3 and a.shape[1] <= MAX_RANK and stock_of(layer.dropout) is nn.Dropout
+    return Projection.of(layer) if fits and is_number and _is_known_base(layer.linear) else None
 
 
 def _layers(module: Any) -> list[Any]:
@@ -91,16 +90,11 @@ class _Results(Noted):
         return mx.sum(self, axis, keepdims, **options)
 
 
-def _with_dropout(projection: Projection, dropout: Any, indices: mx.array) -> Projection:
-    """The layer draws the mask, so that gradient checkpointing can repeat it."""
-    ones = mx.broadcast_to(mx.array(1, mx.bfloat16), (*indices.shape, projection.weight.shape[1]))
-    arrays = projection.arrays | {"kept": dropout(ones) != 0}
-    return projection._replace(arrays=arrays, scale=projection.scale / dropout._p_1)
-
-
 @verified
-def _ours(module: Any, x: mx.array, indices: mx.array) -> Any:
-    """The module's result, or None if this call is for mlx-lm."""
+def by_kernels(module: Any, x: mx.array, indices: mx.array) -> Any:
+    """The module's result, or None if this call is for the stock code."""
+    if forward.routed_size(indices.size) < MIN_SLOTS:
+        return None
     layers, context = _layers(module), context_of(None)
     projections = [each for each in map(_projection, layers) if each]
     if len(projections) < len(layers) or not experts.supports(context, x, indices, projections):
@@ -108,8 +102,8 @@ def _ours(module: Any, x: mx.array, indices: mx.array) -> Any:
     if (activation := identify(module.activation, len(layers) == 3)) is None:
         return None
     for number, layer in enumerate(layers):
-        if type(layer) is find(_ADAPTED) and adapters.drops(layer):
-            projections[number] = _with_dropout(projections[number], layer.dropout, indices)
+        if "lora_a" in layer:
+            projections[number] = projections[number].with_dropout(layer.dropout, indices)
 
     # The model may change its own arrays in place before it asks for the result.
     arguments = context, copy(x), copy(indices)
@@ -126,9 +120,9 @@ def _numbered(shape: tuple[int, ...], repeats: int) -> mx.array:
 def _chosen(layer: Any, x: mx.array, indices: mx.array) -> Any:
     """`layer(x, indices)`. MLX would launch a kernel for each product to number the rows of `x`."""
     kind, rows = type(layer), _numbered(x.shape[:-2], indices.shape[-1] // x.shape[-3])
-    if kind is find(_DENSE):
+    if kind is find(_DENSE[0]):
         y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rows, indices)
-    elif kind is find(quantized.SWITCH_LINEAR) and layer.get("global_scale") is None:
+    elif kind is find(QUANTIZED[0]) and layer.get("global_scale") is None:
         weight = layer["weight"], layer["scales"], layer.get("biases")
         y = _gather_qmm(x, *weight, rows, indices, True, layer.group_size, layer.bits, layer.mode)
     else:
@@ -151,5 +145,5 @@ class Experts(nn.Module):
             and 0 < indices.size < _MIN_SORTED_SLOTS
         ):
             return _decode(self, x, indices)
-        result = _ours(self, x, indices) if forward.routed_size(indices.size) >= MIN_SLOTS else None
+        result = by_kernels(self, x, indices)
         return super().__call__(x, indices) if result is None else result

@@ -7,30 +7,34 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_ops.lm.layers.examples import two_tokens
+from mlx_ops.lm.layers.examples import LIBRARIES, two_tokens
 from mlx_ops.lm.layers.groups import Groups, Segments
 from mlx_ops.ops.attention import summaries
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import modules_of, remembered, stock_of
 from mlx_ops.patching.discovery import find_calls
+from mlx_ops.patching.layers.attention import ATTENTION, BUILTIN
 from mlx_ops.patching.subclasses import labels_in
 from mlx_ops.patching.table import find
 
-ATTENTION = "attention"  # the label of all that replaces attention
-BUILTIN, HELPER, WITH_SOFTCAP = _ATTENTION_FUNCTIONS = (
-    "mlx.core.fast.scaled_dot_product_attention",
+_, HELPER, VLM_HELPER, WITH_SOFTCAP = _ATTENTION_FUNCTIONS = (
+    BUILTIN,
     "mlx_lm.models.base.scaled_dot_product_attention",
+    "mlx_vlm.models.base.scaled_dot_product_attention",
     "mlx_lm.models.gear._softcap_attention",
 )
 GEMMA_2 = "mlx_lm.models.gemma2.Attention"  # It has attention written out.
 MAX_DECODED_TOKENS = 16
 
-# The caches whose masks we know. The first three keep their keys in order, so the mask for several
-# queries is a causal window.
-*_IN_ORDER, _ROTATING, _BATCHED = CACHES = tuple(
-    f"mlx_lm.models.cache.{kind}KVCache"
-    for kind in ("", "Quantized", "Concatenate", "Rotating", "Batch")
-)
+
+def _caches(*kinds: str) -> tuple[str, ...]:
+    return tuple(f"{name}.models.cache.{kind}KVCache" for name in LIBRARIES for kind in kinds)
+
+
+# The caches whose masks we know. For keys that are in order, the mask is a causal window.
+_IN_ORDER = _caches("", "Quantized", "Concatenate")
+_ROTATING, _BATCHED = _caches("Rotating"), _caches("Batch")
+CACHES = _IN_ORDER + _ROTATING + _BATCHED
 
 
 @dataclass(frozen=True)
@@ -114,9 +118,11 @@ def _described(stock: mx.array, layer_cache: Any, window: int | None) -> CausalM
     kind, several = type(layer_cache), stock.ndim > 1 and stock.shape[-2] > 1
     if kind in map(find, _IN_ORDER) or not hasattr(layer_cache, "make_mask"):
         return CausalMask(stock, window or -1)
-    if kind is find(_ROTATING) and several:
-        return CausalMask(stock, window or layer_cache.max_size)
-    if kind is find(_BATCHED) and several:
+    if kind in map(find, _ROTATING) and several:
+        # In mlx-vlm, the first tokens that such a cache keeps stay visible beside the window.
+        shows_first = kind is find(_ROTATING[1]) and layer_cache.keep
+        return stock if shows_first else CausalMask(stock, window or layer_cache.max_size)
+    if kind in map(find, _BATCHED) and several:
         # The cache changes this array in place.
         return CausalMask(stock, window or -1, left_padding=layer_cache.left_padding + 0)
     return stock
@@ -131,6 +137,8 @@ def create_attention_mask(
 ) -> Mask:
     """mlx-lm's function of this name. Where that makes an array, this may make a `CausalMask`."""
     state, tokens = forward.current(), h.shape[1]
+    if state.segment_readers is not None:
+        state.segment_readers.append("attention")
     past_the_window = forward.routed_size(tokens) > (window_size or forward.NEVER - 1)
     mask = stock(
         h, cache, window_size, return_array or past_the_window or state.segments is not None

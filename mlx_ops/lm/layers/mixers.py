@@ -37,8 +37,10 @@ class Documents:
 
 
 def create_ssm_mask(stock: Callable[..., Any], h: mx.array, cache: Any = None) -> Any:
-    mask, ids = stock(h, cache), forward.current().segments
-    return mask if ids is None else Documents(mask, ids)
+    mask, state = stock(h, cache), forward.current()
+    if state.segment_readers is not None:
+        state.segment_readers.append("recurrent")
+    return mask if state.segments is None else Documents(mask, state.segments)
 
 
 class _Joined(NamedTuple):

@@ -10,9 +10,8 @@ import mlx.nn as nn
 import numpy as np
 
 import mlx_ops
-from mlx_ops.lm.layers.examples import logits_of, some_tokens
+from mlx_ops.lm.layers.examples import logits_for, some_tokens
 from mlx_ops.lm.layers.groups import Groups, Segments, is_rope, rope_for
-from mlx_ops.lm.losses import levers
 from mlx_ops.lm.losses.dropout import RepeatedDropout
 from mlx_ops.ops.linear_losses.heads import read_module
 from mlx_ops.patching import forward as forward_pass
@@ -24,6 +23,7 @@ from mlx_ops.patching.copies import (
     without_last_call,
     without_weights,
 )
+from mlx_ops.patching.levers import model_levers
 from mlx_ops.patching.levers.layers import child_at
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.launch import Arrays
@@ -109,13 +109,20 @@ def _call_copy(
             return rope_for(node, lambda: segments)
         return dropout.in_place_of(node)
 
-    model = levers.for_a_pass(copied(model, replacement), tokens.size)
+    model = model_levers.for_a_pass(copied(model, replacement), tokens.size)
     # Some of mlx-vlm's models are given their positions beforehand, along with the embeddings.
     if isinstance(model, nn.Module) and not (inputs and has_positions_for(model, tokens)):
         model = without_last_call(model)
-    must_fuse = bool((fitted := levers.levers_of(model)) and fitted.must_fuse)
-    with forward_pass.entered(segments=segments, must_fuse=must_fuse):
-        output = logits_of(model(tokens, **inputs))
+    must_fuse = bool((fitted := model_levers.levers_of(model)) and fitted.must_fuse)
+    readers: list[str] = []
+    with forward_pass.entered(segments=segments, must_fuse=must_fuse, segment_readers=readers):
+        output = logits_for(model, tokens, **inputs)
+    if segments is not None and inputs and not readers:
+        # The check of packing runs on text, and cannot see what other inputs change.
+        raise ValueError(
+            f"[mlx_ops.lm] this model cannot take segments together with {', '.join(inputs)}: "
+            "it then makes a mask of its own, under which a document sees the one before."
+        )
     dropout.finish()
     return output, seen
 
@@ -131,14 +138,14 @@ def _last_projection(model: nn.Module, tokens: mx.array) -> nn.Module | None:
 
         return _intercepting(node, project) if read_module(node) else None
 
-    classes = logits_of(copied(model, recording)(tokens)).shape[-1]
+    classes = logits_for(copied(model, recording), tokens).shape[-1]
     return next((head for head in reversed(calls) if classes_of(head) == classes), None)
 
 
 def _find(model: nn.Module) -> Found:
     """The copy's weights are NaN, so a result that needs more than the test logits is NaN too."""
     tokens, probe = some_tokens(2), without_weights(model)
-    vars(probe).pop(levers.ATTRIBUTE, None)
+    vars(probe).pop(model_levers.ATTRIBUTE, None)
     try:
         # A shapeless function that MLX first traces under a gradient keeps the shape of that call.
         with mlx_ops.use_backend("reference"), forward_pass.apart(), without_compile():
@@ -160,7 +167,9 @@ def find_head(model: Any) -> Found:
 
 def _say_why(model: nn.Module) -> None:
     warnings.warn(
-        f"[mlx_ops.lm] this model makes all its logits for the loss: {find_head(model).reason}.",
+        f"[mlx_ops.lm] this model makes all its logits for the loss: {find_head(model).reason}. "
+        "To avoid that, its logits must come from one nn.Linear or nn.Embedding, with at most a "
+        "scale and a softcap after it.",
         stacklevel=1,
     )
 

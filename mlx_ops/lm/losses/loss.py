@@ -6,12 +6,11 @@ from typing import Any, Literal, overload
 import mlx.core as mx
 import mlx.nn as nn
 
-import mlx_ops
-from mlx_ops.lm.losses import arguments, levers
+from mlx_ops.lm.losses import arguments
 from mlx_ops.lm.losses.arguments import IGNORED, as_array, check_model, integers
 from mlx_ops.lm.losses.predictions import counted, is_training, with_targets
 from mlx_ops.ops.tiling import blocks
-from mlx_ops.runtime.backends import under
+from mlx_ops.patching.levers import model_levers
 from mlx_ops.runtime.launch import Arrays
 
 _LOSS = "lm.loss"
@@ -61,7 +60,7 @@ def loss(
         raise ValueError(f"[{op}] positions must have one axis, got shape {positions.shape}.")
     if batch[:, 1:].size == 0:
         return mx.array(0.0), mx.array(0)
-    fitted = levers.levers_of(model)
+    fitted = model_levers.levers_of(model)
     if (
         fitted is None
         or inputs
@@ -102,7 +101,7 @@ def _in_parts(
         return mean * (count / (len(batch) * width))  # So a float16 gradient stays in range.
 
     found, count = (
-        levers.in_parts(model, parts, total, is_training(model)),
+        model_levers.in_parts(model, parts, total, is_training(model)),
         mx.stack(counts).sum(),
     )
     return found * (len(batch) * width / mx.maximum(count, 1)), count
@@ -124,15 +123,7 @@ def _mean_and_count(
         valid = (positions >= 0) & (positions < targets.size)
         chosen = mx.where(valid, positions, 0)
         found, targets = found.at(chosen), mx.where(valid, targets.flatten()[chosen], IGNORED)
-
-    options: Any = {"reduction": "mean", "ignore_index": IGNORED}
-    if found.head is None:
-        mean = under(found.policy, mlx_ops.cross_entropy)(found.rows, targets, **options)
-    else:
-        options |= {"scale": found.scale, "softcap": found.softcap, "training": found.is_training()}
-        linear_cross_entropy = under(found.policy, mlx_ops.linear_cross_entropy)
-        mean = linear_cross_entropy(found.rows, found.head, targets, **options)
-    return mean, mx.sum(targets != IGNORED)
+    return found.mean_loss(targets), mx.sum(targets != IGNORED)
 
 
 @overload

@@ -15,7 +15,7 @@ from mlx_ops.lm.losses import arguments
 from mlx_ops.lm.losses.arguments import IGNORED, NO_CLASS
 from mlx_ops.lm.losses.head import classes_of, forward
 from mlx_ops.lm.losses.images import check_image_inputs
-from mlx_ops.lm.model_patch import SKIPS_LOSS
+from mlx_ops.lm.model_patch import skips_loss
 from mlx_ops.ops.losses.rows import signed_indices
 from mlx_ops.ops.scores import Scoring
 from mlx_ops.patching.copies import modules_of
@@ -57,9 +57,8 @@ class Predictions(NamedTuple):
 
     @property
     def policy(self) -> Policy:
-        """Whether the loss kernels run. Of an mlx-vlm model, the language model is patched."""
-        models = self.model, getattr(self.model, "language_model", None)
-        return "skipped" if any(hasattr(each, SKIPS_LOSS) for each in models) else "verified"
+        """Whether the loss kernels run."""
+        return "skipped" if skips_loss(self.model) else "verified"
 
     def is_no_id(self, tokens: mx.array) -> mx.array:
         """Which of these are outside the model's vocabulary."""
@@ -76,6 +75,15 @@ class Predictions(NamedTuple):
 
     def is_training(self) -> bool:
         return is_training(self.model)
+
+    def mean_loss(self, targets: mx.array) -> mx.array:
+        """The mean cross-entropy of the targets that are not `IGNORED`."""
+        options: Any = {"reduction": "mean", "ignore_index": IGNORED}
+        if self.head is None:
+            return under(self.policy, mlx_ops.cross_entropy)(self.rows, targets, **options)
+        options |= {"scale": self.scale, "softcap": self.softcap, "training": self.is_training()}
+        linear_cross_entropy = under(self.policy, mlx_ops.linear_cross_entropy)
+        return linear_cross_entropy(self.rows, self.head, targets, **options)
 
     def logprobs(self, targets: mx.array, temperature: float, with_entropy: bool) -> Arrays:
         """The targets' log-probabilities, and any entropies. Both are 0 for `IGNORED`."""

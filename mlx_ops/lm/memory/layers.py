@@ -12,19 +12,14 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 import mlx_ops
-from mlx_ops.lm.layers.examples import logits_of, some_tokens
-from mlx_ops.lm.layers.masks import CausalMask
-from mlx_ops.lm.layers.mixers import Documents
+from mlx_ops.lm.layers.examples import logits_for, some_tokens
 from mlx_ops.lm.packing.light import light_copy
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import arrays_in, intercepted, without_weights
-from mlx_ops.patching.watcher import distance
+from mlx_ops.patching.watcher import cannot_change, distance
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.prediction.dry_run import flattened
-
-# A call can be repeated only if its arguments cannot change, as a KV cache does.
-_UNCHANGING = mx.array, str, int, float, type(None), CausalMask, Documents
 
 
 class Layer(NamedTuple):
@@ -83,7 +78,7 @@ def _self_contained(model: nn.Module, modules: list[nn.Module]) -> dict[int, tup
         )
 
     with forward.apart(training=True), without_compile(), mlx_ops.use_backend("reference"):
-        output = logits_of(without_weights(model, watched)(replaced("model", some_tokens(3))))
+        output = logits_for(without_weights(model, watched), replaced("model", some_tokens(3)))
     failed = set()
     for number, call in enumerate([*calls, _Call(0, (), [output])]):
         text = io.StringIO()
@@ -91,9 +86,7 @@ def _self_contained(model: nn.Module, modules: list[nn.Module]) -> dict[int, tup
         owners = set(re.findall(r'"(model|call\d+)_\d+" ->', text.getvalue()))
         others = owners - {f"call{number}" if call.module else "model"}
         failed |= {calls[int(each[4:])].module for each in others - {"model"}}
-        changes = not all(
-            isinstance(x, _UNCHANGING) for x in dict(tree_flatten(call.arguments)).values()
-        )
+        changes = not all(map(cannot_change, dict(tree_flatten(call.arguments)).values()))
         if others or changes or "RandomBits" in text.getvalue():
             failed.add(call.module)
     return {call.module: call.arguments for call in calls if call.module not in failed}

@@ -8,12 +8,13 @@ import mlx.nn as nn
 from mlx.optimizers import Optimizer
 
 from mlx_ops.lm import model_patch
-from mlx_ops.lm.losses import levers
+from mlx_ops.lm.layers.examples import has_a_tower
 from mlx_ops.lm.memory import ladder, search, sizes
 from mlx_ops.lm.memory.layers import layers_of
 from mlx_ops.lm.memory.step import Step
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.optimizers.adam import Adam
+from mlx_ops.patching.levers import model_levers
 from mlx_ops.runtime import device
 
 _OP = "fit"
@@ -39,7 +40,7 @@ class Plan:
     ) -> None:
         """With `checkpoints`, every layer runs again however much memory there is."""
         self._step, self._shape, self.memory = step, shape, memory
-        self._layers = layers_of(model)
+        self._layers, self._takes_images = layers_of(model), has_a_tower(model)
         self.levers = search.cheapest(step, self._layers, *shape, memory, checkpoints)
         free, paced, largest, _ = step.peaks(*shape, self.levers)
         self.fits, self.peak, self.limit = paced <= memory, free, 0
@@ -102,7 +103,8 @@ class Plan:
             ", ".join(shares),
             "; ".join([*(text for text, applies in measures.items() if applies), cost]),
         )
-        return "mlx_ops: " + "\n  ".join(lines)
+        images = ["the work on images is not counted"] * self._takes_images
+        return "mlx_ops: " + "\n  ".join([*lines, *images])
 
     def what_would_fit(self) -> str:
         """Why a step does not fit, and what to change."""
@@ -120,7 +122,9 @@ class Plan:
         )
 
     def apply(self, model: nn.Module) -> None:
-        levers.install(model, self.levers, self.limit and self.limit + _held_beside(self._step))
+        model_levers.install(
+            model, self.levers, self.limit and self.limit + _held_beside(self._step)
+        )
 
 
 _SHARES = ("weights", "gradients", "optimizer", "activations")
@@ -157,7 +161,7 @@ def fit(
     If the budget is tight, this lowers MLX's memory limit. `unpatch` undoes all of it.
 
     Args:
-        model: An mlx-lm model.
+        model: A model of mlx-lm or of mlx-vlm. The work of a vision tower is not counted.
         batch_size: The most rows in a batch.
         length: The most tokens in a row.
         memory: Bytes, or a text such as `"11GB"`, for the step with its weights and its optimizer.

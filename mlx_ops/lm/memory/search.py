@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-from mlx_ops.lm.losses.levers import Levers
 from mlx_ops.lm.memory.ladder import ladder
 from mlx_ops.lm.memory.layers import Layer
 from mlx_ops.lm.memory.step import Step
+from mlx_ops.patching.levers.model_levers import Levers
 from mlx_ops.runtime.launch import ceil_div
 
 # The search for the longest row ends here. On a CPU, a longer one has too large a graph.

@@ -9,7 +9,6 @@ import numpy as np
 from mlx.utils import tree_map
 
 from mlx_ops.lm.losses.head import find_head
-from mlx_ops.lm.losses.levers import ATTRIBUTE, Levers
 from mlx_ops.lm.losses.loss import loss
 from mlx_ops.lm.model_patch import prepare_for_packing
 from mlx_ops.lm.packing.check import check_packable
@@ -17,6 +16,7 @@ from mlx_ops.ops.attention import builtin
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import arrays_in, without_weights
 from mlx_ops.patching.levers.layers import with_weights
+from mlx_ops.patching.levers.model_levers import ATTRIBUTE, Levers
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.prediction import graph
 from mlx_ops.runtime.prediction.dry_run import dry, flattened

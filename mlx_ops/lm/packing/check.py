@@ -9,10 +9,9 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx_lm.models import cache
 
 import mlx_ops
-from mlx_ops.lm.layers.examples import logits_of, some_tokens
+from mlx_ops.lm.layers.examples import LIBRARIES, logits_for, new_caches, some_tokens, takes_caches
 from mlx_ops.lm.layers.groups import Groups, Tokens, is_rope, rope_for
 from mlx_ops.lm.layers.masks import Mask, as_stock, attending_modules, has_our_attention
 from mlx_ops.lm.model_patch import PACKING_PARTS, prepare_for_packing
@@ -40,7 +39,11 @@ class CannotPackError(ValueError):
         self.op, self.cause = op, cause
 
     def __str__(self) -> str:
-        return f"[{self.op}] this model cannot take segments: {self.cause}."
+        return (
+            f"[{self.op}] this model cannot take segments: {self.cause}. To pack, a model must "
+            "take its mask from mlx-lm's create_attention_mask, pass that to "
+            "mx.fast.scaled_dot_product_attention, and have only relative positions, as RoPE gives."
+        )
 
 
 class _EmptyCache:
@@ -62,12 +65,15 @@ class _EmptyCache:
         return self._latest
 
 
+def _is_a(layer_cache: Any, name: str) -> bool:
+    return any(type(layer_cache) is find(f"{each}.models.cache.{name}") for each in LIBRARIES)
+
+
 def _emptied(layer_cache: Any, offset: int, updates: list[int]) -> Any:
     """A recurrent layer has no positions, and so keeps its own cache."""
-    if type(layer_cache) is find("mlx_lm.models.cache.CacheList"):
+    if _is_a(layer_cache, "CacheList"):
         return [_emptied(each, offset, updates) for each in layer_cache.caches]
-    is_recurrent = type(layer_cache) is find("mlx_lm.models.cache.ArraysCache")
-    return layer_cache if is_recurrent else _EmptyCache(offset, updates)
+    return layer_cache if _is_a(layer_cache, "ArraysCache") else _EmptyCache(offset, updates)
 
 
 def _joined(first: mx.array, second: mx.array, start: int = 0) -> mx.array:
@@ -101,10 +107,10 @@ class _Documents:
 
     def _outputs(self, tokens: mx.array, expected: Any = (), **options: Any) -> list[mx.array]:
         model = without_last_call(self._model)
-        return self._watcher.run(lambda: logits_of(model(tokens, **options)), expected)
+        return self._watcher.run(lambda: logits_for(model, tokens, **options), expected)
 
     def _caches(self, offset: int, updates: list[int]) -> list[Any]:
-        return [_emptied(each, offset, updates) for each in cache.make_prompt_cache(self._model)]
+        return [_emptied(each, offset, updates) for each in new_caches(self._model)]
 
     @cached_property
     def _alone_with_caches(self) -> list[mx.array]:
@@ -134,8 +140,11 @@ class _Documents:
 
     def at_the_end_of(self, length: int) -> str | None:
         updates: list[int] = []
-        caches = self._caches(offset := max(length - _FIRST - _SECOND, 0), updates)
-        same, masks = self._in_one_row(self._alone_with_caches, offset, cache=caches)
+        if takes_caches(self._model):
+            caches = self._caches(offset := max(length - _FIRST - _SECOND, 0), updates)
+            same, masks = self._in_one_row(self._alone_with_caches, offset, cache=caches)
+        else:  # Nothing short of a long row would move its positions.
+            same, masks = self._in_one_row(self._alone, 0)
         # Attention that is not ours may be right on a few tokens, and sparse on more.
         if sum(map(_hides_the_first_document, masks)) < max(len(masks), len(updates)):
             return "some of its attention is not patched, or makes its own mask"

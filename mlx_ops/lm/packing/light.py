@@ -27,8 +27,17 @@ _PROJECTIONS = (
         for kind in ("", "Quantized")
         for name in _OF_EACH_LIBRARY
     ),
-    *(f"mlx_lm.tuner.lora.LoRA{name}" for name in ("Linear", "SwitchLinear", "Embedding")),
-    *(f"mlx_lm.tuner.dora.DoRA{name}" for name in ("Linear", "Embedding")),
+    *(
+        f"{module}.LoRA{name}"
+        for module in ("mlx_lm.tuner.lora", "mlx_vlm.trainer.peft.lora_layers")
+        for name in ("Linear", "SwitchLinear", "Embedding")
+    ),
+    *(
+        f"{module}.DoRA{name}"
+        for module in ("mlx_lm.tuner.dora", "mlx_vlm.trainer.peft.dora_layers")
+        for name in ("Linear", "Embedding")
+    ),
+    "mlx_vlm.trainer.peft.lora.LoRaLayer",
     "mlx.nn.QQLinear",
     "mlx_lm.models.bitlinear_layers.BitLinear",
 )

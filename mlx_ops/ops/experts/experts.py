@@ -1,6 +1,6 @@
 """A layer of experts as one function, with its derivative rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -8,16 +8,20 @@ import mlx.core as mx
 from mlx_ops.ops.experts.layer import Layer, Projection
 from mlx_ops.ops.experts.passes import Passes
 from mlx_ops.ops.experts.routing import Routing, sort_slots
+from mlx_ops.ops.lora.linear import MAX_RANK
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.product import units_for
 from mlx_ops.runtime import launch
-from mlx_ops.runtime.autodiff import Pullback, one_by_one
+from mlx_ops.runtime.autodiff import Pullback, one_by_one, pull_back
 from mlx_ops.runtime.backends import Context
 from mlx_ops.runtime.cache import cached
 from mlx_ops.runtime.internals.transforms import may_be_transformed
-from mlx_ops.runtime.launch import Arrays, Named
+from mlx_ops.runtime.launch import Arrays, Function, Named
 from mlx_ops.runtime.plan import Op
 from mlx_ops.runtime.verification.kernels import Verification
+
+# With fewer choices of experts, as in decoding, MLX's products of a vector are the ones to take.
+MIN_SLOTS = 256
 
 
 def supports(
@@ -36,6 +40,9 @@ def supports(
         and all(each.shape == (down.shape[1], x.shape[-1]) for each in first)
         and all(each.supports(x.dtype) and each.arrays["weight"].size for each in weights)
         and all(bias.dtype == x.dtype for bias in biases)
+        and all(
+            p.arrays["lora_a"].shape[1] <= MAX_RANK for p in projections if "lora_a" in p.arrays
+        )
     )
 
 
@@ -63,7 +70,12 @@ def experts(
     with mx.stream(context.stream):
         if scores is not None and x.dtype == mx.float16:
             return _with_small_scores(context, x, indices, scores, projections, activation)
-        return _experts(context, x, indices, scores, projections, activation)
+        return _experts(_op, context, x, indices, scores, projections, activation)
+
+
+def experts_by_mlx(context: Context, *arguments: Any) -> mx.array:
+    """`experts` by MLX's gathered products, for any arrays and under any transform."""
+    return _experts(_op_by_mlx, context, *arguments)
 
 
 def _with_small_scores(
@@ -75,11 +87,12 @@ def _with_small_scores(
     """
     wide = scores.astype(mx.float32)
     largest = mx.stop_gradient(mx.maximum(mx.abs(wide).max(-1, keepdims=True), 1))
-    out = _experts(context, x, indices, wide / largest, *layer) * largest
+    out = _experts(_op, context, x, indices, wide / largest, *layer) * largest
     return out.astype(mx.result_type(x, scores))
 
 
 def _experts(
+    op: Callable[..., Function],
     context: Context,
     x: mx.array,
     indices: mx.array,
@@ -101,7 +114,7 @@ def _experts(
     layer = Layer(activation, quantizations, tuple(float(p.scale) for p in projections))
     trained = {f"{name}_{field}" for name, each in named.items() for field in each.trained}
     plan = context, layer, tuple(a), frozenset(trained & a.keys()), may_be_transformed()
-    out = cached(_op, *plan)(list(a.values()))[0]
+    out = cached(op, *plan)(list(a.values()))[0]
     return out if bias is None else _with_bias(out, bias, a["indices"], scores)
 
 
@@ -113,6 +126,30 @@ def _with_bias(
     chosen = indices[..., None] == mx.arange(len(bias), dtype=indices.dtype)
     shares = mx.where(chosen, scores[..., None], 0).sum(-2)  # of each expert in each token
     return mx.addmm(out, shares.astype(out.dtype), bias.astype(out.dtype))
+
+
+def _op_by_mlx(context: Context, layer: Layer, names: tuple[str, ...], *_: Any) -> Function:
+    """MLX's gathered products have only a first VJP, so all else comes from the definition."""
+
+    def forward(arrays: Arrays) -> Arrays:
+        return [layer.by_mlx(dict(zip(names, arrays, strict=True)))]
+
+    def definition(arrays: Arrays) -> Arrays:
+        return [layer.definition(dict(zip(names, arrays, strict=True)))]
+
+    def pullback(wanted: list[str]) -> Pullback:
+        of = tuple(map(names.index, wanted))
+        return Pullback(of, lambda arrays, g, _: pull_back(forward, arrays, g, of))
+
+    if context.exporting:
+        return forward
+    usual = [name for name in names if name in ("x", "scores") or "lora" in name]
+    weights = [name for name in names if name.endswith("_bias")]
+    for name, quantization in zip(layer.projections, layer.quantizations, strict=True):
+        affine = ("scales", "biases") if f"{name}_biases" in names else ()
+        weights += [f"{name}_{field}" for field in (affine if quantization else ("weight",))]
+    pullbacks = [pullback(each) for each in (usual, weights) if each]
+    return Op(context, forward, definition, pullbacks, batching=one_by_one, binds=False)
 
 
 def _op(

@@ -32,9 +32,28 @@ class Projection(NamedTuple):
     scale: float = 1.0
     trained: frozenset[str] = frozenset()
 
+    @classmethod
+    def of(cls, layer: Any) -> "Projection":
+        """A `SwitchLinear`, dense or quantized, or a LoRA layer around one. Dropout is left out."""
+        if "linear" in layer:
+            base, factors = cls.of(layer.linear), {"lora_a": layer.lora_a, "lora_b": layer.lora_b}
+            return base._replace(arrays=base.arrays | factors, scale=layer.scale)
+        arrays, quantization = Weight.of(layer)
+        arrays |= {"bias": layer["bias"]} if "bias" in layer else {}
+        trained = {"bias"} if quantization else {"weight", "bias"}
+        return cls(arrays, quantization, trained=frozenset(trained - layer._no_grad))
+
     @property
     def weight(self) -> Weight:
         return Weight.among(self.arrays, self.quantization)
+
+    def with_dropout(self, dropout: Any, indices: mx.array) -> "Projection":
+        """The `nn.Dropout` draws the mask, so that gradient checkpointing can repeat it."""
+        if not dropout.training or dropout._p_1 == 1:
+            return self
+        ones = mx.broadcast_to(mx.array(1, mx.bfloat16), (*indices.shape, self.weight.shape[1]))
+        arrays = self.arrays | {"kept": dropout(ones) != 0}
+        return self._replace(arrays=arrays, scale=self.scale / dropout._p_1)
 
 
 class Layer(NamedTuple):

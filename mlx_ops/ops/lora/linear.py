@@ -21,6 +21,7 @@ from mlx_ops.runtime.verification.examples import Maker
 from mlx_ops.runtime.verification.kernels import Verification
 
 MAX_RANK = 256
+MIN_ROWS = 128  # Fewer rows would leave most of the GPU idle in the tiled kernels.
 _OF_KERNELS = ("lora_a", "lora_b", "m", "addend")  # the arrays whose gradients the kernels make
 
 

@@ -56,12 +56,21 @@ class Weight(NamedTuple):
         *_, rows, columns = self.arrays["weight"].shape
         return rows, columns * 32 // self.quantization.bits if self.quantization else columns
 
+    @property
+    def floats(self) -> tuple[str, ...]:
+        """The names of the arrays whose type decides that of MLX's product."""
+        if self.quantization is None:
+            return ("weight",)
+        return ("scales", "biases") if "biases" in self.arrays else ()
+
+    def cast(self, dtype: mx.Dtype) -> "Weight":
+        floats = {name: self.arrays[name].astype(dtype) for name in self.floats}
+        return self._replace(arrays=self.arrays | floats)
+
     def supports(self, dtype: mx.Dtype) -> bool:
         """Whether the kernels can load it as `dtype`, and MLX's product would have that type."""
-        if self.quantization is None:
-            return self.arrays["weight"].dtype == dtype
-        floats = [self.arrays[name] for name in ("scales", "biases") if "biases" in self.arrays]
-        return self.shape[1] % RUN == 0 and all(array.dtype == dtype for array in floats)
+        has_whole_runs = self.quantization is None or self.shape[1] % RUN == 0
+        return has_whole_runs and all(self.arrays[name].dtype == dtype for name in self.floats)
 
     def arguments(self) -> dict[str, Any]:
         """The keywords that describe it to MLX's functions for quantized matrices."""

@@ -1,6 +1,8 @@
-"""Takes a key from MLX's global random state."""
+"""Takes a key from MLX's global random state, and puts that state back."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, cast
 
 import mlx.core as mx
@@ -32,3 +34,29 @@ def take_key() -> mx.array:
     key = _next_key()
     mx.random.uniform()
     return key
+
+
+def _current_seed() -> int:
+    high, low = cast(Any, mx.random).state[0].tolist()
+    return int(high << 32 | low)
+
+
+@assumption("verifying a patch on example inputs seeds MLX's random numbers with 0")
+def _the_state_is_a_seed() -> bool:
+    def reads_it_back() -> bool:
+        with mx.stream(mx.cpu):
+            mx.random.seed(seed := 2**63 + 5)
+            return _current_seed() == seed
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(reads_it_back).result()
+
+
+@contextmanager
+def restoring_the_state() -> Iterator[None]:
+    """The random numbers that are drawn inside it will be drawn again after it."""
+    mx.random.seed(seed := _current_seed() if _the_state_is_a_seed() else 0)
+    try:
+        yield
+    finally:
+        mx.random.seed(seed)

@@ -19,12 +19,13 @@ from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
-from mlx_ops.lm.layers import quantized as quantized_layers
 from mlx_ops.lm.layers.expert_activations import identify
 from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.quantized import launch_configs as quantized
+from mlx_ops.lm.layers.table import TABLE
 from mlx_ops.patching.copies import rebuilt
+from mlx_ops.patching.layers import quantized as quantized_layers
 from mlx_ops.patching.subclasses import replacements_in
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.tuned import KERNEL, trying
@@ -35,7 +36,7 @@ from tests.lm.survey import assert_same_step, training_step
 
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.patching.forward.MIN_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.runtime.pacing.MIN_PACED_ELEMENTS", 1)
     monkeypatch.setattr("mlx_ops.lm.layers.adapters.MIN_ROWS", 8)
     monkeypatch.setattr("mlx_ops.lm.layers.experts.MIN_SLOTS", 8)
@@ -65,7 +66,7 @@ def names(programs):
 
 @pytest.mark.kernels
 def test_the_frozen_norms_of_heads_are_ours_in_training(backend, programs, monkeypatch):
-    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.patching.forward.MIN_ELEMENTS", 1)
     model = tiny("qwen3", head_dim=64, hidden_size=64)
     model.layers[0].self_attn.freeze()
     model.layers[1].self_attn.k_norm.freeze()
@@ -211,7 +212,7 @@ def test_verification_on_cuda_gets_stocks_results_by_dequantizing(monkeypatch, m
     with mx.stream(mx.cpu), without_compile():
         want = [model(tokens(1, length)) for length in (3, 40)]
         monkeypatch.delattr(mx, "quantized_matmul"), monkeypatch.delattr(mx, "gather_qmm")
-        other = rebuilt(model, lambda _, module: quantized_layers.without_mlxs_product(module))
+        other = rebuilt(model, lambda _, module: TABLE.prepare(module))
         for each in want:
             assert_sums_close(
                 other(tokens(*each.shape[:2])), each, 1e-4 if mode == "affine" else 0.1

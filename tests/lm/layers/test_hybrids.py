@@ -38,7 +38,7 @@ SMALL = {
 @pytest.fixture(autouse=True)
 def small_calls_are_ours(monkeypatch):
     monkeypatch.setattr("mlx_ops.lm.layers.masks.MAX_DECODED_TOKENS", 1)
-    monkeypatch.setattr("mlx_ops.lm.layers.activations.MIN_ELEMENTS", 1)
+    monkeypatch.setattr("mlx_ops.patching.forward.MIN_ELEMENTS", 1)
 
 
 def names(programs):

@@ -10,10 +10,10 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlx_ops import lm
 from mlx_ops.lm.cli.phases import with_mlx_lms_checkpoints
-from mlx_ops.lm.losses import levers
 from mlx_ops.lm.memory.layers import layers_of
 from mlx_ops.lm.memory.step import size_of
 from mlx_ops.lm.packing.batches import packed_batches
+from mlx_ops.patching.levers import model_levers
 from mlx_ops.patching.levers.layers import LayerLevers
 from mlx_ops.runtime.internals.transforms import without_compile
 from tests.helpers import normal
@@ -44,7 +44,9 @@ def pull_levers(model, tiles, recomputes, groups, splits, tile=5):
         )
         for k, each in enumerate(layers_of(model))
     )
-    levers.install(model, levers.Levers(chosen, tile, 1, 1 if splits else 999, (chosen, tile)), 0)
+    model_levers.install(
+        model, model_levers.Levers(chosen, tile, 1, 1 if splits else 999, (chosen, tile)), 0
+    )
 
 
 @pytest.mark.parametrize(

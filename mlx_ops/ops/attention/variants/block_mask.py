@@ -29,7 +29,7 @@ _TABLES = "cells", "seeing_queries", "seen_keys"
 
 @dataclass(frozen=True, eq=False)
 class BlockMask:
-    """What `block_mask` makes, for the `mask` of `attention`.
+    """What `block_mask` makes, for the `mask` of `attention`. It has no public constructor.
 
     Attributes:
         shape: `(B, H, L, S)`.
@@ -38,6 +38,9 @@ class BlockMask:
     shape: Shape
     function: ScalarFunction = field(repr=False)
     arrays: Named = field(repr=False)
+
+    def __deepcopy__(self, _: Any) -> "BlockMask":
+        return self  # It never changes.
 
     def to_array(self) -> mx.array:
         """The whole mask as a bool array, to look at or to test against."""

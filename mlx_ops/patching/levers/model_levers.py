@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_ops.patching.copies import copied
 from mlx_ops.patching.levers.layers import LayerLevers, with_levers, with_weights
 from mlx_ops.patching.levers.recompute import accumulated
 from mlx_ops.runtime.launch import Arrays
@@ -59,7 +60,10 @@ def remove(model: nn.Module) -> None:
 def for_a_pass(model: Any, tokens: int) -> Any:
     """The model, or a copy with the levers for a forward pass of so many tokens."""
     if (levers := levers_of(model)) is None:
-        return model
+        # `fit` may have been given only the language model of a vision-language one.
+        if not isinstance(model, nn.Module) or not any(map(levers_of, model.values())):
+            return model
+        return copied(model, lambda node: for_a_pass(node, tokens) if levers_of(node) else None)
     layers, tile = levers[:2] if tokens <= levers.tokens else levers.leanest
     return with_levers(model, layers, tile) if layers else model
 

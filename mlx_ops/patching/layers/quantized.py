@@ -1,6 +1,6 @@
 """MLX's quantized layers, which dequantize their weight first where that is the faster."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,8 @@ from mlx_ops.ops.matmul.weight import Weight
 from mlx_ops.ops.quantized import launch_configs, matmul
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import intercepted, stock_of
-from mlx_ops.patching.table import find
 from mlx_ops.runtime.backends import backend, context_of, verified
 
-SWITCH_LINEAR = "mlx_lm.models.switch_layers.QuantizedSwitchLinear"
 _matmul: Any = mx.quantized_matmul
 
 
@@ -75,12 +73,13 @@ def _by_dequantizing(
     return y
 
 
-def without_mlxs_product(module: nn.Module) -> nn.Module:
+def without_mlxs_product(module: nn.Module, gathered: Iterable[type] = ()) -> nn.Module:
     """The module for verification. On CUDA, a quantized layer then dequantizes with MLX's ops.
 
     There, MLX takes minutes to compile its product for a few rows, which can also be wrong.
+    `gathered` are the classes of quantized layers that take the indices of experts too.
     """
-    kinds = nn.QuantizedLinear, nn.QuantizedEmbedding, find(SWITCH_LINEAR)
+    kinds = nn.QuantizedLinear, nn.QuantizedEmbedding, *gathered
     if (
         stock_of(module) not in kinds
         or module.get("global_scale") is not None

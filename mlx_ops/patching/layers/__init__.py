@@ -1,0 +1,1 @@
+"""The replacements that suit any model, and the table of them."""
