@@ -119,6 +119,6 @@ def making(
 
     def microseconds() -> dict[str, float]:
         times = [seconds(lambda _: make(), None, batch) for _ in range(rounds)]
-        return {"FlexAttention": round(statistics.median(times) * 1e6, 1)}
+        return {"FlexAttention, µs": round(statistics.median(times) * 1e6, 1)}
 
     return microseconds

@@ -12,6 +12,7 @@ from mlx_ops.families.benchmark import Case, Function
 from mlx_ops.families.linear_losses.benchmarks import linear
 from mlx_ops.families.losses.benchmarks import of_logits
 from mlx_ops.families.stock import with_backward
+from mlx_ops.ops.checks import DivergenceKind
 
 _TOLERANCE = 0.5  # mlx-lm's round the log-probabilities to bfloat16, and then subtract them.
 
@@ -21,10 +22,11 @@ def _in_float32(function: Function, *arrays: mx.array) -> Any:
 
 
 def divergence_cases() -> Iterator[Case]:
-    for name, kind, builtin in (
+    kinds: list[tuple[str, DivergenceKind, Any]] = [
         ("KL", "forward_kl", kl_div_loss),
         ("Jensen-Shannon", "js", js_div_loss),
-    ):
+    ]
+    for name, kind, builtin in kinds:
         case = of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2)
         yield case._replace(truth=partial(_in_float32, with_backward(builtin)))
         yield linear(

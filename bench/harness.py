@@ -60,6 +60,7 @@ def _peak_mib(function: Callable[..., Any], inputs: Sequence[Any]) -> float:
 def measured(case: Case, rounds: int) -> Result:
     inputs = case.inputs()
     functions = {"ours": case.ours, "stock": case.stock, "kernel": case.kernel}
+    functions["checkpointed"] = case.checkpointed
     calls = {who: (function, inputs) for who, function in functions.items() if function}
     result: Result = {"group": case.group, "name": case.name, "shape": case.shape}
     result["dtype"] = timing.type_name(case.dtype)
@@ -73,8 +74,12 @@ def measured(case: Case, rounds: int) -> Result:
         calls["copy"] = timing.copy_of(_bytes_moved(case), case.dtype)
     mx.eval([arrays for _, arrays in calls.values()])
     result["batch"] = batch = timing.batch_within_memory(case.batch, _bytes_moved(case) / 2)
-    times = timing.seconds(list(calls.values()), batch, rounds_of(case, rounds))
+    rounds = rounds_of(case, rounds)
+    times = dict(zip(calls, timing.round_times([*calls.values()], batch, rounds), strict=True))
+    if "stock" in times:  # The noise is the interquartile range of the speed-up, over its median.
+        low, middle, high = np.percentile(np.divide(times["stock"], times["ours"]), [25, 50, 75])
+        result["noise"] = round(float((high - low) / middle), 3)
     return result | {
-        f"{who}_us": round(time * 1e6 / case.calls, 2)
-        for who, time in zip(calls, times, strict=True)
+        f"{who}_us": round(float(np.median(each)) * 1e6 / case.calls, 2)
+        for who, each in times.items()
     }

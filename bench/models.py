@@ -13,7 +13,7 @@ from mlx_lm.tuner.trainer import default_loss, iterate_batches
 from bench.shapes import GEMMA_4, SHAPES, VARIANTS, Shape, build
 from mlx_ops import lm
 from mlx_ops.families.benchmark import Case, length_cut
-from mlx_ops.lm.cli.phases import decode, lora_step, train
+from mlx_ops.lm.cli.phases import decode, lora_step, train, with_mlx_lms_checkpoints
 from mlx_ops.lm.packing.batches import counted_batches
 from mlx_ops.ops.experts import launch_configs as experts
 from mlx_ops.ops.quantized import launch_configs as quantized
@@ -44,10 +44,36 @@ def steps(shape: Shape) -> list[Function]:
     return [lora_step(patched, lm.loss), lora_step(stock, default_loss)]
 
 
-def steps_on_metals_route(shape: Shape) -> list[Function]:
-    """As `steps`, but the large products stay with MLX's kernels, as they do on Metal."""
-    ours, stock = steps(shape)
-    return [lambda *batch: trying(METALS_ROUTE)(ours)(*batch), stock]
+def by_route(route: dict[str, Any], step: Function, *batch: Any) -> Any:
+    """With `METALS_ROUTE`, the large products stay with MLX's kernels, as they do on Metal."""
+    return trying(route)(step)(*batch)
+
+
+def _checkpointed_step(stock: nn.Module) -> Function:
+    with_mlx_lms_checkpoints(model := copy.deepcopy(stock))
+    return lora_step(model, default_loss)
+
+
+def _with_checkpoints(name: str, shape: Shape, size: tuple[int, int], on_metal: bool) -> Case:
+    """A LoRA step that is also compared with stock under `--grad-checkpoint`."""
+
+    def inputs() -> list[Any]:
+        patched, stock = pair(shape, lora=True)
+        ours = partial(by_route, METALS_ROUTE if on_metal else {}, lora_step(patched, lm.loss))
+        sides = ours, lora_step(stock, default_loss)
+        return [*sides, _checkpointed_step(stock), _tokens(shape, size)]
+
+    return model_case(name, shape, size, train, steps)._replace(
+        group="Metal's route" if on_metal else "models",
+        inputs=inputs,
+        ours=lambda *given: train(given[0], given[3]),
+        stock=lambda *given: train(given[1], given[3]),
+        checkpointed=lambda *given: train(given[2], given[3]),
+    )
+
+
+def _tokens(shape: Shape, size: tuple[int, int]) -> mx.array:
+    return mx.random.randint(0, shape.vocabulary // length_cut(), size)
 
 
 def model_case(
@@ -58,7 +84,7 @@ def model_case(
         name,
         size,
         mx.bfloat16,
-        lambda: [*sides(shape), mx.random.randint(0, shape.vocabulary // length_cut(), size)],
+        lambda: [*sides(shape), _tokens(shape, size)],
         lambda ours, _, tokens: run(ours, tokens),
         lambda _, stock, tokens: run(stock, tokens),
         batch=1,
@@ -122,17 +148,17 @@ def model_cases() -> Iterator[Case]:
     cut, models = length_cut(), partial(pair, lora=False)
     for name, shape in (SHAPES | VARIANTS).items():
         rows, length = shape.batch
-        size = rows, length // cut + 1
-        yield model_case(f"{name}, LoRA step", shape, size, train, steps)
-        if shape.quantization or shape.experts[0]:
-            on_metal = model_case(f"{name}, LoRA step", shape, size, train, steps_on_metals_route)
-            yield on_metal._replace(group="Metal's route")
+        usual = [(1, 2048), (1, 4096)] if name in SHAPES else []
+        for batch in dict.fromkeys([*usual, shape.batch]):
+            size = batch[0], batch[1] // cut + 1
+            yield _with_checkpoints(f"{name}, LoRA step", shape, size, on_metal=False)
+            if shape.quantization or shape.experts[0]:
+                yield _with_checkpoints(f"{name}, LoRA step", shape, size, on_metal=True)
         if name in SHAPES:
             yield model_case(f"{name}, prefill", shape, (1, rows * length // cut), prefill, models)
             decoding = model_case(f"{name}, decoding", shape, (1, 16), decode, models)
             yield decoding._replace(repeats=max(96 // shape.layers, 10), memory=False)
     qwen, adapted = SHAPES["Qwen 3 1.7B"], partial(pair, lora=True)
-    yield model_case("Qwen 3 1.7B, LoRA step", qwen, (1, 2048 // cut + 1), train, steps)
     every_layer = qwen._replace(adapted_layers=qwen.layers)
     decoding = model_case(
         "Qwen 3 1.7B with adapters, decoding", every_layer, (1, 16), decode, adapted

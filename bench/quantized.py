@@ -9,6 +9,7 @@ from mlx_lm.models.base import quantized_scaled_dot_product_attention
 
 import mlx_ops
 from mlx_ops.families.benchmark import Case, length_cut, normals
+from mlx_ops.ops.checks import Mask
 
 _SCALE = 128**-0.5
 _QUANTIZATION: Any = {"group_size": 64, "bits": 4}
@@ -24,7 +25,7 @@ def _inputs(queries: int, keys: int) -> list[Any]:
     return [q, *triples, *(mx.dequantize(*triple, **_QUANTIZATION) for triple in triples)]
 
 
-def _mask(q: mx.array) -> str | None:
+def _mask(q: mx.array) -> Mask:
     return "causal" if q.shape[2] > 1 else None
 
 

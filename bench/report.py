@@ -13,7 +13,19 @@ from mlx_ops.measure.tables import markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
 _BLOCK = re.compile(r"(<!-- generated: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_NOT_MEASURED = "This has not been measured yet."
 _TIE = 1.03  # a speed-up below this is a tie or a loss
+
+# The README's cases, by group, name and shape. A case that has only one shape needs none. The
+# lengths are multiples of 128, since at others stock's attention on CUDA is far slower than usual.
+_HEADLINE = {
+    "Qwen 3 1.7B: a LoRA step on 2,048 tokens": ("models", "Qwen 3 1.7B, LoRA step", (1, 2049)),
+    "Qwen 3 1.7B: a LoRA step on 4,096 tokens": ("models", "Qwen 3 1.7B, LoRA step", (1, 4097)),
+    "Gemma 2 2B: a LoRA step on 2 x 2,048 tokens": ("models", "Gemma 2 2B, LoRA step", (2, 2049)),
+    "Gemma 3 1B: a LoRA step on 8,192 tokens": ("models", "Gemma 3 1B, LoRA step", (1, 8193)),
+    "Training attention: a window of 1,024": ("attention + backward", "Window of 1,024", ()),
+    "Training attention: 16 packed documents": ("attention + backward", "16 packed documents", ()),
+}
 
 
 def _load(name: str) -> Result:
@@ -34,54 +46,28 @@ def _setting(record: Result) -> str:
     return f"{found['device']}, `{found['backend']}` backend; {versions}."
 
 
-def _headline(results: list[Result]) -> str:
-    def named(name: str, group: str | None = None) -> Result:
-        return next(r for r in results if r["name"] == name and group in (None, r["group"]))
+def headline(record: Result) -> str:
+    """The README's table, of those of its cases that have been measured."""
+    results = {(r["group"], r["name"], tuple(r["shape"])): r for r in record["results"]}
+    named = {(r["group"], r["name"], ()): r for r in record["results"]}
+    chosen = {title: r for title, key in _HEADLINE.items() if (r := (named | results).get(key))}
+    if len(commits := {r["commit"] for r in chosen.values()}) != 1:
+        found = ", ".join(f"{title} ({r['commit']})" for title, r in chosen.items())
+        raise ValueError(f"The README's figures must be from one commit. Measure again: {found}.")
 
-    def mean(group: str) -> str:
-        return (
-            f"{statistics.geometric_mean(speedup(r) for r in results if r['group'] == group):.2f}x"
-        )
+    def memory(r: Result, baseline: str) -> str:
+        return f"{r['ours_mib'] / r[baseline]:.0%}" if baseline in r else ""
 
-    def times(name: str) -> str:
-        return f"{speedup(named(name)):.2f}x"
-
-    def lean(name: str, group: str | None = None) -> str:
-        case = named(name, group)
-        return f"{speedup(case):.2f}x, in {case['ours_mib'] / case['stock_mib']:.0%} of the memory"
-
-    packed = next(r for r in results if r["name"].endswith("documents, against the patch alone"))
-    trained, on_a_mac = "attention + backward", "Metal's route"
-    models = ("Gemma 3 1B", "Qwen 3 1.7B", "Gemma 2 2B")
-    trained_models = (
-        *models,
-        "Gemma 4 E2B",
-        "Qwen 3 1.7B, DoRA",
-        "Llama 3.2 3B, 4 bits",
-        "Qwen 3 MoE",
-    )
-    rows = [
-        *(
-            (f"{model}: a LoRA step", lean(f"{model}, LoRA step", "models"))
-            for model in trained_models
-        ),
-        *(
-            (f"{model}: a LoRA step on MLX's products", lean(f"{model}, LoRA step", on_a_mac))
-            for model in ("Llama 3.2 3B, 4 bits", "gpt-oss")
-        ),
-        ("Packing, over the patched model without it", lean(packed["name"])),
-        ("Qwen 3 1.7B: a compiled GRPO update", lean("GRPO, 2 prompts with 8 completions")),
-        ("Qwen 3 1.7B: a compiled DPO step", lean("DPO, 4 pairs")),
-        ("Qwen 3 1.7B: distillation from 4B", lean("Distillation from a 4B teacher")),
-        ("Gemma 3 1B: prefill of 8,192 tokens", times("Gemma 3 1B, prefill")),
-        *((f"{model}: decoding", times(f"{model}, decoding")) for model in models),
-        ("Training attention: 16 packed documents", lean("16 packed documents", trained)),
-        ("Training attention: a window of 1,024", lean("Window of 1,024", trained)),
-        ("Training Mamba-2's scan", lean("1 group of B and C")),
-        ("Softmax, geometric mean of 18 shapes and types", mean("forward")),
-        ("Projection and capped loss, frozen head", lean("cross entropy, frozen head")),
-    ]
-    return markdown(["Case", "Speed over stock MLX"], rows, left=2)
+    columns = {
+        "Case": [*chosen],
+        "Memory, of stock's": [memory(r, "stock_mib") for r in chosen.values()],
+        "Of stock's with checkpointing": [memory(r, "checkpointed_mib") for r in chosen.values()],
+        "Speed over stock": [f"{tables.speedup_text(r)}x" for r in chosen.values()],
+        "Faster peer": [*map(tables.faster_peer, chosen.values())],
+    }
+    shown = {heading: cells for heading, cells in columns.items() if any(cells)}
+    table = markdown([*shown], [*zip(*shown.values(), strict=True)])
+    return f"{table}\n\nOn an {record['environment']['device']}, at commit {commits.pop()}."
 
 
 def _blocks() -> dict[str, str]:
@@ -89,11 +75,15 @@ def _blocks() -> dict[str, str]:
     results = speed["results"]
 
     def group(name: str, *without: str) -> str:
-        members = [r for r in results if r["group"] == name]
-        return tables.table([{k: v for k, v in r.items() if k not in without} for r in members])
+        if not (members := [r for r in results if r["group"] == name]):
+            return _NOT_MEASURED
+        table = tables.table([{k: v for k, v in r.items() if k not in without} for r in members])
+        commits = {r["commit"] for r in members}
+        return f"{table}\n\nMeasured at commit {commits.pop()}." if len(commits) == 1 else table
 
     def over_flex(name: str) -> str:
-        raced = (r for r in results if r["group"] == name and "rivals" in r)
+        if not (raced := [r for r in results if r["group"] == name and "rivals" in r]):
+            return _NOT_MEASURED
         mean = statistics.geometric_mean(r["rivals"]["FlexAttention"] / r["ours_us"] for r in raced)
         return f"The geometric mean of our speed over FlexAttention's is {mean:.2f}x."
 
@@ -114,10 +104,10 @@ def _blocks() -> dict[str, str]:
     ]
     return {
         "setting": f"{_setting(speed)}\n\n```sh\n{speed['command']}\n```",
-        "device": _setting(speed),
-        "headline": _headline(results),
+        "headline": headline(speed),
         "behind": "\n".join(
-            f"- {title(r)}, {tables.shape(r)}, {r['dtype']}: {speedup(r):.2f}x" for r in behind
+            f"- {title(r)}, {tables.shape(r)}, {r['dtype']}: {tables.speedup_text(r)}x"
+            for r in behind
         ),
         **{name: group(name, "name") for name in ("forward", "backward")},
         "small": group("small"),
@@ -125,7 +115,7 @@ def _blocks() -> dict[str, str]:
         "quantized": group("quantized", "name", "dtype"),
         **{name: group(name, "dtype") for name in ("rows", "decode", "large", "models", "packing")},
         "experts": group("experts", "shape", "dtype"),
-        "metal route": group("Metal's route", "shape", "dtype", "stock_us"),
+        "metal route": group("Metal's route", "dtype"),
         "distributions": group("distributions", "shape", "dtype", "copy_us"),
         "linear": group("linear", "shape", "dtype"),
         "attention": group("attention", "shape", "dtype", *memory),
@@ -142,6 +132,11 @@ def _blocks() -> dict[str, str]:
         "adapters": group("adapters", "dtype"),
         "post training": group("post-training", "dtype"),
         "maps": group("maps", "shape"),
+        **{name: group(name, "dtype") for name in ("vision", "fused", "block masks")},
+        "fused backward": group("fused + backward", "dtype"),
+        "variants": group("variants + backward", "dtype"),
+        "mask arrays": group("mask arrays + backward", "dtype"),
+        "optimizers": group("optimizers"),
         "accuracy": f"{_setting(errors)}\n\n{accuracy.table(errors['results'])}",
     }
 
@@ -155,8 +150,8 @@ def filled(page: Path, blocks: dict[str, str]) -> str:
 
 
 def pages() -> dict[Path, str]:
-    """Each page that has figures, and its text."""
-    blocks, paths = _blocks(), [DOCS.parent / "README.md", DOCS / "speed.md", DOCS / "accuracy.md"]
+    """Each page, and its text with the figures filled in."""
+    blocks, paths = _blocks(), [DOCS.parent / "README.md", *DOCS.rglob("*.md")]
     return {path: filled(path, blocks) for path in paths}
 
 

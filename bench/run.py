@@ -1,18 +1,18 @@
 """Time mlx_ops against stock MLX on this device, at sizes that fit it."""
 
 import argparse
-import json
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 
 from bench import harness, tables
+from bench.record import Key, Record, key_of
 from mlx_ops.families import FAMILIES
 from mlx_ops.families.attention import variant_benchmarks
 from mlx_ops.families.attention.benchmarks import SHAPES, WIDTHS
@@ -29,6 +29,10 @@ def _stage(case: Case) -> str:
     return case.group if case.exclusive else ""
 
 
+def _key(case: Case) -> Key:
+    return case.group, case.name, case.shape, timing.type_name(case.dtype)
+
+
 def _cases(options: argparse.Namespace, every: bool = False) -> list[Case]:
     cases = [case for family in FAMILIES for case in family.benchmarks()]
     if options.models:
@@ -40,11 +44,14 @@ def _cases(options: argparse.Namespace, every: bool = False) -> list[Case]:
 
         cases += [*divergence_cases(), *quantized_cases(), *model_cases(), *hybrid_cases()]
         cases += post_training_cases()
-    return [
-        case
-        for case in cases
-        if every or any(text in f"{case.group} {case.name}" for text in options.k or [""])
-    ]
+    if options.models and find_spec("mlx_vlm"):
+        from bench.vision import vision_cases
+
+        cases += vision_cases()
+    if every:
+        return cases
+    named = (c for c in cases if any(text in f"{c.group} {c.name}" for text in options.k or [""]))
+    return [case for case in named if _key(case) not in options.done]
 
 
 def _prepare(
@@ -102,15 +109,21 @@ def _rivals(case: Case, rounds: int) -> Callable[[], dict[str, float]] | None:
     return None
 
 
-def _key(result: tables.Result) -> tuple[Any, ...]:
-    return result["group"], result["name"], tuple(result["shape"]), result["dtype"]
-
-
-def _earlier_results(path: Path | None, environment: dict[str, str]) -> dict[Any, tables.Result]:
-    """A file's results from the same device and versions, which a partial run leaves in place."""
-    record = json.loads(path.read_text()) if path and path.exists() else {}
-    same = record.get("environment") == environment
-    return {_key(result): result for result in record["results"]} if same else {}
+def _record(options: argparse.Namespace, environment: dict[str, str]) -> Record | None:
+    if options.json is None:
+        return None
+    if options.commit is None:
+        command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+        options.commit = subprocess.check_output(command, text=True).strip()
+    flags = (
+        f"{' --models' * options.models}{' --rivals' * options.rivals} --rounds {options.rounds}"
+    )
+    versions = {name: each for name, each in environment.items() if name != "mlx_ops"}
+    header = {"command": f"python -m bench{flags}", "environment": versions}
+    try:
+        return Record(options.json, header, [*map(_key, _cases(options, every=True))])
+    except ValueError as error:
+        sys.exit(str(error))
 
 
 def main() -> None:
@@ -119,7 +132,13 @@ def main() -> None:
         "-k", metavar="TEXT", action="append", help="only cases whose group or name has TEXT"
     )
     parser.add_argument("--json", type=Path, help="write the results here, beside its other cases")
-    parser.add_argument("--models", action="store_true", help="also the cases that need mlx-lm")
+    parser.add_argument("--commit", help="the commit to record there, if this is no git checkout")
+    parser.add_argument(
+        "--resume", action="store_true", help="skip the cases that the file has for this commit"
+    )
+    parser.add_argument(
+        "--models", action="store_true", help="also whole models of mlx-lm, and of any mlx-vlm"
+    )
     parser.add_argument(
         "--rivals", action="store_true", help="also PyTorch on CUDA, and Liger and FLA if installed"
     )
@@ -129,7 +148,9 @@ def main() -> None:
     parser.add_argument(
         "--jobs", type=int, default=1, help="processes that compile; one times at a time"
     )
-    options = parser.parse_args()
+    options = parser.parse_args(namespace=argparse.Namespace(done=set()))
+    if options.resume and not options.json:
+        parser.error("--resume needs --json")
     if options.rivals and not (find_spec("torch") and mx.cuda.is_available()):
         parser.error("--rivals needs PyTorch and an NVIDIA GPU")
     if not (cases := _cases(options)):
@@ -140,24 +161,21 @@ def main() -> None:
         packages = {"torch": "torch", "liger_kernel": "liger_kernel", "fla": "fla-core"}
         environment |= {name: version(each) for name, each in packages.items() if find_spec(name)}
     print(", ".join(f"{key}: {value}" for key, value in environment.items()))
-    results: list[tables.Result] = []
-    wrong: list[str] = []
-    record = {
-        "command": f"python -m bench{' --models' * options.models}{' --rivals' * options.rivals} "
-        f"--rounds {options.rounds}",
-        "environment": environment,
-    }
-    earlier = _earlier_results(options.json, environment)
-    order = [(c.group, c.name, c.shape, timing.type_name(c.dtype)) for c in _cases(options, True)]
+    results, wrong, record = list[tables.Result](), list[str](), _record(options, environment)
+    if record and options.resume:
+        options.done = {_key(case) for case in cases if record.has(_key(case), options.commit)}
+        print(f"{len(options.done)} of {len(cases)} cases were done before.")
+    cases = _cases(options)
     for stage in dict.fromkeys(map(_stage, cases)):
         count, jobs = sum(_stage(case) == stage for case in cases), 1 if stage else options.jobs
-        results += parallel.run(partial(_prepare, options, stage), count, jobs)
-        wrong += [result["wrong"] for result in results if "wrong" in result]
-        found = {_key(result): result for result in results if "wrong" not in result}
-        results = [found[key] for key in order if key in found]
-        if options.json:
-            kept = [(earlier | found)[key] for key in order if key in earlier | found]
-            options.json.write_text(json.dumps(record | {"results": kept}, indent=1) + "\n")
+        for result in parallel.run(partial(_prepare, options, stage), count, jobs):
+            if "wrong" in result:
+                wrong.append(result["wrong"])
+                continue
+            results.append(result := result | {"commit": options.commit})
+            if record:
+                record.add(result)
+    results.sort(key=lambda result: [*map(_key, cases)].index(key_of(result)))
     for group in dict.fromkeys(result["group"] for result in results):
         print(f"\n{group}\n{tables.table([r for r in results if r['group'] == group])}")
     if wrong:

@@ -69,7 +69,7 @@ VARIANTS = {
 }
 
 
-def _config(shape: Shape) -> dict[str, Any]:
+def config_of(shape: Shape) -> dict[str, Any]:
     """It is shrunk to fit the device, in sizes that can still be quantized."""
     cut, (experts, choices) = length_cut(), shape.experts
     hidden, mlp = (max(size // cut // 64, 1) * 64 for size in (shape.hidden, shape.mlp))
@@ -110,7 +110,7 @@ def _config(shape: Shape) -> dict[str, Any]:
 def build(shape: Shape, lora: bool) -> nn.Module:
     """The stock model, frozen, in bfloat16."""
     module = importlib.import_module(f"mlx_lm.models.{shape.architecture}")
-    model: nn.Module = module.Model(module.ModelArgs.from_dict(_config(shape)))
+    model: nn.Module = module.Model(module.ModelArgs.from_dict(config_of(shape)))
     if shape.architecture in ("gemma2", "gemma3_text"):
         if "lm_head" in model:  # Gemma 3 ties its head on loading weights that have none.
             model.sanitize({})

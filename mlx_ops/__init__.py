@@ -1,4 +1,4 @@
-"""Fused GPU kernels for MLX: softmax, softcap, maps, attention, recurrences and losses."""
+"""GPU kernels for MLX: softmax, maps, attention, layers and losses, and a patch for any model."""
 
 try:
     import mlx.core as _mx  # noqa: F401
@@ -15,42 +15,44 @@ from mlx_ops.ops.attention.merge import merge_attention
 from mlx_ops.ops.attention.quantized import quantized_attention
 from mlx_ops.ops.attention.variants.block_mask import BlockMask, block_mask
 from mlx_ops.ops.elementwise.define import define_map
-from mlx_ops.ops.elementwise.gated import geglu, swiglu
-from mlx_ops.ops.elementwise.maps import (
-    abs,
+from mlx_ops.ops.elementwise.elementary import (
     arccos,
     arccosh,
     arcsin,
     arcsinh,
     arctan,
     arctanh,
-    bitwise_invert,
-    ceil,
     cos,
     cosh,
     erf,
     exp,
     expm1,
+    log,
+    log1p,
+    reciprocal,
+    rsqrt,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+)
+from mlx_ops.ops.elementwise.gated import geglu, swiglu
+from mlx_ops.ops.elementwise.maps import (
+    abs,
+    bitwise_invert,
+    ceil,
     floor,
     gelu,
     gelu_approx,
     hardswish,
-    log,
-    log1p,
     negative,
-    reciprocal,
     round_half_away,
-    rsqrt,
     sigmoid,
     sign,
     silu,
-    sin,
-    sinh,
     softcap,
-    sqrt,
     square,
-    tan,
-    tanh,
 )
 from mlx_ops.ops.elementwise.round import round
 from mlx_ops.ops.experts.switch import switch_glu
@@ -70,7 +72,7 @@ from mlx_ops.ops.softmax.softmax import log_softmax, logsumexp, softmax
 from mlx_ops.patching.model_patch import patch, unpatch
 from mlx_ops.runtime.backends import backend, use_backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BlockMask",

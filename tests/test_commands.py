@@ -1,6 +1,5 @@
-"""`python -m mlx_ops`, the benchmarks and the example that needs no download."""
+"""`python -m mlx_ops`, and the examples that need no download."""
 
-import json
 import math
 import re
 import runpy
@@ -12,8 +11,6 @@ import mlx.core as mx
 import pytest
 
 import mlx_ops
-from bench import harness, report, run
-from mlx_ops.families.benchmark import Case
 from mlx_ops.testing import check_map
 from mlx_ops.testing.self_check import main
 
@@ -73,27 +70,6 @@ def test_the_self_check_prints_each_row_as_it_goes_and_outlasts_an_error(monkeyp
     assert re.search(r"geglu .* ok\n.*error: the cause\n+1 of 2", capsys.readouterr().out, re.S)
 
 
-def test_a_wrong_result_is_not_timed():
-    case = Case("rows", "zeros", (9,), mx.float32, lambda: [mx.ones(9)], mx.zeros_like, mx.softmax)
-    with pytest.raises(ArithmeticError, match="from stock MLX"):
-        harness.check(case)
-
-
-def test_the_bench_writes_json(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(
-        sys, "argv", ["bench", "-k", "axis 0", "--rounds", "1", "--json", str(tmp_path / "r.json")]
-    )
-    run.main()
-    (result,) = json.loads((tmp_path / "r.json").read_text())["results"]
-    assert {"ours_us", "stock_us", "copy_us"} <= result.keys()
-    assert "softmax over axis 0" in capsys.readouterr().out
-
-
-def test_the_docs_hold_the_committed_figures():
-    for path, text in report.pages().items():
-        assert path.read_text("utf-8") == text, "run python -m bench.report"
-
-
 def test_the_mish_example_learns(backend):
     example = runpy.run_path(str(ROOT / "examples/mish.py"))
     if backend != "reference":
@@ -107,19 +83,3 @@ def test_the_post_training_example_learns(backend):
     assert losses["DPO"][0] == pytest.approx(math.log(2), abs=1e-5)  # The two models start equal.
     assert losses["DPO"][-1] < losses["DPO"][0] / 2
     assert losses["Distillation"][-1] < 0.95 * losses["Distillation"][0]
-
-
-@pytest.mark.kernels
-@pytest.mark.parametrize("page", ["define-map", "fuse"])
-def test_the_code_of_a_page_on_your_own_kernels_runs(backend, page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.S)
-    assert len(blocks) >= 3
-    exec("\n".join(blocks), {})
-
-
-def test_the_code_of_the_page_on_the_emulator_runs(emulator):
-    (block,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/emulator.md").read_text("utf-8"), re.DOTALL
-    )
-    exec(block, names := {})
-    assert names["total"].item() == 2016

@@ -36,6 +36,7 @@ class Case(NamedTuple):
     memory: bool = False  # also measure the peak
     tolerance: float | None = None
     kernel: Callable[..., Any] | None = None  # `ours`, but never handed to MLX's own kernel
+    checkpointed: Callable[..., Any] | None = None  # `stock`, with gradient checkpointing
     truth: Callable[..., Any] | None = None  # to check against, where `stock` is too inexact
     tokens: int = 0  # that one call trains on
     flops: float = 0  # in one call, where those are the limit

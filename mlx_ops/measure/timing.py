@@ -21,8 +21,10 @@ def _round(function: Call, inputs: Sequence[Any], batch: int) -> float:
     return (time.perf_counter() - start) / batch
 
 
-def seconds(calls: Sequence[tuple[Call, Sequence[Any]]], batch: int, rounds: int) -> list[float]:
-    """For each (function, inputs), the median time of a call, Python included.
+def round_times(
+    calls: Sequence[tuple[Call, Sequence[Any]]], batch: int, rounds: int
+) -> list[list[float]]:
+    """For each (function, inputs), the time of a call in each round, Python included.
 
     A round is one `mx.eval` over `batch` calls. The functions take turns, so that drift in the
     clocks falls on all alike, and each timed round follows an untimed one of its own.
@@ -32,7 +34,12 @@ def seconds(calls: Sequence[tuple[Call, Sequence[Any]]], batch: int, rounds: int
         for found, (function, inputs) in zip(times, calls, strict=True):
             _round(function, inputs, batch)
             found.append(_round(function, inputs, batch))
-    return [statistics.median(found) for found in times]
+    return times
+
+
+def seconds(calls: Sequence[tuple[Call, Sequence[Any]]], batch: int, rounds: int) -> list[float]:
+    """The median of each function's `round_times`."""
+    return [statistics.median(found) for found in round_times(calls, batch, rounds)]
 
 
 def copy_of(moved: float, dtype: mx.Dtype = mx.float32) -> tuple[Call, Sequence[Any]]:

@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
@@ -11,7 +11,9 @@ from mlx_ops.ops.scores import Scoring
 from mlx_ops.runtime.backends import StreamOrDevice
 from mlx_ops.runtime.launch import Shape
 
-Mask = mx.array | str | None
+Mask = mx.array | Literal["causal"] | None
+Reduction = Literal["none", "mean", "sum"]
+DivergenceKind = Literal["forward_kl", "reverse_kl", "js"]
 
 FLOAT32_MAX = 3.4028234663852886e38
 

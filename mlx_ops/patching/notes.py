@@ -3,6 +3,13 @@
 A noted array is an ordinary lazy array, with a note of how it was made. A layer that understands
 the note can do both layers' work in one kernel, and MLX then never computes the array. Any other
 code just uses the array. A change in place drops the note, so a note is never out of date.
+
+    The array                 Its note                         Who reads the note
+    A module's input          The adapted layers that read it  The first of them, for all
+    A gated activation        Its inputs                       The adapted layer after it
+    The experts' results      How to make their weighted sum   `(y * scores).sum(-2)`
+    A convolution's arrays    What they were made from         The convolution, and `nn.silu`
+    Latent attention's mask   Its queries and keys             Attention
 """
 
 from collections.abc import Callable

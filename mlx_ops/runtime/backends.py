@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
-from typing import Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Literal, ParamSpec, TypeAlias, TypeVar, get_args
 
 import mlx.core as mx
 
 StreamOrDevice: TypeAlias = "mx.Stream | mx.ThreadLocalStream | mx.Device | mx.DeviceType | None"
 
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
-BACKENDS = ("metal", "cuda", "reference")
+Backend = Literal["metal", "cuda", "reference"]
+BACKENDS = get_args(Backend)
 KERNEL_FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 
 # Whether ops run their kernels as they are, only once `verification/` has passed them, or never.
@@ -145,7 +146,7 @@ def backend(*, stream: StreamOrDevice = None) -> str:
 
 
 @contextmanager
-def use_backend(name: str) -> Iterator[None]:
+def use_backend(name: Backend) -> Iterator[None]:
     """Run this thread's calls on one backend, overriding the device and `MLX_OPS_BACKEND`.
 
     Args:

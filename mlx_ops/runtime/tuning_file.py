@@ -1,4 +1,7 @@
-"""The file in which `python -m mlx_ops tune` keeps its choices. docs/tuning.md has the format."""
+"""The file in which `python -m mlx_ops tune` keeps its choices.
+
+docs/reference/tuning.md has the format.
+"""
 
 import hashlib
 import json

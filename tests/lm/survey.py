@@ -20,7 +20,7 @@ from tests.helpers import assert_close, assert_sums_close, normal
 from tests.lm.architectures import CANNOT_RUN, tiny, tokens
 from tests.lm.outcomes import EXPECTED, NOT_CAUSAL, NOTHING_TO_PATCH, REPEATS_PROMPTS
 
-PAGE = Path(__file__).parents[2] / "docs/architectures.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/architectures.md"
 LENGTHS = mx.array([[0, 12], [5, 9]])
 
 # One prompt is longer than the window, and one shorter than a convolution.

@@ -1,4 +1,7 @@
 // The blocks that a tile must visit. All threads of a threadgroup find the same ones.
+//
+// The causal rule and the window give a range of blocks. Within it, a block is skipped if the summaries of its segment
+// ids (segments.h), or the table of its mask (cells.h), show that all its scores are hidden.
 #pragma once
 
 #include "cells.h"

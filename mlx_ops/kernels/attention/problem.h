@@ -6,6 +6,9 @@
 // A threadgroup holds a tile of ROWS rows of the scores, and walks along their columns a block at a
 // time. The rows are query rows and the columns are keys, or the reverse if BY_KEYS.
 //
+// The tiles with most work start first. For the gradients of keys, a few sequences take turns, so that no long tile
+// starts last.
+//
 // Each kernel takes a struct C of compile-time choices, which ops/attention/kernels.py writes.
 #pragma once
 

@@ -1,5 +1,7 @@
 // The loader for quantized keys and values. It is two dequantizing loaders in one, so that they can
 // share their registers and their test for alignment.
+//
+// On Hopper, with many queries and up to 4 bits, half the simdgroups dequantize while the others multiply.
 #pragma once
 
 #include "../matrix/dequantize.h"

@@ -20,6 +20,11 @@
 // On either side, a SharedTile may be transposed(). With metal.h and cuda/tf32.h the two may differ
 // in type, and the product is as accurate as float32 arithmetic.
 //
+// Metal multiplies floats by simdgroup_matrix, and keeps a ResidentTile in registers, to leave its 32 KB for the other
+// tiles. CUDA keeps it in threadgroup memory. Compute capability 9 has wgmma, other cards have mma.sync, and float32
+// takes two or three TF32 products for each one. All give a lane two adjacent columns of a row, so masks and the online
+// softmax need no second form.
+//
 // The other files of this folder are the same for every GPU:
 //
 //   device_matrix.h  describes matrices in device memory, plain or gathered

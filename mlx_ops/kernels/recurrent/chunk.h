@@ -1,4 +1,17 @@
-// The gated delta rule, a chunk of tokens at a time. docs/design.md has the formulas.
+// The gated delta rule, a chunk of tokens at a time.
+//
+// In a chunk, let G be each token's decay since the chunk's start, E its decay until the chunk's end, and D[i, j] the
+// decay from token j to token i. With the state S before the chunk:
+//
+//   P = D * (Q K^T)                     on and below the diagonal
+//   T = (I + beta D * (K K^T))^-1 beta  with the product only below the diagonal
+//   U = T (V - G K S^T)                 the updates. For Mamba-2 they are beta V.
+//   O = G Q S^T + P U
+//   S = G[-1] S + U^T E K
+//
+// prepare.h makes P, T and the decays, and walk.h makes O. The backward pass keeps only the inputs. It walks once more
+// for U and each chunk's S, and once in reverse. Then gradients.h makes the gradients of Q, K, the decays and beta.
+// channels.h has what differs if each channel has its own decay. A document starts with a token whose decay is 0.
 //
 // A kernel starts with its matrix units, and then with cuda_staged.h or direct.h. Both define:
 //

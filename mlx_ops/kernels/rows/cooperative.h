@@ -6,6 +6,9 @@
 // is an output and starts with arbitrary contents, so every message carries a 64-bit tag that no
 // other launch has used. Nothing promises that the other splits are running, so one that waits too
 // long computes the missing partial itself, and gets exactly what its owner will publish.
+//
+// Thread-block clusters would be simpler, but are unsafe. MLX 0.32.5 reuses CUDA graphs without regard to a custom
+// kernel's cluster size, and the kernel that next takes its place gives wrong results.
 #pragma once
 
 #include "split.h"

@@ -19,6 +19,9 @@
 // they were kept: the first REGISTER_TILES (0 or 1) wait in registers and the next CACHED_TILES in
 // threadgroup memory.
 //
+// On CUDA a threadgroup also prefetches for one that has yet to start. The distance matters: lines that arrive much
+// too early leave the L2 cache before they are used, and are read from memory twice.
+//
 // Packs are aligned in the output. The few edge elements before and after them go one by one.
 #pragma once
 

@@ -1,4 +1,7 @@
 // softmax and its VJP, as row ops (rows/row.h).
+//
+// The VJP recomputes the probabilities from the input. That reads no more than a saved output would, and does not
+// inherit that output's rounding to a half type.
 #pragma once
 
 #include "../common/online_softmax.h"

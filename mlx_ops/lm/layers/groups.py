@@ -1,4 +1,10 @@
-"""A packed row that holds each prompt once, followed by the completions that share it."""
+"""A packed row that holds each prompt once, followed by the completions that share it.
+
+The model runs once on it, and has no padding to compute. A copy of each RoPE layer takes a position
+for each token. A recurrence runs twice: on a batch of the prompts, and then on a batch of the
+completions, from their prompts' final states. Under `mx.compile` every prompt and completion has a
+place of fixed length, and the padding before a prompt counts as another prompt.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx_ops.lm.layers.examples import LIBRARIES, two_tokens
 from mlx_ops.lm.layers.groups import Groups, Segments
 from mlx_ops.ops.attention import summaries
+from mlx_ops.ops.checks import Mask as StockMask
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import modules_of, remembered, stock_of
 from mlx_ops.patching.discovery import find_calls
@@ -70,10 +71,10 @@ class CausalMask:
         return mx.bool_
 
 
-Mask = CausalMask | mx.array | str | None
+Mask = CausalMask | StockMask
 
 
-def as_stock(mask: Mask) -> mx.array | str | None:
+def as_stock(mask: Mask) -> StockMask:
     return mask.__mlx_array__() if isinstance(mask, CausalMask) else mask
 
 
@@ -129,7 +130,7 @@ def _described(stock: mx.array, layer_cache: Any, window: int | None) -> CausalM
 
 
 def create_attention_mask(
-    stock: Callable[..., mx.array | str | None],
+    stock: Callable[..., StockMask],
     h: mx.array,
     cache: Any = None,
     window_size: int | None = None,

@@ -7,6 +7,7 @@ import mlx.nn as nn
 
 from mlx_ops.lm.losses import arguments
 from mlx_ops.lm.losses.predictions import Predictions, counted
+from mlx_ops.ops.checks import DivergenceKind
 from mlx_ops.ops.linear_losses.heads import Head, read_module
 from mlx_ops.ops.linear_losses.linear import linear_loss
 from mlx_ops.ops.losses.divergence import Divergence, checked
@@ -60,7 +61,7 @@ def divergence(
     teacher: nn.Module,
     tokens: mx.array,
     *,
-    kind: str = "forward_kl",
+    kind: DivergenceKind = "forward_kl",
     beta: float = 0.5,
     temperature: float = 1.0,
     mask: Any = None,

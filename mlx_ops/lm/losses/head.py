@@ -1,4 +1,9 @@
-"""Finds a model's head and what follows it, so that a loss can take the place of both."""
+"""Finds a model's head and what follows it, so that a loss can take the place of both.
+
+The search runs a copy of the model whose weights are all NaN, and whose last projection returns a
+row of test logits. A finite result then depends on those logits alone. That computes almost
+nothing, and also works inside `mx.compile`.
+"""
 
 import warnings
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""When and how a call goes to MLX's own fused attention. docs/ops.md has the rules as tables."""
+"""When and how a call goes to MLX's own fused attention. docs/reference/routes.md has the rules."""
 
 from collections.abc import Callable
 from enum import Enum

@@ -1,4 +1,7 @@
-"""Cuts a call into regions that are launched one by one."""
+"""Cuts a call into regions that are launched one by one.
+
+macOS ends a dispatch that runs for seconds, so on Metal a long call must not be one launch.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple

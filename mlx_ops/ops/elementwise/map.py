@@ -226,8 +226,8 @@ def _function(context: Context, dtype: mx.Dtype, given: Map, values: tuple[float
     return Op(context, kernel, entry.integer_reference, [], replays=True)
 
 
-def publish(entry: Map, doc: str, example: str = "") -> MapOp:
-    """The public function of a map. Its attribute `definition` is the map."""
+def publish(entry: Map, doc: str) -> MapOp:
+    """The function that `define_map` returns. Its attribute `definition` is the map."""
     signature = Signature(
         [Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in entry.inputs]
         + [Parameter(name, Parameter.KEYWORD_ONLY) for name in entry.parameters]
@@ -255,6 +255,6 @@ def publish(entry: Map, doc: str, example: str = "") -> MapOp:
     arguments += ["stream: The stream or device to run on."]
     op.__name__ = op.__qualname__ = entry.name
     returns = "Returns:\n    The result for each element."
-    op.__doc__ = "\n\n".join([doc, "\n    ".join(["Args:", *arguments]), returns, example]).strip()
+    op.__doc__ = "\n\n".join([doc, "\n    ".join(["Args:", *arguments]), returns])
     vars(op).update(__signature__=signature, definition=entry)
     return op

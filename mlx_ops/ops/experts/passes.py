@@ -4,7 +4,14 @@ Each row is one slot, and the rows of an expert lie together. A row's score mult
 activation, so the result is a plain sum of rows, and a score's gradient needs no result of `down`.
 Only `gate`, `up` and the adapters' narrow products are kept for the backward pass.
 
-Where MLX makes the large products, they are the addends of the same kernels.
+    Pass      Product                             Epilogue
+    Forward   The gathered tokens by gate and up  The activation, times the slot's score
+              That by down                        Rounding. A last kernel sums each token's rows.
+    Backward  The gathered cotangent by down      The gradients of gate, up and the scores
+              Those by gate and up                Rounding, and the same sum
+
+An adapter is one more term of each product. Where MLX makes the large products, they are the
+addends of the same kernels.
 """
 
 from collections.abc import Collection, Sequence

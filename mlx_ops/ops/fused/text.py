@@ -1,4 +1,8 @@
-"""Writes the MSL of a program: one pass over a row for each round of reductions, and a last one."""
+"""Writes the MSL of a program: one pass over a row for each round of reductions, and a last one.
+
+Each pass computes what it needs from the inputs' tiles. A VJP is linear in its cotangents, so a sum
+across rows can wait until its end, where `kernels/fused/gradient_sums.h` makes it.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple

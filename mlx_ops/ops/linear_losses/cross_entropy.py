@@ -4,6 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_ops.ops import checks as check
+from mlx_ops.ops.checks import Reduction
 from mlx_ops.ops.linear_losses.heads import as_head
 from mlx_ops.ops.linear_losses.linear import linear_loss
 from mlx_ops.ops.losses import rows
@@ -17,7 +18,7 @@ def linear_cross_entropy(
     targets: mx.array,
     weights: mx.array | None = None,
     label_smoothing: float = 0.0,
-    reduction: str = "none",
+    reduction: Reduction = "none",
     *,
     scale: float = 1.0,
     softcap: float | None = None,

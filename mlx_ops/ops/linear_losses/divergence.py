@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_ops.ops import checks as check
+from mlx_ops.ops.checks import DivergenceKind
 from mlx_ops.ops.linear_losses.heads import as_head
 from mlx_ops.ops.linear_losses.linear import linear_loss
 from mlx_ops.ops.losses.divergence import checked
@@ -19,7 +20,7 @@ def linear_divergence(
     teacher_hidden: mx.array,
     teacher_head: mx.array | nn.Module,
     *,
-    kind: str = "forward_kl",
+    kind: DivergenceKind = "forward_kl",
     scale: float = 1.0,
     softcap: float | None = None,
     beta: float = 0.5,

@@ -1,4 +1,16 @@
-"""The passes of a linear loss, which makes its logits a tile at a time."""
+"""The passes of a linear loss, which makes its logits a tile at a time.
+
+Each tile depends on the one before, so that lazy evaluation takes them in turn. There are three
+ways to get a gradient, and `linear.py` chooses:
+
+- Make each tile again. This is the default, and keeps nothing.
+- Sum the head's rows online under the softmax, as attention sums values. This serves cross entropy
+  and log-probabilities with a frozen head, and keeps a running total for each row.
+- Go over a block of rows twice. This serves any other `training=True`, and keeps its logits.
+
+The last two finish their gradients within the forward pass. If the backward pass shared its logits
+instead, evaluating the loss first would hold them all.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""What DoRA adds to LoRA: each output is scaled by a magnitude over its merged weight's norm."""
+"""What DoRA adds to LoRA: each output is scaled by a magnitude over its merged weight's norm.
+
+The norms come from the product back up, with the weight as its addend and an epilogue that sums
+squares. The magnitudes' gradient comes from the scaled output, so the unscaled one is never stored.
+"""
 
 import mlx.core as mx
 

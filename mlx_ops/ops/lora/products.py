@@ -1,7 +1,11 @@
 """The products in which one size is an adapter's rank.
 
 They are bound by memory. Each makes one pass over its large array, in that array's own type, while
-the small factors stay in float32.
+the small factors stay in float32. There are three: down to the rank, back up onto an addend, and a
+factor's gradient.
+
+The narrow products are split along their sums, to fill the GPU. The kernel that reads one adds up
+its few partials as it loads them, and one launch adds up those of all the factors' gradients.
 """
 
 import math

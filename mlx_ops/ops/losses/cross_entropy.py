@@ -7,6 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
+from mlx_ops.ops.checks import Reduction
 from mlx_ops.ops.losses import rows
 from mlx_ops.ops.losses.likelihood import Likelihood
 from mlx_ops.ops.losses.objective import Tile, definition, example, whole_sums
@@ -30,7 +31,7 @@ def cross_entropy(
     weights: mx.array | None = None,
     axis: int = -1,
     label_smoothing: float = 0.0,
-    reduction: str = "none",
+    reduction: Reduction = "none",
     *,
     scale: float = 1.0,
     softcap: float | None = None,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.ops import checks as check
+from mlx_ops.ops.checks import DivergenceKind
 from mlx_ops.ops.losses.objective import (
     Tile,
     field,
@@ -31,7 +32,7 @@ def divergence(
     teacher: mx.array,
     axis: int = -1,
     *,
-    kind: str = "forward_kl",
+    kind: DivergenceKind = "forward_kl",
     scale: float = 1.0,
     softcap: float | None = None,
     beta: float = 0.5,

@@ -1,6 +1,6 @@
 """What the losses do with their rows: check their targets and weights, and reduce them."""
 
-from typing import Any
+from typing import Any, get_args
 
 import mlx.core as mx
 
@@ -8,7 +8,7 @@ from mlx_ops.ops import checks as check
 from mlx_ops.ops.scores import widen
 from mlx_ops.runtime.launch import Shape
 
-_REDUCTIONS = ("none", "mean", "sum")
+_REDUCTIONS = get_args(check.Reduction)
 
 
 def check_classes(op: str, classes: int) -> int:

@@ -1,6 +1,6 @@
 """`causal_conv1d`: the short depthwise convolution before a recurrent layer."""
 
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 
@@ -130,7 +130,7 @@ def causal_conv1d(
     weight: mx.array,
     bias: mx.array | None = None,
     *,
-    activation: str | None = None,
+    activation: Literal["silu"] | None = None,
     state: mx.array | None = None,
     segments: mx.array | None = None,
     stream: StreamOrDevice = None,

@@ -1,4 +1,15 @@
-"""The launch configs of the row engine: one table for each kind of GPU, and the tuned ones."""
+"""The launch configs of the row engine: one table for each kind of GPU, and the tuned ones.
+
+A config's schedule says which threads share a row:
+
+    Lanes of a simdgroup    Short rows, which are read once and held in registers.
+    A threadgroup           Medium rows, and on Metal long ones. Too long a row is read twice.
+    Cooperative             Long rows on CUDA, held in the threadgroup memory of up to 32 splits.
+    Split                   A few long rows, which are read twice, in two launches.
+    Staged                  4,096 rows or more of under 128 elements, copied many at a time.
+    Strided                 Rows along another axis. On CUDA they are read once up to a length of
+                            4,096, or 2,048 in the backward pass. Otherwise they are read twice.
+"""
 
 from functools import partial
 from typing import Any, Literal, NamedTuple

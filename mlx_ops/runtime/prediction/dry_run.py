@@ -1,4 +1,8 @@
-"""Runs a function on a stream of its own, on which nothing is launched, to get its graph."""
+"""Runs a function on a stream of its own, on which nothing is launched, to get its graph.
+
+`mx.export_function` reports that graph. It refuses custom functions and a few of MLX's primitives,
+so on this stream they have stand-ins, and each custom function is exported by itself.
+"""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -20,10 +20,10 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_ops import lm
 from mlx_ops.lm.layers.expert_activations import identify
+from mlx_ops.lm.layers.table import TABLE
 from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.quantized import launch_configs as quantized
-from mlx_ops.lm.layers.table import TABLE
 from mlx_ops.patching.copies import rebuilt
 from mlx_ops.patching.layers import quantized as quantized_layers
 from mlx_ops.patching.subclasses import replacements_in

@@ -21,7 +21,7 @@ from tests.lm.vlm.architectures import names, tiny
 from tests.lm.vlm.configs import NO_TEXT, NOT_BUILT
 from tests.lm.vlm.images import WITH_IMAGES, batch_for, example_of
 
-PAGE = Path(__file__).parents[3] / "docs/architectures.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/architectures.md"
 RECORD = Path(__file__).with_name("outcomes.json")
 GAINS = {
     "attention": "Attention",

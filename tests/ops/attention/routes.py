@@ -1,4 +1,4 @@
-"""The kernels that a Mac would launch for attention. As a command, it updates docs/ops.md."""
+"""The kernels that a Mac would launch for attention. As a command, it updates the docs."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from mlx_ops.measure.tables import markdown
 from tests.helpers import pull
 from tests.metal import Mac
 
-PAGE = Path(__file__).parents[3] / "docs/ops.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/routes.md"
 LENGTH = 1024
 
 # The queries, the head size and the options of each kind of call.

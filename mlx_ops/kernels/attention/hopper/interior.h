@@ -3,6 +3,9 @@
 // Most blocks are interior ones: none of their scores is hidden, and the next block is adjacent and whole.
 // Here the body is compiled twice, and runs of those blocks take an inner loop without the code for masks
 // and edges. The compiler then keeps what that loop needs in registers.
+//
+// That doubles a kernel's code. So other GPUs, on which we cannot measure a gain, have one loop. So does a call with a
+// mask array.
 #pragma once
 #include "../blocks.h"
 

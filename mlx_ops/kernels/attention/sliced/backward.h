@@ -3,6 +3,7 @@
 // Making the scores again for each slice of each gradient would cost several times the work. So the
 // first step stores the probabilities and the scores' gradients, and each gradient is then a product.
 // Both steps see the scores as square blocks, and args.visits says which of those were stored.
+// The store is about four times the size of the queries, or 64 MiB if that is more.
 #pragma once
 
 #include "../backward/score_gradients.h"

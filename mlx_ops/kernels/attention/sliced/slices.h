@@ -1,5 +1,8 @@
 // What the kernels for wide heads share. They take a head in slices of C::DEPTH features, and make
 // C::OUT_COLUMNS features of a result, so that neither registers nor threadgroup memory grow with its size.
+//
+// They serve heads of over 256 features on CUDA. On Metal they serve any head of which a thread would otherwise hold 96
+// words of fragments or more.
 #pragma once
 
 #include "../../matrix/ring.h"
