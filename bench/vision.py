@@ -1,6 +1,5 @@
 """LoRA steps of mlx-vlm's trainer on rows with one image, patched and stock. Needs mlx-vlm."""
 
-import copy
 import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +16,7 @@ from bench.models import METALS_ROUTE, by_route
 from bench.shapes import QWEN_HYBRID, SHAPES, Shape, config_of
 from mlx_ops import lm
 from mlx_ops.families.benchmark import Case, length_cut
-from mlx_ops.patching.copies import arrays_in
+from mlx_ops.patching.copies import arrays_in, rebuilt
 
 _START, _IMAGE, _END, _FIRST_WORD = 3, 4, 5, 8  # token ids
 
@@ -85,6 +84,10 @@ def _model(shape: Shape, tower: Tower) -> nn.Module:
     if shape.architecture == "gemma3":  # Its norms multiply by 1 + weight, as in `shapes.build`.
         text = model.language_model
         text.update(tree_map(lambda w: w if w.ndim > 1 else mx.zeros_like(w), text.parameters()))
+        # The projector starts as ones, which would leave only the rounding errors of a layer norm.
+        projector = model.multi_modal_projector
+        size = projector.mm_input_projection_weight.shape
+        projector.mm_input_projection_weight = mx.random.normal(size, scale=size[0] ** -0.5)
     model.set_dtype(mx.bfloat16)
     if shape.quantization:
         nn.quantize(model.language_model, **shape.quantization)
@@ -125,7 +128,7 @@ def _inputs(shape: Shape, tower: Tower, length: int, route: dict[str, Any]) -> l
     image: Any = {
         name: x for name, x in batch.items() if name not in ("input_ids", "attention_mask")
     }
-    lm.patch(patched := copy.deepcopy(stock), batch["input_ids"], verify=False, **image)
+    lm.patch(patched := rebuilt(stock).train(), batch["input_ids"], verify=False, **image)
     return [
         partial(by_route, route, _step(patched, lm.vlm_loss)),
         _step(stock, vlm_sft_loss),

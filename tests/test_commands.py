@@ -31,6 +31,11 @@ def test_the_self_check_passes(backend, capsys):
     assert "100%" in printed.err
 
 
+def test_the_whole_self_check_passes_on_the_cpu():
+    with mx.stream(mx.cpu):
+        assert main(["--jobs", "1"]) == 0
+
+
 def test_the_self_check_runs_in_several_processes():
     command = [sys.executable, "-m", "mlx_ops", "-k", "glu", "--jobs", "2"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -18,8 +18,11 @@ def _rsqrt(xp: Any, x: Any) -> Any:
     return x**-0.5 if xp is np else xp.rsqrt(x)
 
 
-def _max(xp: Any, x: Any) -> Any:
-    return getattr(xp, "amax", xp.max)(x, -1, keepdims=True)
+def _constant_max(xp: Any, x: Any) -> Any:
+    """A shift cancels from a softmax, so its gradient would be only rounding errors."""
+    if xp is mx:
+        return mx.stop_gradient(x.max(-1, keepdims=True))
+    return np.max(x, -1, keepdims=True) if xp is np else x.detach().amax(-1, keepdims=True)
 
 
 def _rms_norm(xp: Any, x: Any) -> Any:
@@ -44,7 +47,7 @@ def snake(xp: Any, x: Any, log_frequency: Any) -> list[Any]:
 
 
 def softmax_plus_one(xp: Any, x: Any) -> list[Any]:
-    shift = _max(xp, x)
+    shift = _constant_max(xp, x)
     shift = xp.where(shift > 0, shift, 0.0)
     e = xp.exp(x - shift)
     return [e / (e.sum(-1, keepdims=True) + xp.exp(-shift))]
