@@ -18,6 +18,7 @@ from mlx_lm.tuner.lora import LoRALinear
 import mlx_ops
 from mlx_ops import lm
 from mlx_ops.runtime import backends
+from mlx_ops.runtime.verification import record
 
 CALLS, ROUNDS = 50, 41
 _zeros = cache(mx.zeros)
@@ -60,6 +61,7 @@ def main() -> None:
 
     cases = {
         "Softmax": (lambda x: mlx_ops.softmax(x, -1), rows),
+        "A fused softmax": (mlx_ops.fuse(lambda x: mx.softmax(x, -1)), rows),
         "Attention with a softcap": (attend(softcap=50.0), heads, heads, heads),
         "Packed attention": (attend(segments=ids), heads, heads, heads),
         "A LoRA layer": (adapted, rows, layer.lora_a, layer.lora_b),
@@ -72,6 +74,7 @@ if __name__ == "__main__":
     with (
         patch.object(mx.fast, "metal_kernel", _stub),
         patch.object(backends, "_device_backend", lambda device: "metal"),
+        patch.object(record, "has_passed", lambda context, key: True),  # No stub would pass.
         mx.stream(mx.cpu),
     ):
         main()

@@ -90,6 +90,12 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """A test's random numbers must not depend on the tests before it."""
+    mx.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _new_plans():
     """An earlier test may have planned with other constants or tuned choices."""
     cache.clear()

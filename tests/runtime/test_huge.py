@@ -42,6 +42,9 @@ def many_rows():
     assert_close(mlx_ops.tanh(x)[-1], np.tanh(last))
     release()
     assert_close(mlx_ops.softmax(x, -1)[-1], oracle.softmax(last))
+    release()
+    centred = mlx_ops.fuse(lambda x: x - x.mean(-1, keepdims=True))
+    assert_close(centred(x)[-1], last - last.mean(), atol=1e-5)
     cycles = oracle.logsumexp(exact(x[:7]), None) + np.log(len(x) / 7)
     assert_close(mlx_ops.logsumexp(x, dtype=mx.float32), cycles)
 

@@ -42,9 +42,10 @@ REDUCTIONS = [
 ]
 
 
-def random_case(seed):
+def random_case(seed, longest):
     rng = random.Random(seed)
     shape = rng.randint(1, 3), rng.randint(2, 9), rng.choice([5, 8, 24, 100, 256, 777, 2048, 9000])
+    shape = *shape[:2], min(shape[2], longest)
     shapes = [shape] + [tuple(rng.choice([1, n]) for n in shape) for _ in range(rng.randint(1, 3))]
     choices = STEPS + REDUCTIONS * rng.randint(0, 2)
     steps = [(rng.choice(choices), rng.random(), rng.random()) for _ in range(rng.randint(3, 8))]
@@ -66,4 +67,6 @@ def random_case(seed):
     "seed", [pytest.param(n, marks=[pytest.mark.exhaustive] * (n >= 10)) for n in range(120)]
 )
 def test_values_and_gradients(backend, seed):
-    assert_fuses(*random_case(seed), tolerance=1e-4)
+    # The reference is the function itself, and on a CPU MLX's sums of long rows are inexact.
+    longest = 777 if backend == "reference" else 9000
+    assert_fuses(*random_case(seed, longest), tolerance=1e-4)
