@@ -58,7 +58,7 @@ def cosine_similarity(xp: Any, x: Any, y: Any) -> list[Any]:
 
 
 def plain_softmax(xp: Any, x: Any) -> list[Any]:
-    e = xp.exp(x - _max(xp, x))
+    e = xp.exp(x - _constant_max(xp, x))
     return [e / e.sum(-1, keepdims=True)]
 
 

@@ -151,9 +151,12 @@ class _Launch:
         domain, shapes, _ = self._program
         whole, inputs = (*domain.rows, math.prod(domain.columns)), {}
         for k in self._read:
-            is_ready = arrays[k].shape == whole and math.prod(shapes[k]) == math.prod(whole)
-            view = partial(_as_rows, domain, shapes[k])
-            inputs[f"in{k}"] = arrays[k] if is_ready else apply(view, arrays[k])
+            if math.prod(shapes[k]) < math.prod(whole):
+                inputs[f"in{k}"] = apply(partial(_as_rows, domain, shapes[k]), arrays[k])
+            else:
+                inputs[f"in{k}"] = (
+                    arrays[k] if arrays[k].shape == whole else arrays[k].reshape(whole)
+                )
         found = launch.launch(
             self._context, self.kernel, inputs, self._outputs, self._grid, self._settings
         )
