@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -18,7 +19,7 @@ from mlx_ops.lm.layers.table import PARTS
 from mlx_ops.runtime import cache, launch
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.verification import kernels, record
-from tests.helpers import assert_sums_close, normal
+from tests.helpers import assert_sums_close, normal, pull
 from tests.lm.architectures import tiny, tokens
 from tests.lm.steps import our_step, stock_step, with_adapters
 from tests.lm.survey import assert_same_step
@@ -185,3 +186,22 @@ def test_a_pass_is_remembered_for_this_system_and_a_failure_is_not(backend, prog
     for target in ("platform.version", f"{record.__name__}.MLX_VERSION"):
         monkeypatch.setattr(target, (lambda: "another") if "platform" in target else "another")
         assert [launches_of_a_new_process() for _ in range(2)] == [2, 1]
+
+
+@pytest.mark.verifies
+@pytest.mark.parametrize("name", [None, "attention_forward", "attention_keys_and_values"])
+def test_a_module_of_mlx_under_a_block_mask(backend, spoil, name):
+    model, x = nn.MultiHeadAttention(64, 2), normal((3, 90, 64), std=1.0)
+    documents = mx.arange(270).reshape(3, 90) // 50
+    mask = mlx_ops.block_mask(
+        lambda b, h, i, j, ids: (j <= i) & (ids[b, i] == ids[b, j]), (3, 1, 90, 90), documents
+    )
+    want = pull(lambda x: model(x, x, x, mask.to_array()), [x], x)
+    mlx_ops.patch(model, verify=False)
+    if name is not None:
+        spoil(name, wrong)
+    with pytest.warns(UserWarning, match=f"our kernel.* {name} ") if name else nullcontext():
+        got = pull(lambda x: model(x, x, x, mask), [x], x)
+    assert set(kernels._verdicts.values()) >= {name is None}
+    for ours, stock in zip(got, want, strict=True):
+        assert_sums_close(ours, stock, 1e-4)

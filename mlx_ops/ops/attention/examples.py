@@ -5,6 +5,7 @@ import numpy as np
 
 from mlx_ops.ops.attention import shared_prompts, summaries
 from mlx_ops.ops.attention.arguments import UNLIMITED, Options
+from mlx_ops.ops.attention.variants import block_mask
 from mlx_ops.runtime.launch import Arrays, Named
 from mlx_ops.runtime.verification.examples import Maker
 
@@ -68,4 +69,9 @@ def example(
         shown &= mx.arange(shape[3]) // summaries.CELL != 1  # The kernels skip those keys.
         added = mx.where(shown, make.normal(shape, mask.dtype), -mx.inf)
         found["mask"] = shown if mask.dtype == mx.bool_ else added
+    if options.mask_mod is not None:
+        rows, own_heads = a["cells"].shape[:2]
+        found |= block_mask.example(
+            options.mask_mod, (min(rows, batch), own_heads, queries, length), a
+        )
     return [found[name] for name in options.names]

@@ -133,9 +133,9 @@ class Flash:
             pullbacks,
             saved,
             one_by_one,
-            # No patch passes a function, and random operands would mean nothing to one.
+            # No patch passes a `score_mod`, which might overflow on made-up operands.
             verification=None
-            if self._options.has_functions
+            if self._options.score_mod is not None
             else self.verification(self._in_blocks),
         )
 

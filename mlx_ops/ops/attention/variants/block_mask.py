@@ -25,6 +25,7 @@ from mlx_ops.tracing.scalars import ScalarFunction
 
 _OP = "block_mask"
 _TABLES = "cells", "seeing_queries", "seen_keys"
+_EXAMPLE_RUN = 2 * CELL + 9
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,20 @@ def _shown(function: ScalarFunction, shape: Shape, operands: Named, rows: slice)
     return mx.broadcast_to(
         function(scalars, operands), (*shape[:2], rows.stop - rows.start, shape[3])
     )
+
+
+def example(function: ScalarFunction, shape: Shape, arrays: Named) -> Named:
+    """For verification, a block mask's arrays at another shape, from made-up operands.
+
+    Their values come in runs, so that a mask of documents has cells of every kind.
+    """
+    operands = {
+        name: (mx.arange(x.size) // _EXAMPLE_RUN % 3).astype(x.dtype)
+        for name, x in arrays.items()
+        if name.startswith("mask_operand")
+    }
+    tables = _definition(function, shape, [*operands], [*operands.values()])
+    return operands | dict(zip(_TABLES, tables, strict=True))
 
 
 def _definition(
