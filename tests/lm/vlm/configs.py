@@ -96,6 +96,22 @@ OWN = {
         | {"image_head_dim": 8, "vit_layers": [-1]}
     },
     "muse_glimmer": {"top": {"out_hidden_size": 64}},
+    "falcon_ocr": {"top": {"img_id": IMAGE, "img_end_id": END}},
+    "got": {
+        "vision": {
+            "img_size": 8,
+            "out_chans": 8,
+            "out_dim": 32,
+            "global_attn_indexes": [1],
+            "window_size": 2,
+        },
+        "top": {"im_patch_token": IMAGE},
+    },
+    "jina_vlm": {"vision": {"vit_layers": [-1], "output_size": 32, "connector_hidden_size": 32}},
+    "llava_onevision": {"top": {"image_grid_pinpoints": [[8, 8]]}},
+    "nemotron_h_nano_omni": {"like": "nemotron_h", "top": {"vit_hidden_size": 16}},
+    "paddleocr_vl": {"text": {"hidden_size": 1024, "rope_scaling": _SECTIONS}},
+    "plamo2vl": {"vision": {"image_feature_size": 16, "image_proj_hidden_size": 32}},
     "kolibri1": {"like": "olmo3"},
     "lille_130m": {"like": "lille-130m"},
     "llama4": {
@@ -106,7 +122,6 @@ OWN = {
     },
     "llava_bunny": {"like": "qwen2", "top": {"auto_map": {}}},
     "mage_vl": {"vision": {"hidden_size": 64}},
-    "mimo_v2": {"like": "mimo_v2_flash"},
     "minimax_m3": {"text": {"moe_layer_freq": [0, 1], "dense_intermediate_size": 64}},
     "mllama": {
         "text": {"cross_attention_layers": [1]},
@@ -117,7 +132,6 @@ OWN = {
         },
     },
     "moondream3": {"text": {"num_key_value_heads": 4, "moe_start_layer": 1}},
-    "nemotron_h_nano_omni": {"like": "nemotron_h"},
     "nemotron_nas": {"like": "nemotron-nas"},
     "qwen2_vl": {"text": {"rope_scaling": _SECTIONS}} | _WIDE_TOWER,
 }
@@ -127,7 +141,8 @@ NO_TEXT = [
     *("clef", "colidefics3", "colqwen2_5", "d1_lfm3_omni", "d1_lfm3_vl", "diffusion_gemma"),
     *("minicpm_ocr_jev", "qwen3_vl_embedding", "sam3", "sam3_1"),
 ]
-# Many of these have a tower of fixed size. BitNet needs Metal, and Phi-3 Small crashes stock MLX.
+# Many of these have a tower of fixed size. BitNet needs Metal, and stock cannot train MiMo V2 or
+# Phi-3 Small.
 NOT_BUILT = [
     *("deepseek_v41", "deepseekocr", "deepseekocr_2", "falcon_perception", "fastvlm", "florence2"),
     *("gemma3n", "hunyuan_vl", "lfm3_audio", "lfm3_omni", "mimo_v2", "mistral5", "molmo2"),

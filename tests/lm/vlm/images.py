@@ -7,11 +7,21 @@ from tests.helpers import normal
 from tests.lm.vlm.configs import END, IMAGE, START
 
 _GRID = {"image_grid_thw": [[1, 4, 4]]}
+PLACES = ("image_bound", "image_input_idx")  # These inputs say where in the row the image is.
+_WHOLE = {"image_masks": [[[1.0] * 16]]}
 
 # The shape of the pixels, the other inputs, the image's tokens, and the architectures.
 _FORMS = (
     ((1, 3, 8, 8), {}, 4, "aya_vision gemma3 gemma4 internvl internvl_chat llama4 llmjpvl pixtral"),
-    ((1, 3, 8, 8), {}, 16, "llava paligemma"),
+    ((1, 3, 8, 8), {}, 4, "nemotron_h_nano_omni"),
+    ((1, 3, 8, 8), {}, 16, "llava paligemma plamo2vl"),
+    ((1, 8, 8, 3), {}, 4, "falcon_ocr"),
+    ((1, 8, 8, 3), {}, 1, "got"),
+    ((1, 2, 3, 8, 8), {"image_sizes": [[8, 8]]}, 36, "llava_onevision"),
+    ((1, 1, 3, 8, 8), {"pixel_attention_mask": [[[[True] * 8] * 8]]}, 4, "idefics2"),
+    ((1, 1, 3, 2, 32), {"tgt_sizes": [[[4, 4]]], "image_bound": [[[2, 3]]]}, 4, "minicpmo"),
+    ((1, 1, 16, 12), {"image_input_idx": [[[2, 3, 4, 5]]], **_WHOLE}, 4, "jina_vlm"),
+    ((16, 3, 2, 2), _GRID, 4, "paddleocr_vl"),
     ((1, 3, 8, 8), {}, 1, "step3p7"),
     ((1, 3, 8, 8), {"image_sizes": [[8, 8]]}, 4, "mistral3 mistral_large4"),
     ((1, 1, 3, 8, 8), {}, 4, "idefics3 smolvlm"),

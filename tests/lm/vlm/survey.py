@@ -16,10 +16,11 @@ from mlx_ops import lm
 from mlx_ops.lm.losses.head import find_head
 from mlx_ops.patching.patcher import parts_in
 from tests.helpers import assert_close, assert_sums_close
+from tests.lm.architectures import tokens
 from tests.lm.survey import assert_same_step, packs
 from tests.lm.vlm.architectures import names, tiny
 from tests.lm.vlm.configs import NO_TEXT, NOT_BUILT
-from tests.lm.vlm.images import WITH_IMAGES, batch_for, example_of
+from tests.lm.vlm.images import PLACES, WITH_IMAGES, batch_for, example_of
 
 PAGE = Path(__file__).parents[3] / "docs/reference/architectures.md"
 RECORD = Path(__file__).with_name("outcomes.json")
@@ -60,6 +61,23 @@ def _stock_step(model, batch):
     return None
 
 
+def check_packing_with_an_image(model, batch):
+    """After a text, the document with the image gets what it gets alone, or the row is refused."""
+    (ids, pixels, _), inputs = example_of(model, batch)
+    ids, text, inputs = ids[:, :-2], tokens(1, 7) % 50 + 1, inputs | {"pixel_values": pixels}
+    want = lm.logprobs(model, ids, **inputs)
+    places = {name: inputs[name] + 7 for name in PLACES if name in inputs}
+    row, segments = mx.concatenate([text, ids], 1), mx.array([0] * 7 + [1] * ids.size)
+    try:
+        got = lm.logprobs(model, row, segments=segments, **inputs | places)
+    except ValueError as error:
+        if "cannot take segments" not in str(error):
+            raise
+        return
+    assert_close(got[:, :6], lm.logprobs(model, text), 2e-4, 1e-5)
+    assert_close(got[:, 7:], want, 2e-4, 1e-5)
+
+
 def outcome(name):
     """The keys of `GAINS` that it gets. It raises if the patched model differs from stock."""
     model, batch = tiny(name).train(), batch_for(name)
@@ -77,6 +95,9 @@ def outcome(name):
         if step is not None:
             assert_same_step(training_step(model, lm.vlm_loss, batch), step, 5e-4)
         found = parts_in(model) | {"packing"} if packs(model) else parts_in(model)
+        # PaliGemma needs a mask beside an image, and segments are refused with one.
+        if "packing" in found and name in WITH_IMAGES.keys() - {"paligemma"}:
+            check_packing_with_an_image(model, batch)
     found |= {"loss"} if find_head(model).name else set()
     return " ".join(gain for gain in GAINS if gain in found)
 

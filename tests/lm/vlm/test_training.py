@@ -145,19 +145,6 @@ def test_a_window_over_each_cache(kind, monkeypatch):
     assert any(isinstance(each, CausalMask) for each in masks) == is_known
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
-def test_documents_with_images_pack(name):
-    model, batch = tiny(name), batch_for(name)
-    ids, text = batch.pop("input_ids")[:, :-2], tokens(1, 7) % 50 + 1
-    del batch["attention_mask"]
-    want = mx.concatenate(
-        [lm.logprobs(model, text), mx.zeros((1, 1)), lm.logprobs(model, ids, **batch)], 1
-    )
-    lm.patch(model)
-    row, segments = mx.concatenate([text, ids], 1), mx.array([0] * 7 + [1] * ids.size)
-    assert_close(lm.logprobs(model, row, segments=segments, **batch), want, 2e-4, 1e-5)
-
-
 def test_a_mask_that_other_inputs_bring_is_refused_with_segments():
     inner = tiny("llama").language_model
 
