@@ -4,21 +4,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import mlx.core as mx
 from mlx_lm.tuner.losses import js_div_loss, kl_div_loss
 
 import mlx_ops
-from mlx_ops.families.benchmark import Case, Function
+from mlx_ops.families.benchmark import Case, in_float32
 from mlx_ops.families.linear_losses.benchmarks import linear
 from mlx_ops.families.losses.benchmarks import of_logits
 from mlx_ops.families.stock import with_backward
 from mlx_ops.ops.checks import DivergenceKind
 
 _TOLERANCE = 0.5  # mlx-lm's round the log-probabilities to bfloat16, and then subtract them.
-
-
-def _in_float32(function: Function, *arrays: mx.array) -> Any:
-    return function(*(array.astype(mx.float32) for array in arrays))
 
 
 def divergence_cases() -> Iterator[Case]:
@@ -28,7 +23,7 @@ def divergence_cases() -> Iterator[Case]:
     ]
     for name, kind, builtin in kinds:
         case = of_logits(name, partial(mlx_ops.divergence, kind=kind), builtin, 2)
-        yield case._replace(truth=partial(_in_float32, with_backward(builtin)))
+        yield case._replace(truth=partial(in_float32, with_backward(builtin)))
         yield linear(
             name,
             lambda h, w, t, _, k=kind: mlx_ops.linear_divergence(h, w, t, w, kind=k, training=True),

@@ -15,10 +15,10 @@ from bench.shapes import GEMMA_4, QWEN_4B, QWEN_HYBRID, SHAPES, Shape, build
 from mlx_ops import lm
 from mlx_ops.families.benchmark import length_cut
 from mlx_ops.lm.cli.phases import with_mlx_lms_checkpoints
-from mlx_ops.lm.memory.step import size_of
 from mlx_ops.measure import timing
 from mlx_ops.measure.tables import markdown
 from mlx_ops.optimizers import Adam
+from mlx_ops.runtime.trees import size_of
 from mlx_ops.runtime.tuned import trying
 
 MODELS = {

@@ -49,8 +49,8 @@ def _setting(record: Result) -> str:
 def headline(record: Result) -> str:
     """The README's table, of those of its cases that have been measured."""
     results = {(r["group"], r["name"], tuple(r["shape"])): r for r in record["results"]}
-    named = {(r["group"], r["name"], ()): r for r in record["results"]}
-    chosen = {title: r for title, key in _HEADLINE.items() if (r := (named | results).get(key))}
+    results = {(r["group"], r["name"], ()): r for r in record["results"]} | results
+    chosen = {title: r for title, key in _HEADLINE.items() if (r := results.get(key))}
     if len(commits := {r["commit"] for r in chosen.values()}) != 1:
         found = ", ".join(f"{title} ({r['commit']})" for title, r in chosen.items())
         raise ValueError(f"The README's figures must be from one commit. Measure again: {found}.")

@@ -175,7 +175,8 @@ def main() -> None:
             results.append(result := result | {"commit": options.commit})
             if record:
                 record.add(result)
-    results.sort(key=lambda result: [*map(_key, cases)].index(key_of(result)))
+    order = [*map(_key, cases)]
+    results.sort(key=lambda result: order.index(key_of(result)))
     for group in dict.fromkeys(result["group"] for result in results):
         print(f"\n{group}\n{tables.table([r for r in results if r['group'] == group])}")
     if wrong:

@@ -12,7 +12,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_ops.families.benchmark import length_cut
 from mlx_ops.lm.cli.phases import LORA, LORA_LAYERS
 from mlx_ops.measure.timing import release
-from mlx_ops.patching.copies import arrays_in
+from mlx_ops.runtime.trees import arrays_in
 
 
 class Shape(NamedTuple):

@@ -16,7 +16,8 @@ from bench.models import METALS_ROUTE, by_route
 from bench.shapes import QWEN_HYBRID, SHAPES, Shape, config_of
 from mlx_ops import lm
 from mlx_ops.families.benchmark import Case, length_cut
-from mlx_ops.patching.copies import arrays_in, rebuilt
+from mlx_ops.patching.copies import rebuilt
+from mlx_ops.runtime.trees import arrays_in
 
 _START, _IMAGE, _END, _FIRST_WORD = 3, 4, 5, 8  # token ids
 

@@ -64,6 +64,11 @@ def normals(dtype: mx.Dtype, *shapes: tuple[int, ...], std: float = 3.0) -> list
     return [mx.random.normal(shape, dtype, scale=std) for shape in shapes]
 
 
+def in_float32(function: Function, *arrays: mx.array) -> Any:
+    """The function of widened inputs, as a case's `truth`."""
+    return function(*(array.astype(mx.float32) for array in arrays))
+
+
 def on_normals(
     group: str,
     name: str,

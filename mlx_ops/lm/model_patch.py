@@ -91,10 +91,8 @@ def patch_parts(
         limits[table.GATED_DELTA] = (
             "on Metal, mlx-lm's kernel keeps the gated delta rule in prefill"
         )
-    parts, only_kernels = (
-        Parts(PARTS) - skip - Parts(losing),
-        (table.LORA, table.DORA, table.EXPERTS),
-    )
+    parts = Parts(PARTS) - skip - Parts(losing)
+    only_kernels = table.LORA, table.DORA, table.EXPERTS
     report = patched(model, TABLE, parts, example, verify, only_kernels, limits)
     deferred = PACKING_PARTS.intersection(losing) - skip
     vars(model)[SETTINGS] = _Settings(deferred, LOSS in skip)

@@ -14,8 +14,8 @@ from mlx_ops.measure.tables import markdown
 from mlx_ops.ops import checks as check
 from mlx_ops.runtime.autodiff import pull_back
 from mlx_ops.runtime.backends import use_backend
+from mlx_ops.runtime.dtypes import float_positions, is_float
 from mlx_ops.runtime.launch import Arrays
-from mlx_ops.tracing.table import is_float
 
 _MAX_BATCH = 40  # calls in one `mx.eval`
 
@@ -79,18 +79,15 @@ def _with_gradients(function: Callable[..., Any], inputs: int, *arrays: mx.array
         results.extend(_results(function, *given))
         return [y for y in results if is_float(y.dtype)]
 
-    of = [k for k in range(inputs) if is_float(arrays[k].dtype)]
+    of = float_positions(arrays[:inputs])
     gradients = pull_back(floats, [*arrays[:inputs]], [*arrays[inputs:]], of)
     return results + gradients
 
 
 def _in_float64(function: Callable[..., Arrays], arrays: Arrays) -> list[Floats]:
     with mx.stream(mx.cpu), use_backend("reference"):
-        return [
-            *map(
-                exact, function(*(x.astype(mx.float64) if is_float(x.dtype) else x for x in arrays))
-            )
-        ]
+        wide = (x.astype(mx.float64) if is_float(x.dtype) else x for x in arrays)
+        return [exact(y) for y in function(*wide)]
 
 
 def compare(
@@ -124,10 +121,11 @@ def compare(
     if not inputs or not all(x.size for x in inputs):
         raise ValueError("[compare] needs one or more arrays, none of them empty.")
     calls = [partial(_results, each) for each in (function, baseline)]
-    ours, theirs = ([y.shape for y in call(*inputs)] for call in calls)
+    results, expected = (call(*inputs) for call in calls)
+    ours, theirs = [y.shape for y in results], [y.shape for y in expected]
     if ours != theirs:
         raise ValueError(f"[compare] function gives shapes {ours}, and baseline gives {theirs}.")
-    read, results = sum(x.nbytes for x in inputs), calls[0](*inputs)
+    read = sum(x.nbytes for x in inputs)
     moved = read + sum(y.nbytes for y in results)
     if grad:
         floats = [y for y in results if is_float(y.dtype)]

@@ -44,11 +44,8 @@ def seconds(calls: Sequence[tuple[Call, Sequence[Any]]], batch: int, rounds: int
 
 def copy_of(moved: float, dtype: mx.Dtype = mx.float32) -> tuple[Call, Sequence[Any]]:
     """A call that reads and writes so many bytes in all, and does nothing else of note."""
-    mx.eval(
-        x := mx.random.normal((max(int(moved / 2 / dtype.size), 1),), key=mx.random.key(0)).astype(
-            dtype
-        )
-    )
+    size = max(int(moved / 2 / dtype.size), 1)
+    mx.eval(x := mx.random.normal((size,), key=mx.random.key(0)).astype(dtype))
     return mx.negative, [x]
 
 

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx.utils import tree_flatten
 
 from mlx_ops.ops.layers import stock_class
 from mlx_ops.patching.subclasses import subclass
@@ -155,11 +154,6 @@ def without_weights(model: nn.Module, module: Rebuild = _unchanged) -> Any:
         return mx.broadcast_to(mx.array(value, array.dtype), array.shape)
 
     return rebuilt(model, module, blank)
-
-
-def arrays_in(tree: Any) -> list[mx.array]:
-    """The arrays of a tree. A model's state holds other values too."""
-    return [leaf for leaf in dict(tree_flatten(tree)).values() if isinstance(leaf, mx.array)]
 
 
 def _remembered_of(model: nn.Module) -> dict[Any, Any]:

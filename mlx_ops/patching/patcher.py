@@ -8,7 +8,7 @@ import mlx.nn as nn
 
 from mlx_ops.ops.layers import stock_class
 from mlx_ops.patching import verification
-from mlx_ops.patching.copies import arrays_in, modules_of, rebuilt, stock_of
+from mlx_ops.patching.copies import modules_of, rebuilt, stock_of
 from mlx_ops.patching.discovery import Calls, find_calls
 from mlx_ops.patching.subclasses import (
     Replacements,
@@ -18,6 +18,7 @@ from mlx_ops.patching.subclasses import (
     replacements_in,
 )
 from mlx_ops.patching.table import Function, Layer, Parts, Run, Table, find
+from mlx_ops.runtime.trees import arrays_in
 
 
 class Outcome(NamedTuple):

@@ -13,7 +13,7 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from mlx_ops.patching.table import find
-from mlx_ops.runtime.prediction import dry_run
+from mlx_ops.runtime.prediction.stand_in_names import REPLACED
 
 # No model's code is in these packages.
 _LIBRARIES = {"mlx", "mlx_ops", "numpy", *sys.stdlib_module_names} - {"__main__"}
@@ -53,7 +53,7 @@ class _Module:
     def __getattr__(self, name: str) -> Any:
         value = self.__rebinding(getattr(self.__real, name))
         # A decode step looks up MLX's names in every layer, so those that never change are kept.
-        if is_library(self.__real.__name__) and name not in dry_run.REPLACED:
+        if is_library(self.__real.__name__) and name not in REPLACED:
             setattr(self, name, value)
         return value
 

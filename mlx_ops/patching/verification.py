@@ -9,11 +9,13 @@ import mlx.nn as nn
 
 from mlx_ops.ops.layers import STOCK_ATTRIBUTE
 from mlx_ops.patching import forward
-from mlx_ops.patching.copies import arrays_in, as_class, intercepted, rebuilt
+from mlx_ops.patching.copies import as_class, intercepted, rebuilt
 from mlx_ops.patching.layers.attention import ATTENTION, BUILTIN, with_a_mask_array
 from mlx_ops.patching.subclasses import labels_in, replacements_in, subclass
 from mlx_ops.patching.table import Parts, Table
 from mlx_ops.patching.watcher import Watcher, largest_distance
+from mlx_ops.runtime.dtypes import is_float_array
+from mlx_ops.runtime.trees import arrays_in
 
 # How far a module's output may move, by the coarsest type among the weights. Stock keeps some sums
 # in that type, and on CUDA it multiplies float32 with 10 bits.
@@ -54,8 +56,7 @@ def find_mismatch(
 
 def _in_float32(call: Callable[..., Any], x: Any, *args: Any, **options: Any) -> Any:
     """MLX then promotes each weight as it is used, so no copy of them all is made."""
-    is_float = isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)
-    return call(x.astype(mx.float32) if is_float else x, *args, **options)
+    return call(x.astype(mx.float32) if is_float_array(x) else x, *args, **options)
 
 
 @cache

@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 from mlx_ops.patching import forward
 from mlx_ops.patching.copies import intercepted, stock_of
 from mlx_ops.patching.notes import Noted
+from mlx_ops.runtime.dtypes import is_float_array
 from mlx_ops.runtime.internals.random_state import restoring_the_state
 from mlx_ops.runtime.internals.transforms import without_compile
 
@@ -39,14 +40,10 @@ def cannot_change(argument: Any) -> bool:
     return is_frozen or isinstance(argument, mx.array | str | int | float | None)
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, mx.array) and mx.issubdtype(value.dtype, mx.floating)
-
-
 def _input_gradients(call: Callable[..., Any], args: Any, options: Any) -> list[mx.array]:
     """The gradients of a call's float arguments, for a cotangent that is the same in every run."""
     given = dict(enumerate(args)) | options
-    names = [name for name, value in given.items() if _is_float(value)]
+    names = [name for name, value in given.items() if is_float_array(value)]
 
     def weighted_sum(arrays: list[mx.array]) -> mx.array:
         own = given | dict(zip(names, arrays, strict=True))
@@ -54,7 +51,7 @@ def _input_gradients(call: Callable[..., Any], args: Any, options: Any) -> list[
         terms = (
             (x * mx.random.normal(x.shape, key=mx.random.key(0))).sum()
             for x in arrays_of(found)
-            if _is_float(x)
+            if is_float_array(x)
         )
         return sum(terms, mx.array(0.0))
 
@@ -101,7 +98,7 @@ class Watcher:
     def _differentiate(self, call: Any, args: Any, options: Any) -> None:
         found = self.gradients
         given = [*dict(tree_flatten([*args, *options.values()])).values()]
-        key = stock_of(call.__self__), *(x.shape for x in given if _is_float(x))
+        key = stock_of(call.__self__), *(x.shape for x in given if is_float_array(x))
         if key in found or not all(map(cannot_change, given)):
             return
         self._is_differentiating = True

@@ -11,6 +11,7 @@ from mlx_ops.runtime import backends
 from mlx_ops.runtime.autodiff import Batching, Pullback, all_at_once, custom_function, pull_back
 from mlx_ops.runtime.backends import Context, StreamOrDevice, under, verified
 from mlx_ops.runtime.cache import lookup, plan_for, store
+from mlx_ops.runtime.dtypes import float_positions
 from mlx_ops.runtime.internals.transforms import may_be_transformed, replay_of
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.passes import BoundPass, trace
@@ -157,8 +158,7 @@ class Plan:
 
         def pullbacks(inputs: Arrays) -> list[Pullback]:
             if op.pullbacks is None:
-                floats = [k for k, a in enumerate(inputs) if mx.issubdtype(a.dtype, mx.floating)]
-                planned[:] = [Pullback.by_mlx(floats, op.reference)]
+                planned[:] = [Pullback.by_mlx(float_positions(inputs), op.reference)]
             elif not (planned and op.binds):
                 planned[:] = [_in_context(op, _with_rules(op, each)) for each in op.pullbacks]
             return planned

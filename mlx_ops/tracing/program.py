@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mlx_ops.runtime.autodiff import pull_back
+from mlx_ops.runtime.dtypes import float_positions
 from mlx_ops.runtime.launch import Arrays, Function, Shape
-from mlx_ops.tracing import layout, table
+from mlx_ops.tracing import layout
 from mlx_ops.tracing.expressions import Expression
 from mlx_ops.tracing.graph import Spec, graph_of
 from mlx_ops.tracing.layout import Axes, Domain
@@ -74,10 +75,7 @@ def _of_vjp(
     results: list[Spec],
     of_results: list[Axes],
 ) -> Program:
-    inputs, outputs = (
-        [k for k, spec in enumerate(each) if table.is_float(spec.dtype)]
-        for each in (specs, results)
-    )
+    inputs, outputs = float_positions(specs), float_positions(results)
     if not (inputs and outputs):
         return forward._replace(results=[])
 

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from mlx_ops.runtime.autodiff import pull_back
+from mlx_ops.runtime.dtypes import float_positions, is_float
 from mlx_ops.runtime.launch import Arrays, Named
 from mlx_ops.tracing import layout
 from mlx_ops.tracing.expressions import Expression
 from mlx_ops.tracing.graph import CannotTraceError, Spec, graph_of, results_of
 from mlx_ops.tracing.operands import Operand, operand
-from mlx_ops.tracing.table import is_float
 from mlx_ops.tracing.translation import ScalarTranslation, check_primitives
 
 MAX_OPERATIONS = 200  # A kernel repeats them for each score that a lane holds.
@@ -70,7 +70,7 @@ class ScalarFunction:
         specs = [Spec((), dtype) for dtype in scalars.values()]
         read = self._operands_read(specs)
         specs += [Spec((), self._operands[key].dtype) for key in read]
-        floats = [k for k, each in enumerate(specs) if is_float(each.dtype) and kind != mx.bool_]
+        floats = [] if kind == mx.bool_ else float_positions(specs)
         graph = graph_of(partial(self._with_gradients, floats), [*specs, Spec((), mx.float32)])
         check_primitives(graph)
         if any(math.prod(each.shape) != 1 for each in graph.specs.values()):
@@ -160,9 +160,8 @@ class ScalarFunction:
                 self._names[each] = f"{each.type}(args.{number})"
             else:
                 self._names.setdefault(each, f"v{len(self._names)}")
-        if (
-            count := sum(x.kind == "formula" for x in self._in_order(results[:1]))
-        ) > MAX_OPERATIONS:
+        count = sum(x.kind == "formula" for x in self._in_order(results[:1]))
+        if count > MAX_OPERATIONS:
             raise CannotTraceError(f"it has {count} operations, and the limit is {MAX_OPERATIONS}")
 
     @property

@@ -6,6 +6,7 @@ type, and `{U}` an unsigned type in which the arithmetic wraps.
 
 import mlx.core as mx
 
+from mlx_ops.runtime.dtypes import HALVES, is_float
 from mlx_ops.runtime.program import TYPE_NAMES
 from mlx_ops.tracing.graph import CannotTraceError, Primitive
 
@@ -102,10 +103,6 @@ def name_of(primitive: Primitive) -> str:
     return primitive.name if variants is None else variants[primitive.arguments[0]]
 
 
-def is_float(dtype: mx.Dtype) -> bool:
-    return bool(mx.issubdtype(dtype, mx.floating))
-
-
 def type_of(dtype: mx.Dtype) -> str:
     """The type in which a kernel computes with elements of `dtype`."""
     if dtype == mx.complex64:
@@ -117,7 +114,7 @@ def text_of(name: str, dtype: mx.Dtype) -> str:
     """The text of an elementwise primitive whose result has this type."""
     own = type_of(dtype)
     if name == "AsType":
-        if dtype in (mx.float16, mx.bfloat16):
+        if dtype in HALVES:
             return f"float({TYPE_NAMES[dtype]}(float({{0}})))"
         return "{0} != 0" if dtype == mx.bool_ else own + "({0})"
     text = _ANY_TYPE.get(name) or (_FLOATS if is_float(dtype) else _INTEGERS).get(name)

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 import mlx_ops
-from mlx_ops.families.benchmark import BF16, Case, room
+from mlx_ops.families.benchmark import BF16, Case, in_float32, room
 from mlx_ops.families.check import listed
 from mlx_ops.families.fused.functions import FUNCTIONS, Function, plain_softmax
 from mlx_ops.runtime.launch import Arrays, Shape
@@ -25,10 +25,6 @@ def _both_passes(function: Callable[..., Any], inputs: int, *arrays: mx.array) -
     return results + gradients
 
 
-def _in_float32(function: Callable[..., Arrays], *arrays: mx.array) -> Arrays:
-    return function(*(x.astype(mx.float32) for x in arrays))
-
-
 def cases() -> Iterator[Case]:
     for columns in (128, 4096, 65536):
         shape = _SAMPLES, max(min(1 << 26, room()) // columns // _SAMPLES, 1), columns
@@ -37,7 +33,7 @@ def cases() -> Iterator[Case]:
             written = {"Residual": 2, "Cosine": 0}.get(name.split()[0], 1)
             inputs, stock = partial(each.arrays, shape, BF16), mx.compile(each.plain)
             case = Case("fused", name, shape, BF16, inputs, each.fused, stock, read + written, 10)
-            yield case._replace(truth=partial(_in_float32, each.plain))
+            yield case._replace(truth=partial(in_float32, each.plain))
             ours, plain = (
                 partial(_both_passes, f, len(each.inputs)) for f in (each.fused, each.plain)
             )
@@ -47,12 +43,10 @@ def cases() -> Iterator[Case]:
                 ours=mx.compile(ours),
                 stock=mx.compile(plain),
                 passes=3 * read + 2 * written,
-                truth=partial(_in_float32, plain),
+                truth=partial(in_float32, plain),
             )
         each = Function(plain_softmax, "x")
-        inputs, by_hand = (
-            partial(each.arrays, shape, BF16),
-            listed(partial(mlx_ops.softmax, axis=-1)),
-        )
+        inputs = partial(each.arrays, shape, BF16)
+        by_hand = listed(partial(mlx_ops.softmax, axis=-1))
         name = "Softmax, against ours by hand"
         yield Case("fused", name, shape, BF16, inputs, each.fused, by_hand, 2)

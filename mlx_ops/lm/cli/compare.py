@@ -29,11 +29,11 @@ from mlx_ops.lm.packing.check import CannotPackError
 from mlx_ops.measure import timing
 from mlx_ops.measure.tables import markdown
 from mlx_ops.patching import saved as saved_parts
-from mlx_ops.patching.copies import arrays_in
 from mlx_ops.patching.table import Parts
 from mlx_ops.runtime import tuning_file
 from mlx_ops.runtime.backends import backend
 from mlx_ops.runtime.device import gpu_memory
+from mlx_ops.runtime.trees import size_of
 from mlx_ops.runtime.verification import kernels
 
 _ROW = "| {:<26} | {:>9} | {:>11} | {:>8} | {:>10} | {:>12} | {:>17} |"
@@ -179,7 +179,7 @@ def _start_compiling(model: nn.Module, options: argparse.Namespace, skip: list[s
 
     So if the GPU has ample room for a second copy, another process compiles the patched one.
     """
-    size = sum(array.nbytes for array in arrays_in(model.parameters()))
+    size = size_of(model.parameters())
     if backend() != "cuda" or size > gpu_memory() / 12:
         return None
     process = multiprocessing.get_context("spawn").Process(

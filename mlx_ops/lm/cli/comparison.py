@@ -21,7 +21,7 @@ from mlx_ops.lm.memory.layers import layers_of
 from mlx_ops.lm.memory.search import choices
 from mlx_ops.lm.model_patch import patch_parts
 from mlx_ops.measure import timing
-from mlx_ops.patching.copies import arrays_in, rebuilt
+from mlx_ops.patching.copies import rebuilt
 from mlx_ops.patching.levers import model_levers
 from mlx_ops.patching.patcher import parts_in
 from mlx_ops.patching.subclasses import labels_in
@@ -29,6 +29,7 @@ from mlx_ops.patching.table import Parts
 from mlx_ops.patching.verification import coarsest_type
 from mlx_ops.patching.watcher import largest_distance
 from mlx_ops.runtime.backends import backend
+from mlx_ops.runtime.trees import arrays_in
 
 TRAINING, PACKED, PREFILL, DECODING = PHASES = ("LoRA step", "Packed step", "Prefill", "Decoding")
 _STEPS = TRAINING, PACKED

@@ -10,8 +10,8 @@ import numpy as np
 from mlx_lm.models import cache
 from mlx_lm.tuner.trainer import grad_checkpoint
 
-from mlx_ops.patching.copies import arrays_in
 from mlx_ops.patching.subclasses import subclass
+from mlx_ops.runtime.trees import arrays_in
 
 LORA = {"rank": 8, "scale": 20.0, "dropout": 0.0}  # mlx-lm's defaults
 LORA_LAYERS = 16

@@ -32,9 +32,9 @@ def logits_for(model: Any, tokens: mx.array, **inputs: Any) -> Any:
     A model of mlx-vlm may insist on its `pixel_values` and its mask, which are None for text. It
     returns an object that holds the logits.
     """
-    cls = stock_of(model)
     if isinstance(model, nn.Module) and "language_model" in model:
-        inputs = {p.name: None for p in parameters_of(cls) if p.default is p.empty} | inputs
+        required = (p.name for p in parameters_of(stock_of(model)) if p.default is p.empty)
+        inputs = dict.fromkeys(required) | inputs
     output = model(tokens, **inputs)
     return getattr(output, "logits", output)
 
@@ -49,13 +49,19 @@ def takes_caches(model: nn.Module) -> bool:
     return any(each.name == "cache" or each.kind is each.VAR_KEYWORD for each in found)
 
 
+def _library_of(model: nn.Module) -> str:
+    return "mlx_vlm" if stock_of(model).__module__.startswith("mlx_vlm.") else "mlx_lm"
+
+
+def _generating_module(model: nn.Module) -> Any:
+    """mlx-vlm generates with the language model alone."""
+    return model.get("language_model", model) if _library_of(model) == "mlx_vlm" else model
+
+
 def new_caches(model: nn.Module) -> list[Any]:
     """Empty caches for each layer, from the model's own library."""
-    is_vlm = stock_of(model).__module__.startswith("mlx_vlm.")
-    library = importlib.import_module(f"{LIBRARIES[is_vlm]}.models.cache")
-    caches: list[Any] = library.make_prompt_cache(
-        model.get("language_model", model) if is_vlm else model
-    )
+    library = importlib.import_module(f"{_library_of(model)}.models.cache")
+    caches: list[Any] = library.make_prompt_cache(_generating_module(model))
     return caches
 
 
@@ -71,8 +77,7 @@ def as_in_training(model: nn.Module) -> Any:
 def as_in_generation(model: nn.Module) -> mx.array:
     """A prompt in two halves, and then a decode step."""
     caches, (*prompt, last) = new_caches(model), mx.split(some_tokens(20), [10, 19], 1)
-    if stock_of(model).__module__.startswith("mlx_vlm."):  # It generates with this module alone.
-        model = model.get("language_model", model)
+    model = _generating_module(model)
     outputs = [logits_for(model, half, cache=caches) for half in prompt]
     with forward.entered(any_size=False, training=False, decoding=True):
         outputs.append(logits_for(model, last, cache=caches))

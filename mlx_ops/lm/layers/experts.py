@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_ops.lm.layers.examples import LIBRARIES
 from mlx_ops.lm.layers.expert_activations import identify
 from mlx_ops.ops.experts import experts
 from mlx_ops.ops.experts.experts import MIN_SLOTS
@@ -29,7 +30,7 @@ LIMITS = (
 
 _gather_qmm: Any = mx.gather_qmm
 _DENSE, QUANTIZED = (
-    tuple(f"{library}.models.switch_layers.{kind}SwitchLinear" for library in ("mlx_lm", "mlx_vlm"))
+    tuple(f"{library}.models.switch_layers.{kind}SwitchLinear" for library in LIBRARIES)
     for kind in ("", "Quantized")
 )
 _ADAPTED = "mlx_lm.tuner.lora.LoRASwitchLinear", "mlx_vlm.trainer.peft.lora_layers.LoRASwitchLinear"

@@ -100,10 +100,8 @@ def _in_parts(
         counts.append(mx.stop_gradient(count))
         return mean * (count / (len(batch) * width))  # So a float16 gradient stays in range.
 
-    found, count = (
-        model_levers.in_parts(model, parts, total, is_training(model)),
-        mx.stack(counts).sum(),
-    )
+    found = model_levers.in_parts(model, parts, total, is_training(model))
+    count = mx.stack(counts).sum()
     return found * (len(batch) * width / mx.maximum(count, 1)), count
 
 

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx_ops.lm.losses.arguments import WITHOUT_ADAPTERS
 from mlx_ops.ops.layers import stock_class
 from mlx_ops.patching.copies import copied, modules_of
+from mlx_ops.patching.model_patch import check_model
 
 _OP = "lm.without_adapters"
 
@@ -87,8 +88,7 @@ def without_adapters(model: nn.Module) -> Iterator[nn.Module]:
         ...     print(type(model.layers[0]).__name__)
         Linear
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"[{_OP}] model must be an nn.Module, got {type(model).__name__}.")
+    check_model(_OP, model)
     if WITHOUT_ADAPTERS in model:
         yield model
         return

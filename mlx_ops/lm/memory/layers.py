@@ -15,11 +15,11 @@ import mlx_ops
 from mlx_ops.lm.layers.examples import logits_for, some_tokens
 from mlx_ops.lm.packing.light import light_copy
 from mlx_ops.patching import forward
-from mlx_ops.patching.copies import arrays_in, intercepted, without_weights
+from mlx_ops.patching.copies import intercepted, without_weights
 from mlx_ops.patching.watcher import cannot_change, distance
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.launch import Arrays
-from mlx_ops.runtime.prediction.dry_run import flattened
+from mlx_ops.runtime.trees import flattened, size_of
 
 
 class Layer(NamedTuple):
@@ -104,10 +104,6 @@ def _takes_each_token_alone(module: nn.Module, x: Any) -> bool:
         return distance(mx.concatenate([*map(light, mx.split(tokens, [1, 4], 1))], 1), whole) < 1e-4
 
 
-def _bytes(tree: Any) -> int:
-    return sum(array.nbytes for array in arrays_in(tree))
-
-
 def layers_of(model: nn.Module) -> list[Layer]:
     """The model's `layers`, which is where mlx-lm looks for them too."""
     paths = {id(module): path for path, module in model.named_modules()}
@@ -129,18 +125,18 @@ def layers_of(model: nn.Module) -> list[Layer]:
     def is_mlp(block: nn.Module) -> bool:
         if len(given := arguments.get(id(block), ())) != 1:
             return False
-        kind = *map(type, block.modules()), _bytes(block.parameters())
+        kind = *map(type, block.modules()), size_of(block.parameters())
         if kind not in verdicts:
             verdicts[kind] = _takes_each_token_alone(block, given[0])
         return verdicts[kind]
 
-    found, trained = [], [_bytes(layer.trainable_parameters()) for layer in layers]
-    has_gradient = _bytes(model.trainable_parameters()) > sum(trained)  # It may be the embedding's.
+    found, trained = [], [size_of(layer.trainable_parameters()) for layer in layers]
+    has_gradient = size_of(model.trainable_parameters()) > sum(
+        trained
+    )  # It may be the embedding's.
     for layer, own, size in zip(layers, blocks, trained, strict=True):
-        mlps, has_gradient = (
-            tuple(filter(lambda name: is_mlp(own[name]), own)),
-            has_gradient or size > 0,
-        )
-        sizes = _bytes(layer.parameters()), sum(_bytes(own[name].parameters()) for name in mlps)
+        mlps = tuple(name for name, block in own.items() if is_mlp(block))
+        has_gradient = has_gradient or size > 0
+        sizes = size_of(layer.parameters()), sum(size_of(own[name].parameters()) for name in mlps)
         found.append(Layer(paths[id(layer)], id(layer) in repeatable, mlps, *sizes, has_gradient))
     return found

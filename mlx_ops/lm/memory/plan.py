@@ -15,6 +15,7 @@ from mlx_ops.lm.memory.step import Step
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.optimizers.adam import Adam
 from mlx_ops.patching.levers import model_levers
+from mlx_ops.patching.model_patch import check_model
 from mlx_ops.runtime import device
 
 _OP = "fit"
@@ -181,8 +182,7 @@ def fit(
         >>> mlx_ops.lm.fit(model, 4, 128, memory="1GB").peak < 10**9
         True
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"[{_OP}] model must be an nn.Module, got {type(model).__name__}.")
+    check_model(_OP, model)
     if not isinstance(optimizer, Optimizer | None):
         raise TypeError(f"[{_OP}] optimizer must be an Optimizer, got {type(optimizer).__name__}.")
     for name, value, least in (("batch_size", batch_size, 1), ("length", length, 2)):

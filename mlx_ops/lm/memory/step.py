@@ -14,14 +14,15 @@ from mlx_ops.lm.model_patch import prepare_for_packing
 from mlx_ops.lm.packing.check import check_packable
 from mlx_ops.ops.attention import builtin
 from mlx_ops.patching import forward
-from mlx_ops.patching.copies import arrays_in, without_weights
+from mlx_ops.patching.copies import without_weights
 from mlx_ops.patching.levers.layers import with_weights
 from mlx_ops.patching.levers.model_levers import ATTRIBUTE, Levers
 from mlx_ops.runtime.launch import Arrays
 from mlx_ops.runtime.prediction import graph
-from mlx_ops.runtime.prediction.dry_run import dry, flattened
+from mlx_ops.runtime.prediction.dry_run import dry
 from mlx_ops.runtime.prediction.peaks import Peaks
 from mlx_ops.runtime.prediction.splice import peaks_of
+from mlx_ops.runtime.trees import arrays_in, flattened, size_of
 
 # Primitives have scratch memory that their graph does not show, such as copies of their inputs.
 _MARGIN = 1.03
@@ -38,10 +39,6 @@ class CannotPredictError(ValueError):
 
     def __str__(self) -> str:
         return f"[fit] the memory of a step cannot be predicted, as {self.cause}."
-
-
-def size_of(tree: Any) -> int:
-    return sum(array.nbytes for array in arrays_in(tree))
 
 
 def local_device() -> str:

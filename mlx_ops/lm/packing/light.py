@@ -12,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from mlx_ops.lm.layers.examples import LIBRARIES
 from mlx_ops.patching.copies import intercepted, rebuilt, stock_of
 from mlx_ops.patching.table import find
 
@@ -23,7 +24,7 @@ _PROJECTIONS = (
     *(f"mlx.nn.{kind}{name}" for kind in ("", "Quantized") for name in _OF_MLX),
     *(
         f"{library}.models.{name.format(kind)}"
-        for library in ("mlx_lm", "mlx_vlm")
+        for library in LIBRARIES
         for kind in ("", "Quantized")
         for name in _OF_EACH_LIBRARY
     ),

@@ -174,10 +174,8 @@ def in_a_model(
         _OP, named, scale, window_size, mask, sinks, softcap, segments, *flags
     )
     if summaries is not None and q.shape[2] == k.shape[2]:
-        request, arrays = (
-            request._replace(names=(*request.names, "summaries")),
-            [*arrays, summaries],
-        )
+        request = request._replace(names=(*request.names, "summaries"))
+        arrays.append(summaries)
     return run(_plan, None, arrays, request, may_be_transformed())[0]
 
 

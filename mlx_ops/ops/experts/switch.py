@@ -104,10 +104,8 @@ def switch_glu(
     x, indices = check.real(_OP, "x", x), check.real(_OP, "indices", indices)
     if scores is not None and (scores := check.real(_OP, "scores", scores)).shape != indices.shape:
         raise ValueError(f"[{_OP}] scores must have shape {indices.shape}, got {scores.shape}.")
-    given, context = (
-        {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj},
-        context_of(stream),
-    )
+    given = {"gate_proj": gate_proj, "up_proj": up_proj, "down_proj": down_proj}
+    context = context_of(stream)
     with mx.stream(context.stream):
         projections = [_projection(name, value, indices) for name, value in given.items()]
         _check_shapes(x, indices, projections)

@@ -11,11 +11,11 @@ import numpy as np
 from mlx_ops.ops import checks as check
 from mlx_ops.ops.fused.traced import Traced
 from mlx_ops.runtime.backends import Context, context_of
+from mlx_ops.runtime.dtypes import is_float
 from mlx_ops.runtime.internals.leaves import leaves_can_be_counted
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.plan import run
 from mlx_ops.tracing.graph import Spec
-from mlx_ops.tracing.table import is_float
 
 P = ParamSpec("P")
 R = TypeVar("R")

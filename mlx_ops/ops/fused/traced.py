@@ -10,22 +10,16 @@ from mlx_ops.ops.fused import limits
 from mlx_ops.ops.fused.kernel import Passes
 from mlx_ops.runtime.autodiff import Pullback, pull_back
 from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.dtypes import HALVES, float_positions, is_float
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.plan import Op, Plan
 from mlx_ops.tracing.graph import CannotTraceError, Spec, results_of
 from mlx_ops.tracing.program import Program, programs_of
-from mlx_ops.tracing.table import is_float
-
-_HALVES = (mx.float16, mx.bfloat16)
 
 
 def _in_float32(function: Function, results: Sequence[Spec], arrays: Arrays) -> Arrays:
-    found = function([x.astype(mx.float32) if x.dtype in _HALVES else x for x in arrays])
+    found = function([x.astype(mx.float32) if x.dtype in HALVES else x for x in arrays])
     return [y.astype(dtype) for y, (_, dtype) in zip(found, results, strict=True)]
-
-
-def _floats(specs: Sequence[Spec]) -> list[int]:
-    return [k for k, each in enumerate(specs) if is_float(each.dtype)]
 
 
 class Traced(NamedTuple):
@@ -33,7 +27,6 @@ class Traced(NamedTuple):
 
     Attributes:
         reference: The function in plain MLX, with half types computed in float32.
-        definitions: Text that the programs' expressions need.
     """
 
     inputs: list[Spec]
@@ -41,7 +34,6 @@ class Traced(NamedTuple):
     forward: Program
     backward: Program
     reference: Function
-    definitions: str = ""
 
     @classmethod
     def of(cls, name: str, function: Function, inputs: list[Spec]) -> "Traced":
@@ -60,19 +52,19 @@ class Traced(NamedTuple):
         """The function of arrays that have a new first axis."""
         inputs, results = ([Spec((size, *shape), dtype) for shape, dtype in x] for x in self[:2])
         forward, backward = self.forward.batched(size), self.backward.batched(size)
-        return Traced(inputs, results, forward, backward, mx.vmap(self.reference), self.definitions)
+        return Traced(inputs, results, forward, backward, mx.vmap(self.reference))
 
     def passes(self, context: Context) -> tuple[Passes, Passes]:
-        gradients, cotangents = ([each[k] for k in _floats(each)] for each in self[:2])
-        make = partial(Passes, context, definitions=self.definitions)
+        gradients, cotangents = ([each[k] for k in float_positions(each)] for each in self[:2])
         return (
-            make("fused", self.forward, self.inputs, self.results),
-            make("fused_backward", self.backward, self.inputs + cotangents, gradients),
+            Passes(context, "fused", self.forward, self.inputs, self.results),
+            Passes(context, "fused_backward", self.backward, self.inputs + cotangents, gradients),
         )
 
     def plan(self, context: Context) -> Plan:
-        (forward, backward), of = self.passes(context), _floats(self.inputs)
-        outputs, mapped = _floats(self.results), cache(lambda n: self.batched(n).plan(context))
+        (forward, backward), of = self.passes(context), float_positions(self.inputs)
+        outputs = float_positions(self.results)
+        mapped = cache(lambda n: self.batched(n).plan(context))
 
         def gradients(given: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
             return backward(given + [cotangents[k] for k in outputs])

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlx_ops.ops.optimizers.rounding import HALVES, random_bits, rounded
+from mlx_ops.ops.optimizers.rounding import random_bits, rounded
+from mlx_ops.runtime.dtypes import HALVES
 from mlx_ops.runtime.launch import Named, ceil_div
 
 GROUP = 32

@@ -6,7 +6,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.optimizers import Optimizer
 
-from mlx_ops.ops.optimizers.rounding import HALVES, random_bits, rounded
+from mlx_ops.ops.optimizers.rounding import random_bits, rounded
+from mlx_ops.runtime.dtypes import HALVES
 
 
 def _widened(x: mx.array) -> mx.array:

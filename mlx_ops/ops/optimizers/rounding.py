@@ -6,7 +6,6 @@ rounds alike, a resumed run goes on as it would have, and MLX's random state is 
 
 import mlx.core as mx
 
-HALVES = (mx.bfloat16, mx.float16)
 _SMALLEST_NORMAL_HALF = 2.0**-14
 
 

@@ -7,11 +7,12 @@ import mlx.nn as nn
 
 from mlx_ops.ops.matmul.weight import Weight
 from mlx_ops.patching import forward
-from mlx_ops.patching.copies import arrays_in, modules_of, stock_of
+from mlx_ops.patching.copies import modules_of, stock_of
 from mlx_ops.patching.layers import attention, norms, quantized
 from mlx_ops.patching.layers.attention import ATTENTION, BUILTIN
 from mlx_ops.patching.table import Function, Layer, Run, Table
 from mlx_ops.runtime.launch import Arrays
+from mlx_ops.runtime.trees import arrays_in
 
 QUANTIZED, HEAD_NORMS, TOKEN_NORMS = "quantized layers", "head norms", "RMS norms"
 _TOKENS = 20

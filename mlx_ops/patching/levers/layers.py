@@ -9,13 +9,13 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_map
 
-from mlx_ops.patching.copies import arrays_in, as_class, copied, intercepted, modules_of
+from mlx_ops.patching.copies import as_class, copied, intercepted, modules_of
 from mlx_ops.patching.levers.recompute import Repeatable, checkpoint, in_tiles
 from mlx_ops.patching.notes import Noted, note_on
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.runtime.internals.transforms import may_be_transformed
 from mlx_ops.runtime.launch import Arrays
-from mlx_ops.runtime.prediction.dry_run import flattened
+from mlx_ops.runtime.trees import arrays_in, flattened
 
 
 class LayerLevers(NamedTuple):
@@ -122,10 +122,8 @@ def _as_group(calls: tuple[_Call, ...]) -> mx.array:
 
 
 def _recomputed(levers: LayerLevers, module: nn.Module, _: Any, *args: Any, **options: Any) -> Any:
-    call, earlier = (
-        _Call.of(module, args, options),
-        note_on((*args, *options.values())[0], _Earlier),
-    )
+    call = _Call.of(module, args, options)
+    earlier = note_on((*args, *options.values())[0], _Earlier)
     outputs = checkpoint(call.function, call.inputs, call.weights, call.key)
     if not call.with_outputs:  # A dry run has taken the graph of another layer.
         call.function(call.inputs)

@@ -10,7 +10,7 @@ from mlx_ops.patching.copies import copied
 from mlx_ops.patching.levers.layers import LayerLevers, with_levers, with_weights
 from mlx_ops.patching.levers.recompute import accumulated
 from mlx_ops.runtime.launch import Arrays
-from mlx_ops.runtime.prediction.dry_run import flattened
+from mlx_ops.runtime.trees import flattened
 
 ATTRIBUTE = "_mlx_ops_levers"
 _EARLIER_LIMIT = "_mlx_ops_earlier_memory_limit"

@@ -10,6 +10,7 @@ from mlx_ops.ops.tiling import accumulate, blocks
 from mlx_ops.patching import forward
 from mlx_ops.runtime.autodiff import pull_back, with_vjp
 from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.dtypes import float_positions
 from mlx_ops.runtime.launch import Arrays, Function
 from mlx_ops.runtime.passes import after
 
@@ -35,10 +36,6 @@ class Repeatable:
             return self._function(arrays)
 
 
-def _floats(arrays: Arrays) -> list[int]:
-    return [k for k, x in enumerate(arrays) if mx.issubdtype(x.dtype, mx.floating)]
-
-
 def checkpoint(function: Function, inputs: Arrays, weights: int, key: Hashable) -> Arrays:
     """`function(inputs)`, which runs again for its gradient.
 
@@ -51,7 +48,7 @@ def checkpoint(function: Function, inputs: Arrays, weights: int, key: Hashable) 
 
     def backward(inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         # Without these waits, MLX could run a layer again early, or put off a weight's gradient.
-        of, used = _floats(inputs), _floats(outputs)
+        of, used = float_positions(inputs), float_positions(outputs)
         waiting = [after(inputs[0], [cotangents[k] for k in used]), *inputs[1:]]
         gradients = pull_back(
             lambda x: [*map(function(x).__getitem__, used)],

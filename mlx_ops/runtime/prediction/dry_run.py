@@ -5,7 +5,7 @@ so on this stream they have stand-ins, and each custom function is exported by i
 """
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import product
@@ -13,36 +13,15 @@ from typing import Any
 from unittest.mock import patch
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map
 
 from mlx_ops.runtime import backends
 from mlx_ops.runtime.autodiff import pull_back
+from mlx_ops.runtime.dtypes import float_positions
 from mlx_ops.runtime.internals.transforms import may_be_transformed, without_compile
 from mlx_ops.runtime.prediction import graph
 from mlx_ops.runtime.prediction.graph import Arrays, DryRun, Function
-
-_NOT_EXPORTED = ("scaled_dot_product_attention", "gated_delta_update")
-_PRODUCTS = ("gather_mm", "gather_qmm")  # The gradients of their weights are not exported either.
-_FUSED_ON_A_GPU = ("rms_norm", "layer_norm", "rope")
-# These functions of MLX have a stand-in during a dry run.
-REPLACED = {"checkpoint", "contiguous", "vjp", *_NOT_EXPORTED, *_PRODUCTS, *_FUSED_ON_A_GPU}
-
-
-def flattened(tree: Any) -> tuple[Arrays, Callable[[Sequence[Any]], Any]]:
-    """The arrays in a tree of lists, tuples and dicts, and a function that puts others there."""
-
-    # It keeps none of the old arrays, whose graphs would then stay in memory.
-    skeleton = tree_map(lambda x: mx.array if isinstance(x, mx.array) else x, tree)
-
-    def with_arrays(arrays: Sequence[Any]) -> Any:
-        rest = iter(arrays)
-        return tree_map(lambda x: next(rest) if x is mx.array else x, skeleton)
-
-    return [x for x in dict(tree_flatten(tree)).values() if isinstance(x, mx.array)], with_arrays
-
-
-def _floats(arrays: Arrays) -> list[int]:
-    return [k for k, x in enumerate(arrays) if mx.issubdtype(x.dtype, mx.floating)]
+from mlx_ops.runtime.prediction.stand_in_names import FUSED_ON_A_GPU, NOT_EXPORTED, PRODUCTS
+from mlx_ops.runtime.trees import flattened
 
 
 def _call_with_vjp(function: Callable[..., Any], backward: Any, args: Any, options: Any) -> Any:
@@ -51,7 +30,8 @@ def _call_with_vjp(function: Callable[..., Any], backward: Any, args: Any, optio
 
     def flat(given: Arrays) -> Arrays:
         args, options = with_arrays(given)
-        outputs, result[:] = (found := flattened(function(*args, **options)))[0], found[1:]
+        outputs, with_outputs = flattened(function(*args, **options))
+        result[:] = [with_outputs]
         return outputs
 
     outputs = graph.custom_function(flat, partial(backward, flat), object(), arrays)
@@ -62,7 +42,8 @@ def _checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
     """Stands for `mx.checkpoint`, which is a custom function inside MLX."""
 
     def again(flat: Function, inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
-        found = pull_back(flat, mx.depends(inputs, outputs), cotangents, of := _floats(inputs))
+        of = float_positions(inputs)
+        found = pull_back(flat, mx.depends(inputs, outputs), cotangents, of)
         return [dict(zip(of, found, strict=True)).get(k, x) for k, x in enumerate(inputs)]
 
     return lambda *args, **options: _call_with_vjp(function, again, args, options)
@@ -85,13 +66,13 @@ def _fused(
         return flattened(function(*args, **options))[0]
 
     if (key := repr(with_arrays([(x.shape, x.dtype) for x in arrays]))) not in verdicts:
-        verdicts[key] = name in _FUSED_ON_A_GPU or not _can_be_exported(flat, arrays)
+        verdicts[key] = name in FUSED_ON_A_GPU or not _can_be_exported(flat, arrays)
     if not verdicts[key]:
         return result
 
     def backward(inputs: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         specs = [(x.shape, x.dtype) for x in inputs]
-        if name in _FUSED_ON_A_GPU or name in _PRODUCTS:
+        if name in FUSED_ON_A_GPU or name in PRODUCTS:
             read = cotangents + inputs * (name != "rope")
             return [graph.kernel(read, [spec])[0] for spec in specs]
         scratch = [(y.shape, mx.float32) for y in outputs]  # This is an estimate.
@@ -103,7 +84,7 @@ def _fused(
 
 def _can_be_exported(function: Function, arrays: Arrays) -> bool:
     def gradients(*given: mx.array) -> Arrays:
-        return pull_back(function, [*given], function([*given]), _floats([*given])[:3])
+        return pull_back(function, [*given], function([*given]), float_positions([*given])[:3])
 
     try:
         mx.export_function(lambda _: None, gradients, *(mx.zeros(x.shape, x.dtype) for x in arrays))
@@ -119,14 +100,14 @@ def dry(run: DryRun, aliases: Iterable[tuple[Any, str]] = ()) -> Iterator[None]:
     borrowed = run.device if device.type == mx.cpu and run.device != "cpu" else None
     if (device.type, borrowed) not in streams:
         streams[device.type, borrowed] = mx.new_stream(device)
-    names = _NOT_EXPORTED + _FUSED_ON_A_GPU * bool(borrowed)
+    names = NOT_EXPORTED + FUSED_ON_A_GPU * bool(borrowed)
     stand_ins: dict[tuple[Any, str], Any] = {
         (mx, "checkpoint"): _checkpoint,
         (mx, "contiguous"): _contiguous,
         (mx, "vjp"): partial(graph.vjp, mx.vjp),
     } | {
         (module, name): partial(_fused, getattr(module, name), name, {})
-        for module, name in (*product([mx.fast], names), *product([mx], _PRODUCTS), *aliases)
+        for module, name in (*product([mx.fast], names), *product([mx], PRODUCTS), *aliases)
     }
     may_be_transformed()  # Its first call tests MLX, which must then be as it is.
     with mx.stream(streams[device.type, borrowed]), without_compile(), ExitStack() as stack:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
+from mlx_ops.runtime.dtypes import is_float
 from mlx_ops.runtime.prediction.nodes import Node, Spec
 
 Arrays = list[mx.array]
@@ -78,10 +79,6 @@ class _Current(threading.local):
 current = _Current()
 
 
-def _is_float(dtype: mx.Dtype) -> bool:
-    return bool(mx.issubdtype(dtype, mx.floating))
-
-
 def _tag(dtype: mx.Dtype, slot: int) -> mx.array:
     """A scalar that depends on an array with its call's number and its slot.
 
@@ -109,11 +106,11 @@ def custom_function(forward: Function, backward: Backward, key: Hashable, inputs
     outputs = _without_gradient(specs)
     if run.differentiating[-1]:
         varying = (
-            k for k, x in enumerate(inputs) if _is_float(x.dtype) and id(x) not in run.constants
+            k for k, x in enumerate(inputs) if is_float(x.dtype) and id(x) not in run.constants
         )
         tagged = [inputs[k] * _tag(inputs[k].dtype, -1 - k) for k in varying]
         total = sum((x.sum().astype(mx.float32) for x in tagged), mx.array(0.0))
-        outputs = [y * total.astype(y.dtype) if _is_float(y.dtype) else y for y in outputs]
+        outputs = [y * total.astype(y.dtype) if is_float(y.dtype) else y for y in outputs]
     run.calls[-1].append(_Call([*map(_kept, inputs)], outputs, tagged, graph, backward, key))
     return [*map(_kept, outputs)]
 

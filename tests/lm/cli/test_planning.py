@@ -12,8 +12,8 @@ import mlx_lm
 import numpy as np
 from mlx.utils import tree_flatten
 
-from mlx_ops.lm.memory.step import size_of
 from mlx_ops.runtime.internals.transforms import without_compile
+from mlx_ops.runtime.trees import size_of
 from tests.helpers import exact
 from tests.lm.cli.running import in_this_process
 

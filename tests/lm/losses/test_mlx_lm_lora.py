@@ -1,8 +1,5 @@
 """The snippets of docs/post-training.md, in mlx-lm-lora's trainers."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 pytest.importorskip("mlx_lm_lora")
@@ -18,8 +15,8 @@ from mlx_ops.runtime.internals.transforms import without_compile
 from tests.lm.architectures import tokens
 from tests.lm.losses.test_post_training import adapted
 from tests.lm.survey import assert_same_step
+from tests.pages import run_examples
 
-PAGE = Path(__file__).parents[3] / "docs/post-training.md"
 ROWS = tokens(4, 9).tolist()
 
 
@@ -64,9 +61,7 @@ def test_they_train_as_the_trainers_own_code_does(folder, monkeypatch, train):
         model, tokenizer = mlx_lm.load(folder)
         before, names = dict(tree_flatten(adapted(model).trainable_parameters())), {"model": model}
         if ours:
-            exec(
-                "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.S)), names
-            )
+            names = run_examples("docs/post-training.md", **names)
         reference = names["reference"] if ours else mlx_lm.load(folder)[0]
         options = {"batch_size": 2, "iters": 2, "adapter_file": folder / "adapters.safetensors"}
         mx.random.seed(1)

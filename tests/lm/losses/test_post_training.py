@@ -20,8 +20,8 @@ from mlx_ops import lm
 from mlx_ops.families import oracle
 from mlx_ops.lm.packing import check as packing
 from mlx_ops.measure.accuracy import exact
-from mlx_ops.patching.copies import arrays_in
 from mlx_ops.patching.patcher import parts_in
+from mlx_ops.runtime.trees import arrays_in
 from tests.helpers import assert_close, assert_sums_close, coins, normal
 from tests.lm.architectures import VOCABULARY, tiny, tokens
 from tests.lm.survey import (

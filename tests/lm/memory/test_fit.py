@@ -13,10 +13,11 @@ from bench import memory
 from mlx_ops import lm
 from mlx_ops.lm.memory import sizes
 from mlx_ops.lm.memory.plan import plan_for
-from mlx_ops.lm.memory.step import Step, size_of
+from mlx_ops.lm.memory.step import Step
 from mlx_ops.optimizers import Adam
 from mlx_ops.patching.levers.model_levers import levers_of
 from mlx_ops.runtime.internals.transforms import without_compile
+from mlx_ops.runtime.trees import size_of
 from tests.lm.architectures import tiny, tokens
 from tests.lm.steps import with_adapters
 

@@ -11,11 +11,11 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_ops import lm
 from mlx_ops.lm.cli.phases import with_mlx_lms_checkpoints
 from mlx_ops.lm.memory.layers import layers_of
-from mlx_ops.lm.memory.step import size_of
 from mlx_ops.lm.packing.batches import packed_batches
 from mlx_ops.patching.levers import model_levers
 from mlx_ops.patching.levers.layers import LayerLevers
 from mlx_ops.runtime.internals.transforms import without_compile
+from mlx_ops.runtime.trees import size_of
 from tests.helpers import normal
 from tests.lm.architectures import tiny, tokens
 from tests.lm.outcomes import EXPECTED

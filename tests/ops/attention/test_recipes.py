@@ -1,7 +1,6 @@
 """Each recipe of docs/attention-variants.md, against its dense form in NumPy."""
 
 import re
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -12,10 +11,12 @@ from mlx_ops.families.attention import recipes
 from mlx_ops.families.attention.oracle import Attention
 from mlx_ops.measure.accuracy import exact
 from tests.ops.attention.checking import Bias, assert_sum_close, check, qkv
+from tests.pages import ROOT, examples
 
-PAGE = (Path(__file__).parents[3] / "docs/attention-variants.md").read_text("utf-8")
-SETUP, *BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-CODE = dict(zip(re.findall(r"(?m)^### (.*)", PAGE), BLOCKS, strict=True))
+PAGE = "docs/attention-variants.md"
+SETUP, *BLOCKS = examples(PAGE)
+HEADINGS = re.findall(r"(?m)^### (.*)", (ROOT / PAGE).read_text("utf-8"))
+CODE = dict(zip(HEADINGS, BLOCKS, strict=True))
 
 b, h, i, j = np.ogrid[:2, :2, :144, :144]
 CAUSAL = np.tri(144, dtype=bool)

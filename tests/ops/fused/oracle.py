@@ -5,7 +5,7 @@ import numpy as np
 
 from mlx_ops import fuse
 from mlx_ops.measure.accuracy import exact
-from mlx_ops.tracing.table import is_float
+from mlx_ops.runtime.dtypes import is_float
 from tests.helpers import TOLERANCE, assert_close, normal
 
 
