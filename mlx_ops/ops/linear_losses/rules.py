@@ -24,8 +24,8 @@ class Rules:
     """The rules of one call, whose forward pass also makes the gradients named in `made`.
 
     All the wanted gradients of a side should come from one walk over the tiles, and an unwanted
-    one should cost nothing. MLX does not tell a VJP which are wanted. A module says so itself, by
-    which of its arrays are frozen. For a bare array or a teacher's features we watch MLX's backward
+    one should cost nothing. MLX does not tell a VJP which are wanted. We expect those of a module's
+    trainable arrays. For a frozen or bare array, or a teacher's features, we watch MLX's backward
     pass. A wrong expectation only costs time, since every input has a pullback.
     """
 
@@ -34,15 +34,17 @@ class Rules:
         self._names, self._use_made = list(arrays), True
         inputs = (name for side in tiled.sides for name in (*side.features, *side.head))
         self._floats = [name for name in inputs if mx.issubdtype(arrays[name].dtype, mx.floating)]
-        self._wanted, self._frozen = set(tiled.sides[0].features), set[str]()
+        self._wanted = set(tiled.sides[0].features)
         self._watched = [name for side in tiled.sides[1:] for name in side.features]
         for side in tiled.sides:
             for name in side.head:
                 if side.trained is None:
                     self._watched.append(name)
                 elif name in self._floats and is_traced(arrays[name]):
-                    trained = name.removeprefix(side.prefix) in side.trained
-                    (self._wanted if trained else self._frozen).add(name)
+                    if name.removeprefix(side.prefix) in side.trained:
+                        self._wanted.add(name)
+                    elif not tiled.context.is_dry:  # In a dry run, frozen arrays are constants.
+                        self._watched.append(name)
         self._pullbacks: list[Pullback] = []  # The op reads this list when its VJP runs.
 
     def apply(self, forward: Callable[[Named], Arrays]) -> Arrays:
@@ -88,13 +90,12 @@ class Rules:
     def _choose_pullbacks(self) -> None:
         ready = tuple(name for name in self._made if self._use_made and name in self._wanted)
         found = {ready: partial(self._rescaled, ready)}
+        remaining = self._wanted - set(ready)
         for number, side in enumerate(self._tiled.sides):
-            # The walk for frozen arrays is evaluated only if they are differentiated after all.
-            for group in (self._wanted - set(ready), self._frozen):
-                names = tuple(name for name in (*side.features, *side.head) if name in group)
-                found[names] = partial(self._recomputed, number, names)
+            names = tuple(name for name in (*side.features, *side.head) if name in remaining)
+            found[names] = partial(self._recomputed, number, names)
         # No gradient is expected for the rest, so they get the pullback that is cheapest to build.
-        rest = tuple(name for name in self._floats if name not in self._wanted | self._frozen)
+        rest = tuple(name for name in self._floats if name not in self._wanted)
         self._pullbacks[:] = [Pullback(self._positions(of), run) for of, run in found.items() if of]
         if rest:
             reference = self._by_position(self._tiled.reference)

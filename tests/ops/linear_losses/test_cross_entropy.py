@@ -276,6 +276,18 @@ def test_matmuls_for_each_tile(backend, training, head, reduction, products):
     )
 
 
+@pytest.mark.kernels
+def test_a_frozen_head_gets_a_backward_pass_only_if_its_gradient_is_asked_for(backend, programs):
+    hidden, weight, targets, _ = problem()
+    (layer := nn.Embedding(CLASSES, FEATURES).freeze()).weight = weight
+    op = partial(mlx_ops.linear_cross_entropy, reduction="sum", training=True)
+    mx.grad(op)(hidden, layer, targets)
+    assert "cross_entropy_backward" not in {each.name for each in programs}
+    got = mx.grad(op, 1)(hidden, layer, targets)["weight"]
+    assert "cross_entropy_backward" in {each.name for each in programs}
+    assert_sums_close(got, expected(hidden, weight, targets, mx.ones(ROWS))[2])
+
+
 @pytest.mark.lazy
 def test_a_head_gradient_that_was_made_in_vain_is_reported(backend):
     hidden, weight, targets, _ = problem()
