@@ -1,5 +1,6 @@
 """`fit`, and the plan that it returns."""
 
+import gc
 from functools import cached_property
 from typing import Any
 
@@ -131,6 +132,7 @@ _SHARES = ("weights", "gradients", "optimizer", "activations")
 
 def _held_beside(step: Step) -> int:
     """The bytes that MLX holds for other things than this model and its optimizer."""
+    gc.collect()  # Arrays that are freed later would otherwise leave the limit too high.
     return max(mx.get_active_memory() - step.weights - step.state, 0)
 
 

@@ -27,7 +27,7 @@ from mlx_ops.runtime.trees import arrays_in, flattened, size_of
 # Primitives have scratch memory that their graph does not show, such as copies of their inputs.
 _MARGIN = 1.03
 # Nor does it show a GPU library's workspace, or that allocations are rounded up.
-_SPARE_BYTES = {"cpu": 1 << 18, "metal": 32 << 20, "cuda": 32 << 20}
+SPARE_BYTES = {"cpu": 1 << 18, "metal": 32 << 20, "cuda": 32 << 20}
 
 
 class CannotPredictError(ValueError):
@@ -88,7 +88,7 @@ class Step:
         for array in arrays_in(trained):
             frozen.pop(id(array), None)
         self.device = device or local_device()
-        self._fixed += _SPARE_BYTES[self.device]
+        self._fixed += SPARE_BYTES[self.device]
         self._run = graph.DryRun(frozen, self.device)
         self._known: dict[tuple[int, int, Levers | None], Peaks] = {}
 

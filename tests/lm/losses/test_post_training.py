@@ -331,7 +331,7 @@ def test_the_divergence_from_a_models_own_reference():
 def test_divergence_under_vmap():
     student, teacher, batches = tiny("llama"), tiny("qwen3"), tokens(6, 5).reshape(3, 2, 5)
     want = mx.stack([lm.divergence(student, teacher, batch) for batch in batches])
-    assert_close(mx.vmap(lambda x: lm.divergence(student, teacher, x))(batches), want, 1e-5)
+    assert_close(mx.vmap(lambda x: lm.divergence(student, teacher, x))(batches), want, atol=1e-6)
 
 
 def test_vocabularies_that_differ_by_more_than_padding_are_refused():

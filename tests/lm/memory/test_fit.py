@@ -13,7 +13,7 @@ from bench import memory
 from mlx_ops import lm
 from mlx_ops.lm.memory import sizes
 from mlx_ops.lm.memory.plan import plan_for
-from mlx_ops.lm.memory.step import Step
+from mlx_ops.lm.memory.step import SPARE_BYTES, Step
 from mlx_ops.optimizers import Adam
 from mlx_ops.patching.levers.model_levers import levers_of
 from mlx_ops.runtime.internals.transforms import without_compile
@@ -64,8 +64,10 @@ def test_a_step_stays_within_its_prediction_and_its_budget(backend, adapted, sha
     assert "nothing is recomputed" in str(ample)
     plan = lm.fit(model, *batch.shape, memory=int(share * ample.peak), optimizer=optimizer)
     assert ("nothing is recomputed" in str(plan)) == (share > 0.5)
-    # Without a limit, the peak on a GPU depends on how far the host happens to get ahead.
-    least = plan.peak / 1.4 if plan.limit or backend != "gpu" else 0
+    # Without a limit, the peak on a GPU depends on how far the host happens to get ahead. With one,
+    # so small a model may leave the bytes for a library's workspace unused.
+    least = plan.peak - SPARE_BYTES["cuda"] if plan.limit else 0
+    least = (least if backend == "gpu" else plan.peak) / 1.4
     assert least <= measured(model, optimizer, batch) <= plan.peak <= plan.memory
 
 
