@@ -60,6 +60,7 @@ class ThreadState(threading.local):
         self.choice = os.environ.get("MLX_OPS_BACKEND") or None
         self.emulating = False  # whether Metal's kernels run in the emulator
         self.policy: Policy = "trusted"
+        self.wide_offsets = False  # whether small arrays take the kernels of large ones
         # These are by device, and by any GPU's backend that a dry run borrows on a CPU.
         self.dry_streams: dict[tuple[mx.DeviceType, str | None], mx.Stream] = {}
         self.contexts: list[tuple[str | None, Policy, mx.Stream, Context]] = []

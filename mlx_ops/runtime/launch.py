@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, cast
 import mlx.core as mx
 
 from mlx_ops.runtime import source
-from mlx_ops.runtime.backends import Context
+from mlx_ops.runtime.backends import Context, state
 from mlx_ops.runtime.internals import kernel_cache
 from mlx_ops.runtime.passes import KernelName, add_step
 from mlx_ops.runtime.prediction import graph
@@ -39,6 +39,11 @@ ONE_THREAD: Grid = (1, 1, 1), (1, 1, 1)
 # On CUDA, MLX keeps arrays of up to 8 bytes in memory that is slow for a GPU to read. An array that
 # every thread reads is padded to this many 32-bit words.
 SMALLEST_WORDS = 4
+
+
+def needs_wide_offsets(size: int) -> bool:
+    """Whether a kernel takes 64-bit offsets for an array with so many elements."""
+    return size >= LARGE_ARRAY or state.wide_offsets
 
 
 class Settings:

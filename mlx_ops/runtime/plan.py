@@ -97,7 +97,7 @@ class Op:
             how._replace(
                 example=lambda a, make: with_cotangents(how.example(a[:inputs], make), make)
             ),
-            with_cotangents(arrays, Maker()),
+            arrays + [mx.zeros(y.shape, y.dtype) for y in trace(results, arrays).results],
         )
 
 

@@ -49,6 +49,26 @@ def test_long_attention_has_a_small_example(mac, verifications, batch, heads, le
     assert max(sizes) < 2**30
 
 
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: mlx_ops.softcap(x, 30.0),
+        lambda x: mlx_ops.cross_entropy(x, mx.zeros(x.shape[:-1], mx.int32)),
+    ],
+)
+def test_the_kernels_for_billions_of_elements_have_a_small_example(mac, verifications, op):
+    """Those kernels have 64-bit offsets, so they are not the ones for a small array."""
+    for rows in (16384, 4096):
+        mx.grad(lambda x: verified(op)(x).sum())(mx.zeros((1, rows, 151936), mx.bfloat16))
+    wide, narrow = (
+        [traced.compiled_names() for traced, _ in each]
+        for each in (verifications[:2], verifications[2:])
+    )
+    assert len(wide) == len(narrow) == 2
+    assert all(map(set.isdisjoint, wide, narrow))
+    assert max(traced.inputs[0].size for traced, _ in verifications) < 2**25
+
+
 def test_a_recurrence_is_verified_on_a_few_heads(mac, verifications):
     k, v = (mx.zeros((4, 4096, heads, 128), mx.bfloat16) for heads in (16, 128))
     gates, update = mx.ones(v.shape[:3]), verified(mlx_ops.gated_delta_update)

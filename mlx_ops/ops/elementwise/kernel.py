@@ -106,6 +106,6 @@ class MapKernel:
             return [apply(mx.zeros_like, arrays[0]) for _ in range(count)]
         if not 0 < len(shape) <= _MAX_AXES:
             arrays = [a.reshape(-1, *shape[1 - _MAX_AXES :]) for a in arrays]
-        launcher = cached(MapKernel._launcher, self, size >= launch.LARGE_ARRAY)
+        launcher = cached(MapKernel._launcher, self, launch.needs_wide_offsets(size))
         grid = launch.linear_grid(-(-size // self._group_elements), self._threads)
         return launcher(arrays, [shape] * count, grid, self._settings)

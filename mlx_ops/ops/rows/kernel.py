@@ -141,7 +141,7 @@ class RowKernel:
         outputs = {}
         for name, _, each in self._outputs:
             outputs[name] = shape if name == "out" else rows_shape + each
-        indexing = row_axes, size >= launch.LARGE_ARRAY, columns >= launch.LARGE_ARRAY
+        indexing = row_axes, launch.needs_wide_offsets(size), columns >= launch.LARGE_ARRAY
 
         entry = self._entries[config.tier.schedule]
         if entry == "reduce_cooperatively":

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_ops.runtime.backends import Context, use_backend
+from mlx_ops.runtime.backends import Context, state, use_backend
+from mlx_ops.runtime.launch import LARGE_ARRAY
 from mlx_ops.runtime.passes import Arrays, Function, Trace, needed, trace
 from mlx_ops.runtime.verification import record
 from mlx_ops.runtime.verification.examples import Maker, makers
@@ -64,16 +65,13 @@ def are_sound(
     Raises:
         Exception: Any error that is not a kernel's fault. It decides nothing.
     """
-    if not (kernels := trace(ours, arrays).compiled_names()):
+    if not (kernels := (real := trace(ours, arrays)).compiled_names()):
         return True
     key = " ".join((how.case, *sorted(kernels)))
     if (context, key) not in _verdicts and record.has_passed(context, key):
         _verdicts[context, key] = True
     if (context, key) not in _verdicts:
-        for maker in makers(arrays):
-            traced = trace(ours, example := how.example(arrays, maker))
-            if traced.compiled_names() == kernels:
-                break
+        traced, example = _smallest_example(ours, how, arrays, real)
         fault = _find_fault(traced, oracle, example, how.exact)
         _verdicts[context, key] = fault is None
         if fault is None:
@@ -81,6 +79,22 @@ def are_sound(
         else:
             _blame(fault)
     return _verdicts[context, key]
+
+
+def _smallest_example(
+    ours: Function, how: Verification, arrays: Arrays, real: Trace
+) -> tuple[Trace, Arrays]:
+    """The trace and the arrays of an example that launches the kernels of the `real` call."""
+    sizes = (x.size for step in real.steps for x in (*step.inputs, *step.outputs))
+    state.wide_offsets = max(sizes) >= LARGE_ARRAY  # An example of that size would take gigabytes.
+    try:
+        for maker in makers(arrays):
+            traced = trace(ours, example := how.example(arrays, maker))
+            if traced.compiled_names() == real.compiled_names():
+                break
+    finally:
+        state.wide_offsets = False
+    return traced, example
 
 
 def detached(arrays: Arrays) -> Arrays:
