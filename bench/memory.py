@@ -16,6 +16,8 @@ from bench.shapes import GEMMA_4, QWEN_4B, QWEN_HYBRID, SHAPES, Shape, build
 from mlx_ops import lm
 from mlx_ops.families.benchmark import length_cut
 from mlx_ops.lm.cli.phases import with_mlx_lms_checkpoints
+from mlx_ops.lm.memory.plan import plan_for
+from mlx_ops.lm.memory.step import Step
 from mlx_ops.measure import timing
 from mlx_ops.measure.tables import markdown
 from mlx_ops.optimizers import Adam
@@ -73,19 +75,14 @@ def _gib(size: float) -> str:
 
 
 def predictions(shape: Shape) -> Rows:
-    """The budgets leave all, half and a quarter of the activations of a step without levers."""
+    """The budgets are the peak without levers, the least that any plan takes, and their mean."""
     trainer = Trainer(build(shape, lora=True))
+    step = Step(trainer.model, trainer.optimizer)
     for length in (each // length_cut() for each in (2048, 4096, 8192)):
-        ample = trainer.fit(length, _AMPLE)
-        for share in (1, 0.5, 0.25):
-            budget = ample.peak - int((1 - share) * ample.record()["activations"])
+        most, least = (plan_for(trainer.model, step, (1, length), n).peak for n in (_AMPLE, 1))
+        for budget in (most, (most + least) // 2, least):
             row = {"Tokens": f"{length:,}", "Budget, GiB": _gib(budget)}
-            try:
-                predicted = trainer.fit(length, budget).peak
-            except ValueError:
-                yield row | dict.fromkeys(("Predicted", "Measured", "Over by"), "does not fit")
-                continue
-            peak = trainer.peak(length)
+            predicted, peak = trainer.fit(length, budget).peak, trainer.peak(length)
             row |= {"Predicted": _gib(predicted), "Measured": _gib(peak)}
             yield row | {"Over by": f"{predicted / peak - 1:.1%}"}
     lm.unpatch(trainer.model)

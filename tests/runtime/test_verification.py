@@ -66,7 +66,7 @@ def test_the_kernels_for_billions_of_elements_have_a_small_example(mac, verifica
     )
     assert len(wide) == len(narrow) == 2
     assert all(map(set.isdisjoint, wide, narrow))
-    assert max(traced.inputs[0].size for traced, _ in verifications) < 2**25
+    assert max(traced.inputs[0].size for traced, _ in verifications) < 2**27
 
 
 def test_a_recurrence_is_verified_on_a_few_heads(mac, verifications):

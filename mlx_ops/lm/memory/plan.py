@@ -48,8 +48,7 @@ class Plan:
         self.fits, self.peak, self.limit = paced <= memory, free, 0
         if free * _NEAR > memory:
             self.peak = max(min(int(paced * (1 + _LEAD)), free, memory), paced)
-            # MLX checks its limit after an op, and may go on while it frees a finished buffer.
-            self.limit = self.peak - 2 * largest
+            self.limit = self.peak - largest
         # On an M5, rows that are shorter than planned would keep their scores, if there is room.
         elif (
             device.has_neural_accelerators() and (most := free + device.gpu_memory() // 4) <= memory

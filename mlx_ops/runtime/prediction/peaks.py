@@ -13,8 +13,9 @@ from mlx_ops.runtime.internals.command_buffers import BUFFER_LIMITS, BUFFERS_IN_
 from mlx_ops.runtime.prediction.nodes import CONSTANT, INPUT, KERNEL, SUMMARY, Node, Value
 
 _WIDTH = 20  # of MLX's breadth-first search
-# A host that waits has one command buffer open. In a compiled step that holds more of the graph.
-_PACED_BUFFERS = 1.5
+# Over its memory limit, MLX commits a GPU's open command buffer, but waits only for earlier ones.
+# So that one may still run while the host fills the next.
+_PACED_BUFFERS = {"metal": 2, "cuda": 2, "cpu": 1}
 
 # These give views of their input. A reshape does so only if the input is row-contiguous.
 _VIEWS = {"AsStrided", "Broadcast", "Copy", "Depends", "ExpandDims", "Slice", "Split", "Squeeze"}
@@ -27,7 +28,7 @@ class Peaks(NamedTuple):
 
     Attributes:
         free: The peak if the host runs as far ahead of the device as MLX lets it.
-        paced: The peak if the host waits for each command buffer.
+        paced: The peak if the host waits as often as a memory limit can make it.
         largest: The most that one primitive allocates.
         command_buffers: How many the graph would fill by its ops alone, and by its elements alone.
     """
@@ -159,8 +160,14 @@ def peaks(outputs: Sequence[Value], device: str) -> Peaks:
         np.subtract.at(changes, np.where(is_donated, used, freed), size)
         return changes.cumsum()
 
-    def peak(in_flight: float, field: str) -> int:
-        found = held(np.minimum(*(np.searchsorted(e, e[used] + in_flight - 1e-9) for e in encoded)))
+    # A command buffer that starts at some place ends here, after the op that fills it.
+    ends = np.minimum(*(np.searchsorted(e, e + 1 - 1e-9) for e in encoded)).clip(max=len(order))
+
+    def peak(in_flight: int, field: str) -> int:
+        freed = used
+        for _ in range(in_flight):
+            freed = ends[freed]
+        found = held(np.maximum(freed, used + 1))
         for place, summary in summaries.items():
             # By the peak of a long graph, the command buffers from before it have finished.
             before = needed if max(summary.command_buffers) > 2 * in_flight else found
@@ -172,7 +179,7 @@ def peaks(outputs: Sequence[Value], device: str) -> Peaks:
     largest = int(max([*own, *(summary.largest for summary in summaries.values())]))
     return Peaks(
         peak(BUFFERS_IN_FLIGHT + 1, "free"),
-        peak(_PACED_BUFFERS, "paced"),
+        peak(_PACED_BUFFERS[device], "paced"),
         largest,
         (*encoded[:, -1],),
     )
