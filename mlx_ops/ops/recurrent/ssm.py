@@ -139,6 +139,4 @@ def _rates(A_log: mx.array, dt: mx.array, dt_bias: mx.array, limits: Any) -> tup
 
 @fused_on_gpu
 def _with_direct_path(y: mx.array, x: mx.array, factor: mx.array) -> mx.array:
-    return (y + x * factor.astype(mx.result_type(factor, mx.float32))).astype(
-        mx.result_type(x, factor)
-    )
+    return y + x * factor
