@@ -98,8 +98,8 @@ def _longest(trainer: Trainer) -> int:
         return trainer.peak(units * unit + 1, steps=1) <= SMALL_MAC
 
     low, high = 0, 4
-    while fits(high):  # The steps are small, since stock fails on CUDA at 2**31 logits.
-        low, high = high, high + high // 2
+    while fits(high):  # The steps are small, since stock's longer rows can fail to launch on CUDA.
+        low, high = high, high + high // 4
     while high - low > max(low // 16, 1):
         middle = (low + high) // 2
         low, high = (middle, high) if fits(middle) else (low, middle)
