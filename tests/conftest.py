@@ -8,6 +8,8 @@ from functools import partial
 
 # Read once by MLX's CUDA backend, whose float32 matmuls otherwise keep only 10 bits.
 os.environ["MLX_ENABLE_TF32"] = "0"
+# The tests run in several processes, whose cores the idle threads of a BLAS would keep busy.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # The tests must neither see the tuning file of this machine nor change it.
 os.environ["XDG_CACHE_HOME"] = os.path.join(os.path.dirname(__file__), "../.pytest_cache/home")
 
@@ -71,9 +73,14 @@ def pytest_report_header(config):
     return f"backends: {', '.join(_selected(config))}; GPU: {device}"
 
 
+def _is_exhaustive(item):
+    is_slow = item.get_closest_marker("slow") and item.callspec.params["backend"] == "emulator"
+    return is_slow or item.get_closest_marker("exhaustive")
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        items[:] = [item for item in items if not _is_exhaustive(item)]
 
 
 def pytest_generate_tests(metafunc):

@@ -25,12 +25,16 @@ falcon_h1 gear gemma2 gemma3n gemma4_text gpt_bigcode gpt_oss granitemoehybrid h
 lfm2_moe lille-130m llama4 longcat_flash mimo_v2_flash minimax_m3_vl mixtral nemotron_h phixtral
 plamo2 qwen3_next talkie
 """
+# The emulator leaves these out by default, since other tests run their kinds of layers there.
+SLOW = "afmoe bailing_moe gemma2 gpt_oss granitemoehybrid kimi_k3 mixtral phixtral qwen3_next"
 TYPES = {"bfloat16": (mx.bfloat16, 0), "float16": (mx.float16, 0), "4 bits": (mx.bfloat16, 4)}
 VERIFIED = {("qwen3_5", "bfloat16"), ("gemma2", "float16"), ("gpt_oss", "4 bits")}
 
 
-def case(*values, is_sample):
-    return pytest.param(*values, marks=[] if is_sample else [pytest.mark.exhaustive])
+def case(name, *values, is_sample):
+    is_slow = not values and name in SLOW.split()
+    marks = [pytest.mark.slow] * is_slow + [pytest.mark.exhaustive] * (not is_sample)
+    return pytest.param(name, *values, marks=marks)
 
 
 @pytest.mark.parametrize("name", [case(n, is_sample=n in DISTINCT.split()) for n in TRAINABLE])

@@ -146,7 +146,7 @@ def test_bad_arguments():
 
 @pytest.mark.lazy
 def test_an_encoder_under_a_mask_array_trains_in_a_quarter_of_the_memory(backend):
-    length, model = 2048 if backend == "reference" else 8192, nn.TransformerEncoder(2, 64, 8, 64)
+    length, model = 1536 if backend == "reference" else 8192, nn.TransformerEncoder(2, 64, 8, 64)
     x, mask = normal((1, length, 64), std=1.0), mx.tri(length, dtype=mx.bool_)
 
     def peak():

@@ -25,6 +25,7 @@ _LANGUAGE = [
         "-cl-ext=-all,+cl_khr_fp16,+__opencl_c_generic_address_space,+__cl_clang_variadic_functions",
     ),
     *("-Wno-unknown-attributes", "-Wno-ignored-attributes", "-fno-color-diagnostics"),
+    "-fintegrated-cc1",  # It saves starting a second process.
     *("-I", str(HERE / "include"), "-I", str(Path(mx.__file__).parent / "include")),
 ]
 _CHECKS = [

@@ -150,7 +150,13 @@ def test_quantized_layers_follow_the_route(backend, programs):
 
 
 @pytest.mark.parametrize(
-    ("family", "bits"), [("qwen3_moe", 0), ("gpt_oss", 0), ("phixtral", 0), ("qwen3_moe", 4)]
+    ("family", "bits"),
+    [
+        pytest.param("qwen3_moe", 0, marks=pytest.mark.slow),
+        ("gpt_oss", 0),
+        ("phixtral", 0),
+        ("qwen3_moe", 4),
+    ],
 )
 def test_experts_and_their_router_learn_as_in_stock(backend, programs, family, bits):
     want, kernels = stock_step(model := adapted(family, bits=bits)), backend != "reference"

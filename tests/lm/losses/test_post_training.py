@@ -70,7 +70,12 @@ def test_completions_share_their_prompt_on_our_kernels(backend, monkeypatch, fam
 
 
 @pytest.mark.parametrize(
-    ("family", "patched"), [("gemma3_text", True), ("qwen3_5", True), ("llama", False)]
+    ("family", "patched"),
+    [
+        ("gemma3_text", True),
+        pytest.param("qwen3_5", True, marks=pytest.mark.slow),
+        ("llama", False),
+    ],
 )
 def test_padded_arrays_serve_a_compiled_step(backend, monkeypatch, family, patched):
     groups = [COMPLETIONS[0], [*COMPLETIONS[1], []]]

@@ -105,7 +105,7 @@ def test_a_module_that_a_lever_would_break_goes_without_it(fault):
     assert found == {(fault == "mixes tokens", ())}
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma3_text", pytest.param("qwen3_5", marks=pytest.mark.slow)])
 def test_packed_rows_with_adapters(backend, name):
     lm.patch(model := with_adapters(name).train(), verify=False)
     documents = [(row[: 3 + 2 * k], k % 3) for k, row in enumerate(tokens(5, 12).tolist())]

@@ -66,7 +66,9 @@ def test_masks(backend, kind, dtype, queries, keys):
 
 
 @pytest.mark.parametrize("kind", MASKS)
-@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(mx.float32, marks=pytest.mark.slow), mx.float16], ids=str
+)
 def test_every_option_at_once(backend, kind, dtype):
     segments = mx.stack([documents(50, 3, 80, 7, ids=[4, -1, 2, 4]), documents(100, 40)])
     check(

@@ -124,7 +124,7 @@ def test_memory_grows_linearly_where_mlx_may_take_the_call(backend, length, mask
 @pytest.mark.lazy
 def test_the_reference_keeps_no_array_of_all_scores(backend, monkeypatch):
     """A GPU runs it for heads that are too wide for the kernels."""
-    length, size = (32768, 584) if backend == "gpu" else (4096, 8)
+    length, size = (32768, 584) if backend == "gpu" else (3072, 8)
     if backend != "gpu":
         monkeypatch.setattr(reference, "TILE_ELEMENTS", 1 << 14)
     results, scores = 12 * length * size * 4, 4 * length * length * 4

@@ -83,7 +83,7 @@ def trained(projections):
     [
         (mx.float32, Sizes(3, 2, 37, 75), 3),
         (mx.bfloat16, Sizes(3, 2, 200, 136), 24),
-        (mx.float16, SIZES, 8),
+        pytest.param(mx.float16, SIZES, 8, marks=pytest.mark.slow),
     ],
     ids=str,
 )

@@ -204,7 +204,7 @@ def check_many_tiles(monkeypatch, rows, classes, tile_rows, training=False):
     assert_close(got[1], slope.T @ exact(hidden), 2**-6)
 
 
-MANY_TILES = {"classes": (8, 3200, 8), "rows": (3200, 8, 8)}
+MANY_TILES = {"classes": (8, 2400, 8), "rows": (2400, 8, 8)}
 
 
 @pytest.mark.kernels

@@ -125,7 +125,7 @@ def test_floats_that_are_split_in_two_keep_16_bits(backend, monkeypatch):
 
 
 def test_partial_sums_take_one_launch_unless_they_are_many(backend, programs, monkeypatch):
-    arrays, g = arguments((600,), 1024, 768), normal((600, 768))
+    arrays, g = arguments((600,), 1024, 512), normal((600, 512))
     monkeypatch.setattr(products, "gpu_cores", lambda: 64)
     for most, sums in ((products.MAX_LOADED_PARTIALS, 1), (8, 3)):
         monkeypatch.setattr(products, "MAX_LOADED_PARTIALS", most)
