@@ -31,13 +31,14 @@ TYPES = {"bfloat16": (mx.bfloat16, 0), "float16": (mx.float16, 0), "4 bits": (mx
 VERIFIED = {("qwen3_5", "bfloat16"), ("gemma2", "float16"), ("gpt_oss", "4 bits")}
 
 
-def case(name, *values, is_sample):
-    is_slow = not values and name in SLOW.split()
+def case(*values, is_sample, is_slow=False):
     marks = [pytest.mark.slow] * is_slow + [pytest.mark.exhaustive] * (not is_sample)
-    return pytest.param(name, *values, marks=marks)
+    return pytest.param(*values, marks=marks)
 
 
-@pytest.mark.parametrize("name", [case(n, is_sample=n in DISTINCT.split()) for n in TRAINABLE])
+@pytest.mark.parametrize(
+    "name", [case(n, is_sample=n in DISTINCT.split(), is_slow=n in SLOW.split()) for n in TRAINABLE]
+)
 def test_a_lora_step_matches_stock(backend, programs, name):
     want = stock_step(model := with_adapters(name))
     lm.patch(model, verify=False)

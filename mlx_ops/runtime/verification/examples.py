@@ -28,7 +28,7 @@ class Maker:
         widening: The same for its features and its batch.
     """
 
-    def __init__(self, growth: int | None = None, widening: int | None = None) -> None:
+    def __init__(self, growth: int | None, widening: int | None) -> None:
         self._growth, self._widening, self._seeds = growth, widening, iter(range(1 << 30))
 
     def length(self, size: int, beyond: int = 0) -> int:

@@ -64,10 +64,12 @@ def test_a_step_stays_within_its_prediction_and_its_budget(backend, adapted, sha
     assert "nothing is recomputed" in str(ample)
     plan = lm.fit(model, *batch.shape, memory=int(share * ample.peak), optimizer=optimizer)
     assert ("nothing is recomputed" in str(plan)) == (share > 0.5)
-    # Without a limit, the peak on a GPU depends on how far the host happens to get ahead. With one,
-    # so small a model may leave the bytes for a library's workspace unused.
-    least = plan.peak - SPARE_BYTES["cuda"] if plan.limit else 0
-    least = (least if backend == "gpu" else plan.peak) / 1.4
+    if backend != "gpu":
+        least = plan.peak / 1.4
+    elif plan.limit:  # So small a model may leave the bytes for a library's workspace unused.
+        least = (plan.peak - SPARE_BYTES["cuda"]) / 1.4
+    else:  # The peak depends on how far the host happens to get ahead.
+        least = 0
     assert least <= measured(model, optimizer, batch) <= plan.peak <= plan.memory
 
 
