@@ -108,7 +108,7 @@ def variant(
         arrays = [q, k, v, *operands[: recipe.learned], cotangent]
         step = partial(_step, lambda *given: attend(*given[:3], **options), True, arrays)
         step()
-    return lambda: {"FlexAttention": replayed(step, batch, rounds)}
+    return lambda: {"FlexAttention, µs": replayed(step, batch, rounds)}
 
 
 def making(

@@ -12,6 +12,7 @@ from bench.tables import Result
 from mlx_ops.families.benchmark import Case
 from mlx_ops.measure import timing
 from mlx_ops.measure.accuracy import exact
+from mlx_ops.runtime.verification.kernels import findings
 
 Timer = Callable[[], Result]
 
@@ -38,7 +39,7 @@ def _distance(ours: mx.array, stock: mx.array) -> float:
 
 def check(case: Case) -> None:
     """Raise unless our results are the baseline's, to within the baseline's own rounding."""
-    inputs = case.inputs()
+    known, inputs = len(findings()), case.inputs()
     mx.eval(inputs)
     theirs = None if case.stock is None else leaves((case.truth or case.stock)(*inputs))
     for function in filter(None, (case.ours, case.kernel)):
@@ -50,6 +51,8 @@ def check(case: Case) -> None:
             worst = float(np.max([_distance(*pair) for pair in zip(ours, theirs, strict=True)]))
         if not worst <= (case.tolerance or (1e-3 if case.dtype == mx.float32 else 0.05)):
             raise ArithmeticError(f"{case.name} on {case.shape} is {worst:.2g} from stock MLX")
+    if faults := findings()[known:]:  # The times would be those of MLX's ops.
+        raise ArithmeticError(f"{case.name} on {case.shape}: {'; '.join(faults)}")
 
 
 def _peak_mib(function: Callable[..., Any], inputs: Sequence[Any]) -> float:

@@ -8,6 +8,7 @@ import pytest
 
 from bench import harness, report, run, tables
 from mlx_ops.families.benchmark import Case
+from mlx_ops.runtime.verification import kernels
 
 
 @pytest.fixture
@@ -29,6 +30,17 @@ def bench(monkeypatch, tmp_path):
 def test_a_wrong_result_is_not_timed():
     case = Case("rows", "zeros", (9,), mx.float32, lambda: [mx.ones(9)], mx.zeros_like, mx.softmax)
     with pytest.raises(ArithmeticError, match="from stock MLX"):
+        harness.check(case)
+
+
+def test_a_case_whose_kernel_was_rejected_is_not_timed(monkeypatch):
+    def ours(x):
+        monkeypatch.setattr(kernels, "_blamed", {"exp": "our kernel exp is wrong"})
+        return x
+
+    case = Case("maps", "exp", (4,), mx.float32, lambda: [mx.ones(4)], ours, mx.abs)
+    monkeypatch.setattr(kernels, "_blamed", {})
+    with pytest.raises(ArithmeticError, match="our kernel exp is wrong"):
         harness.check(case)
 
 
