@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlx.core as mx
@@ -90,10 +90,17 @@ class Op:
             x, cotangents = given[:inputs], given[inputs:]
             return pullback.run(x, cotangents, self.forward(x)[len(cotangents) :])
 
+        def right_gradients(given: Arrays) -> Arrays:
+            x, cotangents, function = given[:inputs], given[inputs:], oracle
+            if how.backward_oracle is not None:
+                rounded = [wide.astype(real.dtype) for wide, real in zip(x, arrays, strict=True)]
+                function = partial(how.backward_oracle, self.forward(rounded)[len(cotangents) :])
+            return pull_back(function, x, cotangents, pullback.of)
+
         return are_sound(
             self.context,
             gradients,
-            lambda given: pull_back(oracle, given[:inputs], given[inputs:], pullback.of),
+            right_gradients,
             how._replace(
                 example=lambda a, make: with_cotangents(how.example(a[:inputs], make), make)
             ),

@@ -15,8 +15,11 @@ from mlx.utils import tree_flatten
 
 import mlx_ops
 from mlx_ops import lm
+from mlx_ops.families.experts import layers
 from mlx_ops.lm.layers.table import PARTS
+from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.runtime import cache, launch
+from mlx_ops.runtime.backends import verified
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.verification import kernels, record
 from tests.helpers import assert_sums_close, normal, pull
@@ -101,6 +104,15 @@ def test_a_packed_step_has_stocks_gradients_whichever_kernel_is_spoiled(
             named, cause = re.split(" is wrong | cannot run ", str(caught[0].message))
             assert name in named.split() or (name == "sort_slots" and "emulate_metal" in cause)
             assert "The fault is ours" in cause
+
+
+def test_the_oracle_of_relu_experts_does_not_adopt_wrongly_saved_gates(backend, spoil):
+    projections = layers.random_projections(layers.Sizes(4, 2, 64, 64), mx.float32)
+    x, indices, scores = normal((16, 64)), mx.zeros((16, 2), mx.uint32), mx.ones((16, 2))
+    spoil("experts_activate", lambda results: [results[0], *wrong(results[1:])])
+    layer = verified(lambda x: layers.ours(x, indices, scores, projections, Activation("relu")))
+    with pytest.warns(UserWarning, match="experts_activate or experts_activation_gradient"):
+        mx.vjp(layer, [x], [x])
 
 
 def test_patch_blames_the_kernel_and_keeps_the_part(backend, spoil):

@@ -183,6 +183,11 @@ def _op(
 
         return Pullback(tuple(map(names.index, wanted)), backward)
 
+    def backward_oracle(saved: Arrays, arrays: Arrays) -> Arrays:
+        held = dict(zip(kept, saved, strict=True))
+        by_slot = {f"{name}_saved": held[name][held["rows"]] for name in layer.activation.inputs}
+        return [layer.oracle(named(arrays) | by_slot)]
+
     # A gradient that is not expected has a pullback of its own, which MLX runs only if it is used.
     usual = [n for n in names if n in ("x", "scores") or "lora" in n or n in trained]
     floats = [n for n in names if n.endswith("_bias")]
@@ -196,5 +201,6 @@ def _op(
         lambda arrays, make: [*layer.example(named(arrays), make).values()],
         fallback=lambda arrays: [layer.by_mlx(named(arrays))],
         oracle=lambda arrays: [layer.oracle(named(arrays))],
+        backward_oracle=backward_oracle if layer.activation.has_kinks else None,
     )
     return Op(context, forward, definition, pullbacks, len(kept), one_by_one, verification=how)

@@ -12,6 +12,7 @@ from mlx_ops.runtime.launch import Named
 from mlx_ops.runtime.verification.examples import Maker
 
 _Times = Callable[[mx.array, Weight, mx.array], mx.array]  # as `gathered_product`
+_ROUNDING = 2**-5  # the most that bfloat16 changes a sum of the example, whose terms are near 1
 
 
 class Projection(NamedTuple):
@@ -104,7 +105,9 @@ class Layer(NamedTuple):
                 x = times(x, Weight({"weight": factor}), indices)
             return (y + self.scale(name) * x).astype(y.dtype)
 
-        gate, *up = (project(name, x) for name in self.activation.inputs)
+        gate, *up = (
+            _as_saved(project(name, x), a.get(f"{name}_saved")) for name in self.activation.inputs
+        )
         hidden = self.activation.definition(gate, up[0] if up else None).astype(x.dtype)
         return project("down", hidden).squeeze(-2)
 
@@ -121,11 +124,16 @@ class Layer(NamedTuple):
         order = mx.argsort(experts := indices.flatten())
         x = a["x"].reshape(-1, 1, a["x"].shape[-1])[order // indices.shape[-1]]
         masks = {name: a[name].flatten(0, -2)[order] for name in a if name.endswith("_kept")}
-        y = self._results(a | masks, x, experts[order], partial(gathered_product, in_order=True))
+        saved = {name: a[name][order, None] for name in a if name.endswith("_saved")}
+        times = partial(gathered_product, in_order=True)
+        y = self._results(a | masks | saved, x, experts[order], times)
         return _weighted(a, mx.unflatten(y[mx.argsort(order)], 0, indices.shape))
 
     def oracle(self, a: Named) -> mx.array:
-        """`by_mlx` without MLX's quantized product, which on CUDA can be wrong."""
+        """`by_mlx` without MLX's quantized product, which on CUDA can be wrong.
+
+        `a` may also have `gate_saved` and `up_saved`: what the kernels found for each slot.
+        """
         weights = {
             f"{p}_weight": self.weight(p, a).dequantized(mx.float32) for p in self.projections
         }
@@ -157,6 +165,18 @@ class Layer(NamedTuple):
             n: make.normal(shape, a[n].dtype, std) for n, (shape, std) in floats.items() if n in a
         }
         return {name: found[name] for name in a}
+
+
+def _as_saved(exact: mx.array, saved: mx.array | None) -> mx.array:
+    """`exact`, but with the saved value wherever the two differ only by rounding.
+
+    Rounding can carry a value past a kink of the activation, and so change its whole derivative.
+    """
+    if saved is None:
+        return exact
+    value = mx.stop_gradient(exact)
+    is_close = mx.abs(saved - value) <= _ROUNDING * (1 + mx.abs(value))
+    return mx.where(is_close, saved, value) + (exact - value)
 
 
 def _weighted(a: Named, results: mx.array) -> mx.array:

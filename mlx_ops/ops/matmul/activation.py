@@ -52,6 +52,11 @@ class Activation(NamedTuple):
         )
 
     @property
+    def has_kinks(self) -> bool:
+        """Whether the derivative jumps anywhere."""
+        return self.function == "relu" or min(self.gate_limit, self.limit, self.up_limit) < math.inf
+
+    @property
     def _settings(self) -> dict[str, float]:
         return {name: float(getattr(self, name)) for name in self._fields[2:]}
 

@@ -37,6 +37,8 @@ class Verification(NamedTuple):
         example: Makes arrays that can stand for the arrays of a call. It reads none of its values.
         fallback: What takes the op's place, if its reference is too slow or too large for that.
         oracle: The right results from float32 arrays, if the fallback cannot be trusted for them.
+        backward_oracle: The oracle to differentiate, if its derivative has jumps. It first takes
+            the outputs that the kernels saved, which tell on which side of a jump they were.
         case: Tells apart calls that take the same kernels down different paths.
         exact: Whether the kernels round only their results.
     """
@@ -44,6 +46,7 @@ class Verification(NamedTuple):
     example: Example
     fallback: Function | None = None
     oracle: Function | None = None
+    backward_oracle: Callable[[Arrays, Arrays], Arrays] | None = None
     case: str = ""
     exact: bool = False
 

@@ -13,8 +13,9 @@ from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.experts import experts, launch_configs
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.weight import Quantization
-from mlx_ops.runtime.backends import context_of
+from mlx_ops.runtime.backends import context_of, verified
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL, trying
+from mlx_ops.runtime.verification import kernels
 from tests.helpers import FLOATS, assert_close, assert_sums_close, assert_unbiased, coins, normal
 
 pytestmark = pytest.mark.kernels
@@ -218,3 +219,12 @@ def test_a_large_activation_with_a_large_score_stays_finite_in_float16(whose):
     with routed_to(whose):
         found, arguments = run(projections, indices, mx.float16, parts=(), scores=scores)
     assert_sums_close(found["out"], oracle.experts(*arguments)["out"], 2**-8)
+
+
+@pytest.mark.verifies
+@pytest.mark.parametrize("activation", [Activation("relu"), ACTIVATIONS["gpt-oss"]])
+def test_verification_accepts_a_derivative_that_jumps(activation):
+    """In bfloat16, rounding puts some of the gates on the other side of a jump."""
+    projections = layers.random_projections(Sizes(4, 2, 64, 64), mx.bfloat16, rank=8)
+    verified(run)(projections, mx.zeros((16, 2), mx.uint32), mx.bfloat16, activation)
+    assert set(kernels._verdicts.values()) == {True}
