@@ -90,7 +90,9 @@ class Rebinding:
             return _Module(value, self)
         if isinstance(value, staticmethod | classmethod):
             return type(value)(self(value.__func__))
-        if isinstance(value, FunctionType) and not is_library(value.__globals__.get("__name__")):
+        # What `mx.compile` or `mx.vmap` returns passes for a function under `isinstance`. A rebound
+        # copy of it would lose the transform.
+        if type(value) is FunctionType and not is_library(value.__globals__.get("__name__")):
             return self._rebound(value)
         return value
 

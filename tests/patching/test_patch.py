@@ -17,6 +17,7 @@ from tests.pages import run_examples
 
 X = normal((2, 40, 64), std=1.0)
 MASK = coins((40, 40)) | mx.eye(40, dtype=mx.bool_)
+TRACED = []  # the shapes for which Python has run `doubled`
 
 
 def step(model, *inputs):
@@ -109,6 +110,31 @@ def test_an_example_reaches_a_models_own_code(way, monkeypatch):
     assert calls
     mlx_ops.patch(model)  # What an example has reached stays patched.
     assert type(model) is not Own
+
+
+@mx.vmap
+def centered(row):
+    return row - row.mean()
+
+
+@mx.compile
+def doubled(x):
+    TRACED.append(x.shape)
+    return 2 * x
+
+
+class WithTransforms(nn.Module):
+    def __call__(self, x):
+        return doubled(centered(by_name(x, x, x, scale=0.2)[0]))
+
+
+def test_a_models_helpers_keep_their_transforms():
+    model, x = WithTransforms(), X[None]
+    want = model(x)
+    assert mlx_ops.patch(model, x).changed == ("attention",)
+    TRACED.clear()
+    assert_sums_close(model(x), want, 3e-4)
+    assert not TRACED
 
 
 def test_the_report_says_why_nothing_changed():
