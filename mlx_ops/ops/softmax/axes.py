@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import mlx.core as mx
 
 from mlx_ops.ops.scores import Axes
-from mlx_ops.runtime.launch import Arrays, Function
+from mlx_ops.runtime.launch import Arrays, Function, Shape
 
 
 def moved_to_the_end(function: Function, axes: Axes, rank: int, reduces: bool) -> Function:
@@ -26,25 +27,29 @@ def moved_to_the_end(function: Function, axes: Axes, rank: int, reduces: bool) -
     return run
 
 
-def as_strided_rows(
-    function: Function,
-    supports: Callable[[int, int, int], bool],
-    otherwise: Function,
-    axes: Axes,
-    reduces: bool,
-) -> Function:
+@dataclass(frozen=True)
+class StridedRows:
     """`function` of rows along the last axis but one, for adjacent `axes` before the last.
 
     Shapes that `supports(outer, length, inner)` refuses go to `otherwise`.
     """
 
-    def run(arrays: Arrays) -> Arrays:
-        (x,) = arrays
-        before, behind = x.shape[: axes[0]], x.shape[axes[-1] + 1 :]
-        length, inner = math.prod(x.shape[axes[0] : axes[-1] + 1]), math.prod(behind)
-        if not supports(math.prod(before), length, inner):
-            return otherwise(arrays)
-        result = function([x.reshape(*before, length, inner)])[0]
-        return [result.reshape(before + behind if reduces else x.shape)]
+    function: Function
+    supports: Callable[[int, int, int], bool]
+    otherwise: Function
+    axes: Axes
+    reduces: bool
 
-    return run
+    def for_shape(self, shape: Shape) -> Function:
+        start, end = self.axes[0], self.axes[-1] + 1
+        before, behind = shape[:start], shape[end:]
+        length, inner = math.prod(shape[start:end]), math.prod(behind)
+        if not self.supports(math.prod(before), length, inner):
+            return self.otherwise
+        if (view := (*before, length, inner)) == shape:
+            return self.function
+        result = before + behind if self.reduces else shape
+        return lambda arrays: [self.function([arrays[0].reshape(view)])[0].reshape(result)]
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        return self.for_shape(arrays[0].shape)(arrays)

@@ -23,7 +23,7 @@ from mlx_ops.ops.scores import (
     visible,
     widen,
 )
-from mlx_ops.ops.softmax.axes import as_strided_rows, moved_to_the_end
+from mlx_ops.ops.softmax.axes import StridedRows, moved_to_the_end
 from mlx_ops.runtime.autodiff import Pullback
 from mlx_ops.runtime.backends import Context, StreamOrDevice
 from mlx_ops.runtime.cache import cached
@@ -206,7 +206,8 @@ def normalize(
 
 def _plan(context: Context, arrays: Arrays, *options: Any) -> Function:
     x, dtypes = arrays[0], tuple([array.dtype for array in arrays])
-    return plan_of(cached(_function, context, x.ndim, dtypes, x.size == 0, *options))
+    function = cached(_function, context, x.ndim, dtypes, x.size == 0, *options)
+    return plan_of(function.for_shape(x.shape) if isinstance(function, StridedRows) else function)
 
 
 def _function(
@@ -334,13 +335,13 @@ class _Normalization(NamedTuple):
         at_the_end = self._replace(axes=last).with_rules(context)
         if self.axes == last:
             return at_the_end
-        function = moved_to_the_end(at_the_end, self.axes, rank, reduces)
+        moved = moved_to_the_end(at_the_end, self.axes, rank, reduces)
         adjacent = bool(self.axes) and self.axes[-1] - self.axes[0] == len(self.axes) - 1
         if adjacent and "mask" not in self.inputs:
             strided = self._replace(axes=STRIDED)
             supports, in_place = strided.forward(context).supports, strided.with_rules(context)
-            function = as_strided_rows(in_place, supports, function, self.axes, reduces)
-        return function
+            return StridedRows(in_place, supports, moved, self.axes, reduces)
+        return moved
 
 
 def _softmax(z: mx.array, axes: Axes, sinks: mx.array | None, masked: bool) -> mx.array:
