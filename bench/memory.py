@@ -88,7 +88,7 @@ def predictions(shape: Shape) -> Rows:
     lm.unpatch(trainer.model)
 
 
-def _longest(trainer: Trainer) -> int:
+def _longest(trainer: Trainer) -> str:
     """The most tokens, in multiples of 1,024, whose measured step fits a small Mac."""
     # Under so low a limit MLX always waits for the work in flight, so a step takes the least.
     earlier, unit = mx.set_memory_limit(size_of(trainer.model.state)), 1024
@@ -98,24 +98,28 @@ def _longest(trainer: Trainer) -> int:
         return trainer.peak(units * unit + 1, steps=1) <= SMALL_MAC
 
     low, high = 0, 4
-    while fits(high):  # The steps are small, since stock's longer rows can fail to launch on CUDA.
-        low, high = high, high + high // 4
-    while high - low > max(low // 16, 1):
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    mx.set_memory_limit(earlier)
-    return low * unit
+    try:
+        while fits(high):
+            low, high = high, high + high // 4
+        while high - low > max(low // 16, 1):
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle)
+    except RuntimeError as error:  # On CUDA, MLX cannot launch stock's longer rows.
+        return f"{low * unit:,}, and a longer row failed: {error}"
+    finally:
+        mx.set_memory_limit(earlier)
+    return f"{low * unit:,}"
 
 
 def longest(shape: Shape) -> Rows:
-    stock = build(shape, lora=True)
-    for name, patched in (("Stock", False), ("Patched", True)):
-        found = _longest(Trainer(stock, patched, checkpoints=True))
-        yield {"Step": f"{name}, with mlx-lm's checkpointing", "Tokens": f"{found:,}"}
-    trainer = Trainer(stock)
+    """Stock comes last, since a launch that fails can leave the GPU unusable."""
+    trainer = Trainer(stock := build(shape, lora=True))
     trainer.fit(found := trainer.fit(49152, SMALL_MAC).longest, SMALL_MAC)
     yield {"Step": f"`fit`, measured at {_gib(trainer.peak(found, 1))} GiB", "Tokens": f"{found:,}"}
     lm.unpatch(trainer.model)
+    for name, patched in (("Patched", True), ("Stock", False)):
+        tokens = _longest(Trainer(stock, patched, checkpoints=True))
+        yield {"Step": f"{name}, with mlx-lm's checkpointing", "Tokens": tokens}
 
 
 def times(shape: Shape) -> Rows:

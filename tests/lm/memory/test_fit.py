@@ -1,6 +1,7 @@
 """`fit` against the memory that steps really take."""
 
 import gc
+from types import SimpleNamespace
 
 import pytest
 
@@ -150,3 +151,15 @@ def test_the_benchmark_measures_a_planned_step(monkeypatch):
     monkeypatch.setattr(memory, "build", lambda *_, **__: with_adapters("llama"))
     row = next(memory.predictions(memory.QWEN_4B))
     assert 0 < float(row["Measured"]) <= float(row["Predicted"]) <= float(row["Budget, GiB"])
+
+
+@pytest.mark.parametrize(
+    ("launches", "want"), [(99999, "9,216"), (8000, "7,168, and a longer row failed: no launch")]
+)
+def test_the_benchmark_finds_the_longest_row(launches, want):
+    def peak(length, steps):
+        if length > launches:
+            raise RuntimeError("no launch")
+        return memory.SMALL_MAC * length / 10000
+
+    assert memory._longest(SimpleNamespace(model=nn.Linear(2, 2), peak=peak)) == want
