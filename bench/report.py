@@ -81,18 +81,15 @@ def _blocks() -> dict[str, str]:
         commits = {r["commit"] for r in members}
         return f"{table}\n\nMeasured at commit {commits.pop()}." if len(commits) == 1 else table
 
-    def over_flex(name: str) -> str:
+    def over_flex(name: str, column: str = "FlexAttention") -> str:
         if not (raced := [r for r in results if r["group"] == name and "rivals" in r]):
             return _NOT_MEASURED
-        mean = statistics.geometric_mean(r["rivals"]["FlexAttention"] / r["ours_us"] for r in raced)
+        mean = statistics.geometric_mean(r["rivals"][column] / r["ours_us"] for r in raced)
         return f"The geometric mean of our speed over FlexAttention's is {mean:.2f}x."
 
     def title(r: Result) -> str:
-        return (
-            f"{r['group']}, {r['name']}"
-            if "flops" in r or r["group"] in ("decode", "linear")
-            else r["name"]
-        )
+        is_vague = "flops" in r or r["group"].startswith(("decode", "linear", "fused", "mask"))
+        return f"{r['group']}, {r['name']}" if is_vague else str(r["name"])
 
     memory, times = ("ours_mib", "kernel_mib", "stock_mib"), ("ours_us", "kernel_us", "stock_us")
     behind = [
@@ -129,6 +126,7 @@ def _blocks() -> dict[str, str]:
         **{name: group(name, "dtype") for name in ("convolution", "hybrid")},
         "over flex": over_flex("attention + backward"),
         "widths over flex": over_flex("widths + backward"),
+        "variants over flex": over_flex("variants + backward", "FlexAttention, µs"),
         "adapters": group("adapters", "dtype"),
         "post training": group("post-training", "dtype"),
         "maps": group("maps", "shape"),
