@@ -7,6 +7,7 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 from mlx_ops.measure.accuracy import exact
 
@@ -103,3 +104,8 @@ def differences(function, arrays, step=1e-6):
             gradient[index] = (above - function(*arrays)) / (2 * step)
             array[index] = kept
     return gradients
+
+
+def slow(*values):
+    """A test's parameters that the emulator runs only with --exhaustive."""
+    return pytest.param(*values, marks=pytest.mark.slow)

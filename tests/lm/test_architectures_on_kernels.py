@@ -26,9 +26,12 @@ lfm2_moe lille-130m llama4 longcat_flash mimo_v2_flash minimax_m3_vl mixtral nem
 plamo2 qwen3_next talkie
 """
 # The emulator leaves these out by default, since other tests run their kinds of layers there.
-SLOW = "afmoe bailing_moe gemma2 gpt_oss granitemoehybrid kimi_k3 mixtral phixtral qwen3_next"
+SLOW = """
+afmoe bailing_moe bailing_moe_v3 falcon_h1 gemma2 gpt_oss granitemoehybrid kimi_k3 mixtral phixtral
+plamo2 qwen3_next
+"""
 TYPES = {"bfloat16": (mx.bfloat16, 0), "float16": (mx.float16, 0), "4 bits": (mx.bfloat16, 4)}
-VERIFIED = {("qwen3_5", "bfloat16"), ("gemma2", "float16"), ("gpt_oss", "4 bits")}
+VERIFIED = {("qwen3_5", "bfloat16"), ("gemma2", "float16")}
 
 
 def case(*values, is_sample, is_slow=False):

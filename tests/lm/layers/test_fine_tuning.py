@@ -29,7 +29,7 @@ from mlx_ops.patching.layers import quantized as quantized_layers
 from mlx_ops.patching.subclasses import replacements_in
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.tuned import KERNEL, trying
-from tests.helpers import assert_close, assert_sums_close, normal, pull
+from tests.helpers import assert_close, assert_sums_close, normal, pull, slow
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, training_step
 
@@ -152,7 +152,7 @@ def test_quantized_layers_follow_the_route(backend, programs):
 @pytest.mark.parametrize(
     ("family", "bits"),
     [
-        pytest.param("qwen3_moe", 0, marks=pytest.mark.slow),
+        slow("qwen3_moe", 0),
         ("gpt_oss", 0),
         ("phixtral", 0),
         ("qwen3_moe", 4),

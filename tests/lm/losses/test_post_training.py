@@ -22,7 +22,7 @@ from mlx_ops.lm.packing import check as packing
 from mlx_ops.measure.accuracy import exact
 from mlx_ops.patching.patcher import parts_in
 from mlx_ops.runtime.trees import arrays_in
-from tests.helpers import assert_close, assert_sums_close, coins, normal
+from tests.helpers import assert_close, assert_sums_close, coins, normal, slow
 from tests.lm.architectures import VOCABULARY, tiny, tokens
 from tests.lm.survey import (
     COMPLETIONS,
@@ -56,7 +56,7 @@ def head_rows(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "checkpoint"), [("gemma3_text", True), ("qwen3_5", True), ("deepseek_v3", False)]
+    ("family", "checkpoint"), [("gemma3_text", True), slow("qwen3_5", True), ("deepseek_v3", False)]
 )
 def test_completions_share_their_prompt_on_our_kernels(backend, monkeypatch, family, checkpoint):
     """test_architectures.py has every architecture on the reference."""
@@ -73,7 +73,7 @@ def test_completions_share_their_prompt_on_our_kernels(backend, monkeypatch, fam
     ("family", "patched"),
     [
         ("gemma3_text", True),
-        pytest.param("qwen3_5", True, marks=pytest.mark.slow),
+        slow("qwen3_5", True),
         ("llama", False),
     ],
 )

@@ -16,7 +16,7 @@ from mlx_ops.patching.levers import model_levers
 from mlx_ops.patching.levers.layers import LayerLevers
 from mlx_ops.runtime.internals.transforms import without_compile
 from mlx_ops.runtime.trees import size_of
-from tests.helpers import normal
+from tests.helpers import normal, slow
 from tests.lm.architectures import tiny, tokens
 from tests.lm.outcomes import EXPECTED
 from tests.lm.steps import with_adapters
@@ -105,7 +105,7 @@ def test_a_module_that_a_lever_would_break_goes_without_it(fault):
     assert found == {(fault == "mixes tokens", ())}
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", pytest.param("qwen3_5", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["gemma3_text", slow("qwen3_5")])
 def test_packed_rows_with_adapters(backend, name):
     lm.patch(model := with_adapters(name).train(), verify=False)
     documents = [(row[: 3 + 2 * k], k % 3) for k, row in enumerate(tokens(5, 12).tolist())]

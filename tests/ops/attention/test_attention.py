@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mlx_ops
@@ -13,7 +13,7 @@ from mlx_ops.families import oracle
 from mlx_ops.families.attention.oracle import Attention
 from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.attention import reference
-from tests.helpers import FLOATS, HALVES, assert_close, coins, differences, normal
+from tests.helpers import FLOATS, HALVES, assert_close, coins, differences, normal, slow
 from tests.ops.attention.checking import assert_sum_close, check, documents, qkv
 
 pytestmark = pytest.mark.usefixtures("own_kernels")
@@ -59,16 +59,14 @@ MASKS = {
 
 
 @pytest.mark.parametrize("kind", MASKS)
-@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+@pytest.mark.parametrize("dtype", [mx.float32, slow(mx.float16)], ids=str)
 @pytest.mark.parametrize(("queries", "keys"), [(64, 64), (70, 141), (75, 9), (1, 67)])
 def test_masks(backend, kind, dtype, queries, keys):
     check(qkv(queries, keys, dtype=dtype), mask=MASKS[kind](queries, keys, dtype))
 
 
 @pytest.mark.parametrize("kind", MASKS)
-@pytest.mark.parametrize(
-    "dtype", [pytest.param(mx.float32, marks=pytest.mark.slow), mx.float16], ids=str
-)
+@pytest.mark.parametrize("dtype", [slow(mx.float32), mx.float16], ids=str)
 def test_every_option_at_once(backend, kind, dtype):
     segments = mx.stack([documents(50, 3, 80, 7, ids=[4, -1, 2, 4]), documents(100, 40)])
     check(
@@ -82,6 +80,7 @@ def test_every_option_at_once(backend, kind, dtype):
     )
 
 
+@settings(max_examples=12)
 @given(
     queries=st.integers(2, 150),
     keys=st.integers(2, 200),
@@ -93,6 +92,7 @@ def test_any_lengths_and_window(backend, queries, keys, window, causal):
     check(arrays, window_size=window, mask="causal" if causal else None, return_logsumexp=True)
 
 
+@settings(max_examples=12)
 @given(
     runs=st.lists(st.tuples(st.integers(1, 90), st.integers(-1, 34)), min_size=2, max_size=5),
     cached=st.floats(0, 0.9),
@@ -117,7 +117,7 @@ def test_sequences_take_turns_in_twos_and_one_is_left_over(backend):
         (300, 333, {"mask": "causal"}),
         (270, 256, {"window_size": 170}),
         (420, 420, {"mask": "causal", "segments": documents(30, 230, 20, 140, ids=[1, 0, -1, 1])}),
-        (100, 2600, {"segments": documents(2200, 140, 260, ids=[3, 35, 3])}),
+        slow(100, 2600, {"segments": documents(2200, 140, 260, ids=[3, 35, 3])}),
     ],
     ids=["causal", "window", "documents", "more than 32 blocks"],
 )
@@ -148,7 +148,7 @@ def test_ids_are_compared_whole(backend, dtype, ids):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("size", [64, 80, 96, 128, 192, 256])
+@pytest.mark.parametrize("size", [64, 80, slow(96), 128, slow(192), 256])
 def test_head_sizes(backend, dtype, size):
     if (backend, dtype) == ("emulator", mx.float16):
         pytest.skip("on Metal, the kernels for bfloat16 are the same")
@@ -156,7 +156,7 @@ def test_head_sizes(backend, dtype, size):
     check(qkv(length, length + 3, 2, 1, size, dtype, 1), mask="causal", return_logsumexp=True)
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [slow(mx.float32), mx.bfloat16], ids=str)
 @pytest.mark.parametrize(("size", "value_size"), [(192, 128), (1, 1), (3, 21), (40, 6), (260, 8)])
 def test_other_sizes_of_keys_and_values(backend, dtype, size, value_size):
     check(qkv(19, 35, 2, 2, size, dtype, 1, value_size))

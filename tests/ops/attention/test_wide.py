@@ -12,7 +12,7 @@ from mlx_ops.ops.attention import slicing
 from mlx_ops.ops.attention.launches import Launches
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.matrix import SIMDGROUP_MATRIX
-from tests.helpers import FLOATS, coins, normal
+from tests.helpers import FLOATS, coins, normal, slow
 from tests.ops.attention import test_quantized, test_unseen
 from tests.ops.attention.checking import check, documents, qkv
 from tests.ops.attention.test_attention import MASKS
@@ -48,18 +48,18 @@ def test_wide_heads(backend, programs, size, value_size, dtype):
     assert "attention_sliced_scores" in [each.name for each in programs]
 
 
-@pytest.mark.parametrize("kind", ["causal", "added"])
+@pytest.mark.parametrize("kind", [slow("causal"), "added"])
 def test_every_option_in_slices(backend, sliced, kind):
     every_option(kind, 301 if backend == "gpu" else 101)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(75, 9), (140, 140), (2, 1100)])
+@pytest.mark.parametrize(("queries", "keys"), [(75, 9), slow(140, 140), (2, 1100)])
 @pytest.mark.parametrize("mask", [None, "causal"])
 def test_lengths_in_slices(backend, sliced, queries, keys, mask):
     check(qkv(queries, keys, 2, 1, dtype=mx.float16, batch=1), mask=mask)
 
 
-@pytest.mark.parametrize("case", ["padding", "a bool mask", "an earlier document"])
+@pytest.mark.parametrize("case", [slow("padding"), "a bool mask", "an earlier document"])
 def test_nan_that_is_not_seen_in_slices(backend, sliced, case):
     test_unseen.test_results_and_gradients(None, case)
 
@@ -77,7 +77,7 @@ def test_the_units_of_cards_before_hopper(backend, monkeypatch):
     check(qkv(150, 153, 2, 1, 512, mx.bfloat16, 1), mask="causal")
 
 
-@pytest.mark.parametrize("kind", ["causal", "bool"])
+@pytest.mark.parametrize("kind", ["causal", slow("bool")])
 def test_every_option_in_regions(backend, in_regions, programs, kind):
     every_option(kind, 101)
     names = [each.name for each in programs]

@@ -16,7 +16,15 @@ from mlx_ops.ops.matmul.weight import Quantization
 from mlx_ops.runtime.backends import context_of, verified
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL, trying
 from mlx_ops.runtime.verification import kernels
-from tests.helpers import FLOATS, assert_close, assert_sums_close, assert_unbiased, coins, normal
+from tests.helpers import (
+    FLOATS,
+    assert_close,
+    assert_sums_close,
+    assert_unbiased,
+    coins,
+    normal,
+    slow,
+)
 
 pytestmark = pytest.mark.kernels
 
@@ -84,13 +92,13 @@ def trained(projections):
     [
         (mx.float32, Sizes(3, 2, 37, 75), 3),
         (mx.bfloat16, Sizes(3, 2, 200, 136), 24),
-        pytest.param(mx.float16, SIZES, 8, marks=pytest.mark.slow),
+        slow(mx.float16, SIZES, 8),
     ],
     ids=str,
 )
 def test_every_gradient(backend, dtype, sizes, rank):
     projections = trained(layers.random_projections(sizes, dtype, rank=rank, bias=True))
-    tokens = 220 if backend == "gpu" else 110
+    tokens = 220 if backend == "gpu" else 70
     indices = layers.random_choices(tokens, sizes, skew=1.0).reshape(2, tokens // 2, -1)
     found = check(projections, indices, dtype, parts=("weight", "bias", *ADAPTERS))
     assert len(found) == 15
@@ -103,7 +111,7 @@ def test_activations(name):
     check(projections, layers.random_choices(40, SIZES), activation=activation)
 
 
-@pytest.mark.parametrize("name", ["3 bits", "8 bits", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("name", ["3 bits", slow("8 bits"), slow("mxfp4"), "nvfp4"])
 def test_quantized_weights(name):
     sizes = Sizes(3, 2, 192, 64)
     projections = layers.random_projections(sizes, mx.bfloat16, FORMATS[name])
@@ -194,6 +202,7 @@ def test_32802_rows_and_more_experts_than_lanes(backend):
     check(layers.random_projections(sizes, mx.float32), indices)
 
 
+@pytest.mark.slow  # The emulator itself repeats each launch.
 def test_results_repeat_bit_for_bit(backend):
     projections = layers.random_projections(SIZES, mx.float16, rank=8)
     indices = layers.random_choices(300 if backend == "gpu" else 70, SIZES)

@@ -13,7 +13,7 @@ import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.linear_losses import launch_configs as tiles
-from tests.helpers import assert_close, assert_sums_close, normal, pull
+from tests.helpers import assert_close, assert_sums_close, normal, pull, slow
 from tests.ops.linear_losses.linear import CLASSES, FEATURES, ROWS, TRAINING, matmuls, problem
 from tests.ops.losses.test_cross_entropy import CHOICES, labels
 
@@ -208,8 +208,10 @@ MANY_TILES = {"classes": (8, 2400, 8), "rows": (2400, 8, 8)}
 
 
 @pytest.mark.kernels
-@TRAINING
-@pytest.mark.parametrize("along", MANY_TILES)
+@pytest.mark.parametrize(
+    ("along", "training"),
+    [("classes", True), ("rows", False), slow("classes", False), slow("rows", True)],
+)
 def test_many_tiles_add_up_in_float32(backend, monkeypatch, along, training):
     check_many_tiles(monkeypatch, *MANY_TILES[along], training)
 

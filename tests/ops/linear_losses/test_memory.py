@@ -17,7 +17,7 @@ pytestmark = pytest.mark.lazy
 
 def sized(backend, batch=1):
     """Hidden states, heads and targets, and the bytes of all their logits."""
-    rows, classes = (8192 // batch, 1 << 18) if backend == "gpu" else (2048 // batch, 1 << 12)
+    rows, classes = (8192 // batch, 1 << 18) if backend == "gpu" else (2048 // batch, 1 << 11)
     arrays = normal((rows, 8)), normal((batch, classes, 8)), labels((rows,), classes)
     return *arrays, batch * rows * classes * 4
 

@@ -14,7 +14,7 @@ from mlx_ops.ops.matmul import factors
 from mlx_ops.ops.matmul.activation import Activation
 from mlx_ops.ops.matmul.weight import Quantization
 from mlx_ops.runtime import cache, launch
-from tests.helpers import FLOATS, assert_close, assert_sums_close, normal, pull
+from tests.helpers import assert_close, assert_sums_close, normal, pull, slow
 
 pytestmark = pytest.mark.kernels
 
@@ -50,7 +50,7 @@ def check(arrays, g, run=pull):
         assert_product(got, want, size, g.dtype)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, slow(mx.float16)])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
     [((1,), 4, 4), ((64,), 512, 8), ((2, 67), 1028, 516), ((65,), 12, 1100), ((300,), 21, 135)],

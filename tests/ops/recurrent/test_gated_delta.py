@@ -12,7 +12,7 @@ from mlx_ops.ops.recurrent import launch_configs as configs
 from mlx_ops.ops.recurrent import reference
 from mlx_ops.runtime import matrix
 from mlx_ops.runtime.tuned import BUILTIN, KERNEL, trying
-from tests.helpers import assert_close, assert_unbiased, coins, differences
+from tests.helpers import assert_close, assert_unbiased, coins, differences, slow
 
 NAMES = ("output", "state", "dq", "dk", "dv", "dgamma", "dbeta", "dstate")
 
@@ -57,7 +57,7 @@ def test_the_oracles_gradients_are_those_of_its_loop(by_channel):
 
 
 @BOTH_DECAYS
-@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("dtype", [mx.float32, slow(mx.float16), mx.bfloat16])
 def test_grouped_heads_over_ragged_chunks(backend, dtype, by_channel):
     check(made(70, by_channel, dtype, heads=(1, 2)))
 
@@ -103,7 +103,7 @@ def test_the_head_sizes_of_real_models(backend, sizes, heads, by_channel):
     check(made(length, by_channel, mx.bfloat16, batch, heads, sizes))
 
 
-@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32])
+@pytest.mark.parametrize("dtype", [mx.bfloat16, slow(mx.float32)])
 def test_the_scan_of_mamba_2(backend, dtype):
     segments = mx.array([[0] * 20 + [-1] * 2 + [1] * 48])
     check(made(70, False, dtype, heads=(1, 2)), scanned, delta=False, segments=segments)

@@ -13,7 +13,7 @@ from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
 from mlx_ops.measure.accuracy import exact
 from mlx_ops.measure.timing import peak_bytes
-from tests.helpers import assert_close, assert_sums_close, coins, differences, normal, pull
+from tests.helpers import assert_close, assert_sums_close, coins, differences, normal, pull, slow
 from tests.rows import OPS, check_row_op
 
 
@@ -25,7 +25,7 @@ def make_mask(kind, shape, dtype=mx.float32):
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("kind", ["bool", "added", "causal"])
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [slow(mx.float32), mx.bfloat16], ids=str)
 def test_scale_cap_and_mask(backend, op, kind, dtype):
     for queries, keys in [(9, 37), (37, 9), (1, 50), (16, 16)]:
         mask = make_mask(kind, (queries, keys), dtype)
@@ -33,7 +33,7 @@ def test_scale_cap_and_mask(backend, op, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", ["bool", "added", "causal"])
-@pytest.mark.parametrize("shape", [(5, 2500), (33, 9001), (3, 70003)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 2500), slow((33, 9001)), (3, 70003)], ids=str)
 def test_long_rows(backend, kind, shape):
     check_row_op(
         "softmax",

@@ -14,7 +14,7 @@ import mlx_ops
 from mlx_ops.families import oracle
 from mlx_ops.families.check import LAYOUTS
 from mlx_ops.measure.accuracy import exact
-from tests.helpers import FLOATS, HALVES, assert_close, normal, pull
+from tests.helpers import FLOATS, HALVES, assert_close, normal, pull, slow
 from tests.rows import OPS, check_row_op
 
 INF = math.inf
@@ -117,7 +117,7 @@ def test_tiny_and_empty_inputs(backend, op):
 
 
 @pytest.mark.parametrize(
-    ("width", "copies"), [(3, 1), (127, 1), (128, 1), (4097, 1), (70000, 1), (70000, 6)]
+    ("width", "copies"), [(3, 1), (127, 1), (128, 1), (4097, 1), (70000, 1), slow(70000, 6)]
 )
 def test_special_values_at_every_width(backend, width, copies):
     x = np.full((6, width), -INF, np.float32)
