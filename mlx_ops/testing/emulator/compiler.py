@@ -186,7 +186,7 @@ class Compiler:
             "clcpp",
             "-",
         )
-        tree = _run(*clang, "-fsyntax-only", "-Xclang", "-ast-dump", source=source)
+        tree = _run(*clang, "-fsyntax-only", "-w", "-Xclang", "-ast-dump", source=source)
         for fault, pattern in (_FORBIDDEN | (_NOT_PORTABLE if self._portable else {})).items():
             if found := re.search(pattern, tree, re.MULTILINE):
                 raise CompileError(f"{fault}: {found[0]}")
