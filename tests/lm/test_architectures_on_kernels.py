@@ -31,7 +31,7 @@ afmoe bailing_moe bailing_moe_v3 falcon_h1 gemma2 gpt_oss granitemoehybrid kimi_
 plamo2 qwen3_next
 """
 TYPES = {"bfloat16": (mx.bfloat16, 0), "float16": (mx.float16, 0), "4 bits": (mx.bfloat16, 4)}
-VERIFIED = {("qwen3_5", "bfloat16"), ("gemma2", "float16")}
+VERIFIED = {("qwen3_5", "bfloat16")}
 
 
 def case(*values, is_sample, is_slow=False):

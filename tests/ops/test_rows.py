@@ -13,7 +13,7 @@ from mlx_ops.measure.accuracy import exact
 from mlx_ops.ops.rows import grid
 from mlx_ops.ops.rows.launch_configs import ANY, HOPPER, HOPPER_HALF, METAL, Tier, table_for
 from mlx_ops.runtime import backends, cache, launch
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, normal, slow
 from tests.ops.losses.test_cross_entropy import check as check_loss
 from tests.rows import OPS, check_row_op
 
@@ -54,7 +54,7 @@ def test_cross_entropy_at_each_limit(backend, dtype):
         check_loss(normal((rows, columns), dtype), targets)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", ["softmax", slow("log_softmax"), "logsumexp"])
 def test_few_long_rows_are_split(programs, op):
     check_row_op(op, normal(split_shape(table_for(mlx_ops.backend())), mx.bfloat16))
     assert schedules(programs) == {"split"}

@@ -18,6 +18,7 @@ from mlx_ops.ops.rows import launch_configs as rows
 from mlx_ops.runtime import tuned, tuning_file
 from mlx_ops.runtime.backends import context_of
 from mlx_ops.tuner import command, search
+from tests.helpers import slow
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("tuning_folder")]
 
@@ -90,7 +91,9 @@ def test_an_interrupted_run_is_resumed_and_a_finished_one_starts_again(
     assert stored() == {"ceil, float32": {}, "ceil, float16": {}}
 
 
-@pytest.mark.parametrize("name", LAUNCH_CONFIGS)
+@pytest.mark.parametrize(
+    "name", [slow(n) if n in ("attention keys", "attention values") else n for n in LAUNCH_CONFIGS]
+)
 def test_candidates_are_right_and_take_effect(programs, backend, monkeypatch, name):
     """A GPU runs every candidate in both sizes. The emulator is slower, and takes a sample."""
     if name in ("attention keys", "attention values"):

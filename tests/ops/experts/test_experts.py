@@ -122,7 +122,7 @@ def test_quantized_weights(name):
 
 
 @pytest.mark.parametrize("whose", [KERNEL, BUILTIN])
-@pytest.mark.parametrize("kind", ["plain", "trained", "quantized"])
+@pytest.mark.parametrize("kind", [slow("plain"), "trained", "quantized"])
 def test_on_either_route(programs, whose, kind):
     dtype, quantization = mx.float32, None
     if kind == "quantized":

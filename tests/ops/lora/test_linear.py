@@ -60,7 +60,7 @@ def test_the_result_and_its_gradients(backend, dtype, rows, inputs, outputs):
     check(arrays, normal(arrays[0].shape, dtype, seed=2))
 
 
-@pytest.mark.parametrize("rank", [1, 9, 16, 72, linear.MAX_RANK])
+@pytest.mark.parametrize("rank", [1, 9, 16, slow(72), linear.MAX_RANK])
 def test_ranks(backend, rank):
     check(arguments((71,), 520, 36, rank, mx.bfloat16), normal((71, 36), mx.bfloat16))
 

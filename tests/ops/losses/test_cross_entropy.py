@@ -176,6 +176,7 @@ def test_integer_targets_that_depend_on_the_logits(backend):
     assert_gradient(got, x, mx.argmax(x, -1), mx.ones(8))
 
 
+@pytest.mark.slow
 def test_a_vocabulary_split_over_two_ranks(backend, request, tmp_path):
     port = {"reference": 32400, "emulator": 32410, "gpu": 32420}[backend]
     rank = [sys.executable, "-m", "tests.ops.losses.two_ranks", backend]
