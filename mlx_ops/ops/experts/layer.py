@@ -123,10 +123,9 @@ class Layer(NamedTuple):
         indices = mx.stop_gradient(a["indices"])
         order = mx.argsort(experts := indices.flatten())
         x = a["x"].reshape(-1, 1, a["x"].shape[-1])[order // indices.shape[-1]]
-        masks = {name: a[name].flatten(0, -2)[order] for name in a if name.endswith("_kept")}
-        saved = {name: a[name][order, None] for name in a if name.endswith("_saved")}
-        times = partial(gathered_product, in_order=True)
-        y = self._results(a | masks | saved, x, experts[order], times)
+        by_slot = (name for name in a if name.endswith(("_kept", "_saved")))
+        rows = {name: a[name].flatten(0, -2)[order] for name in by_slot}
+        y = self._results(a | rows, x, experts[order], partial(gathered_product, in_order=True))
         return _weighted(a, mx.unflatten(y[mx.argsort(order)], 0, indices.shape))
 
     def oracle(self, a: Named) -> mx.array:
@@ -174,7 +173,7 @@ def _as_saved(exact: mx.array, saved: mx.array | None) -> mx.array:
     """
     if saved is None:
         return exact
-    value = mx.stop_gradient(exact)
+    value, saved = mx.stop_gradient(exact), mx.expand_dims(saved, -2)
     is_close = mx.abs(saved - value) <= _ROUNDING * (1 + mx.abs(value))
     return mx.where(is_close, saved, value) + (exact - value)
 
