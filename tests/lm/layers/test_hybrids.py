@@ -21,7 +21,7 @@ from mlx_ops.lm.layers import recurrent
 from mlx_ops.measure.accuracy import exact
 from mlx_ops.patching.subclasses import replacements_in
 from mlx_ops.runtime.internals.transforms import without_compile
-from tests.helpers import assert_sums_close, slow
+from tests.helpers import assert_sums_close
 from tests.lm.architectures import tiny, tokens
 from tests.lm.survey import assert_same_step, in_pieces, packs, training_step
 
@@ -46,7 +46,7 @@ def names(programs):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("family", [slow(n) if n == "kimi_linear" else n for n in SMALL])
+@pytest.mark.parametrize("family", SMALL)
 def test_they_train_prefill_and_pack_on_the_kernels(backend, programs, family):
     model = tiny(family, **SMALL[family])
     with mx.stream(mx.cpu):

@@ -56,7 +56,7 @@ def head_rows(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "checkpoint"), [("gemma3_text", True), slow("qwen3_5", True), ("deepseek_v3", False)]
+    ("family", "checkpoint"), [("gemma3_text", True), ("qwen3_5", True), ("deepseek_v3", False)]
 )
 def test_completions_share_their_prompt_on_our_kernels(backend, monkeypatch, family, checkpoint):
     """test_architectures.py has every architecture on the reference."""

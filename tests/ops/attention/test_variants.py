@@ -56,7 +56,7 @@ def test_both_functions_with_every_other_option(backend, monkeypatch):
 
 
 def test_indices_count_from_the_first_key_though_a_window_drops_some(backend, in_regions):
-    every_option(30, 150, window_size=50)
+    every_option(60, 190, window_size=50)
 
 
 @pytest.mark.kernels
