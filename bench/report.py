@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from bench import accuracy, tables
 from bench.tables import Result, share, speedup
+from mlx_ops.families.attention.variant_benchmarks import CAUSAL_GROUP
 from mlx_ops.measure.tables import markdown
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -95,7 +96,7 @@ def _blocks() -> dict[str, str]:
     behind = [
         r
         for r in results
-        if r["group"] not in ("maps", "small", "Metal's route")
+        if r["group"] not in ("maps", "small", "Metal's route", CAUSAL_GROUP)
         and "stock_us" in r
         and speedup(r) < _TIE
     ]
@@ -133,6 +134,7 @@ def _blocks() -> dict[str, str]:
         **{name: group(name, "dtype") for name in ("vision", "fused", "block masks")},
         "fused backward": group("fused + backward", "dtype"),
         "variants": group("variants + backward", "dtype"),
+        "causal block mask": group(CAUSAL_GROUP, "dtype"),
         "mask arrays": group("mask arrays + backward", "dtype"),
         "optimizers": group("optimizers"),
         "accuracy": f"{_setting(errors)}\n\n{accuracy.table(errors['results'])}",

@@ -10,7 +10,8 @@ import mlx_ops
 from mlx_ops.families.attention.recipes import RECIPES, Recipe
 from mlx_ops.families.benchmark import BF16, Case, length_cut, normals, trained
 
-GROUP, SIZES = "variants + backward", (64, 128)
+GROUP, CAUSAL_GROUP = "variants + backward", "causal block mask + backward"
+SIZES = 64, 128
 
 
 def heads_and_length() -> tuple[int, int]:
@@ -42,6 +43,18 @@ def _of_recipe(name: str, size: int) -> Case:
     # The GPU waits while MLX encodes its first kernels, so short calls need long rounds.
     step, batch = trained(ours, 3 + recipe.learned), 1 if recipe.learned else 32
     return Case(GROUP, name, (length, size), BF16, inputs, step, None, batch=batch, memory=True)
+
+
+def _beside_causal(name: str, size: int, return_logsumexp: bool) -> Case:
+    """The baseline is our own `"causal"`. Asking for the logsumexp keeps that on our kernel."""
+
+    def causal(q: mx.array, k: mx.array, v: mx.array) -> Any:
+        options: Any = {"mask": "causal", "return_logsumexp": return_logsumexp}
+        result = mlx_ops.attention(q, k, v, scale=size**-0.5, **options)
+        return result[0] if return_logsumexp else result
+
+    case = _of_recipe("Causal as a block mask", size)
+    return case._replace(group=CAUSAL_GROUP, name=name, stock=trained(causal, 3), memory=False)
 
 
 def _making(name: str) -> Case:
@@ -80,6 +93,8 @@ def _under_an_array(name: str, shown: float, size: int) -> Case:
 def cases() -> Iterator[Case]:
     for size in SIZES:
         yield from (_of_recipe(name, size) for name in RECIPES)
+        yield _beside_causal('Against "causal"', size, return_logsumexp=False)
+        yield _beside_causal('Against "causal" on our kernel', size, return_logsumexp=True)
         yield _under_an_array("Nine blocks in ten hidden", 0.1, size)
         yield _under_an_array("None hidden", 1.0, size)
     yield from (_making(name) for name, recipe in RECIPES.items() if recipe.has_block_mask)
