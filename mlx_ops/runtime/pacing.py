@@ -47,6 +47,14 @@ def paced(x: mx.array) -> mx.array:
     return cached(_pacing_op, context)([x])[0]
 
 
+def paced_twice(x: mx.array) -> mx.array:
+    """`x`. If it is very large, two command buffers end after it, and two after its gradient.
+
+    Under a memory limit two may be in flight, so this frees the arrays that made the gradient.
+    """
+    return paced(paced(x)) if x.size >= 8 * MIN_PACED_ELEMENTS else x
+
+
 class Pacer:
     """Puts the tiles of a tiled op in order, and lets each be freed before many more are made.
 

@@ -14,6 +14,7 @@ from mlx_ops.patching import forward
 from mlx_ops.patching.layers import attention as any_model
 from mlx_ops.patching.layers.attention import from_mlx, may_gain
 from mlx_ops.runtime.backends import context_of, verified
+from mlx_ops.runtime.pacing import paced_twice
 
 
 def _record(mask: Mask) -> None:
@@ -54,6 +55,8 @@ def attend(
         queries, keys, scale, mask = latent.joined(queries, keys, scale, mask)
     _record(mask)
     quantized, training = not isinstance(keys, mx.array), forward.is_training()
+    if training:  # A long row's step takes the most memory just after attention's gradient.
+        queries = paced_twice(queries)
     if not quantized and softcap is None:
         output = _from_mlx(queries, keys, values, scale, mask, sinks, training)
         if output is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 
 from mlx_ops.lm.memory.layers import Layer
 from mlx_ops.patching.levers.layers import LayerLevers
@@ -17,20 +18,32 @@ MAX_TILES = 16
 LONG_ROW = 8192
 
 
-def _rung(layers: list[Layer], mlps: int, whole: int, group: int, tokens: int, tile: int) -> Rung:
+def _groups(recomputes: list[bool], kept: int) -> dict[int, int]:
+    """Each group's last layer and its size, so that the inputs of at most `kept` layers are held.
+
+    While a group runs again, each earlier group holds its input too. So the groups get shorter.
+    """
+    found, excess, run = dict[int, int](), sum(recomputes) - kept, 0
+    for number, (own, following) in enumerate(pairwise(recomputes)):
+        run = run + 1 if own else 0
+        if excess > 0 and run > 1 and (run >= min(kept - len(found), excess + 1) or not following):
+            found[number], excess, run = run, excess - run + 1, 0
+    return found
+
+
+def _rung(layers: list[Layer], mlps: int, whole: int, kept: int, tokens: int, tile: int) -> Rung:
     """The first layers with a gradient run their MLPs again, or all of themselves."""
-    found, place, run = [], 0, 0
+    found, place = [], 0
     for layer in layers:
         recomputes = layer.has_gradient and layer.can_repeat and place < whole
         chosen = layer.has_gradient and (place < mlps or (place < whole and not recomputes))
         # Where an MLP keeps nothing anyway, tiles cost no arithmetic.
         is_tiled = chosen or (tokens > tile and (recomputes or not layer.has_gradient))
-        run = run + 1 if recomputes else 0
-        ends_group = recomputes and group > 1 and run % group == 0 and layer is not layers[-1]
-        levers = LayerLevers(layer.path, layer.mlps * is_tiled, recomputes, group * ends_group)
-        found += [levers] * bool(levers.mlps or recomputes)
+        found.append(LayerLevers(layer.path, layer.mlps * is_tiled, recomputes))
         place += layer.has_gradient
-    return (*found,), tile
+    for last, size in _groups([each.recomputes for each in found], kept).items():
+        found[last] = found[last]._replace(grouped=size)
+    return tuple(each for each in found if each.mlps or each.recomputes), tile
 
 
 def ladder(layers: list[Layer], tokens: int, length: int, checkpoints: bool = False) -> list[Rung]:
@@ -43,12 +56,13 @@ def ladder(layers: list[Layer], tokens: int, length: int, checkpoints: bool = Fa
     def settings() -> Iterator[tuple[int, int, int, int]]:
         mlps = count * (length >= LONG_ROW)
         if not checkpoints:
-            yield 0, 0, 1, tokens
-            yield from ((k, 0, 1, TILE) for k in range(mlps + 1))
-            yield from ((mlps, k, 1, TILE) for k in range(count))
-        yield mlps, count, 1, TILE
+            yield 0, 0, count, tokens
+            yield from ((k, 0, count, TILE) for k in range(mlps + 1))
+            yield from ((mlps, k, count, TILE) for k in range(count))
+        yield mlps, count, count, TILE
         small = min(ceil_div(tokens, MAX_TILES * 128) * 128, TILE)
-        yield from ((mlps, count, group, small) for group in range(1, math.isqrt(count) + 1))
+        fewest = (math.isqrt(8 * count) + 1) // 2  # Groups of n, n - 1, ... must cover the layers.
+        yield from ((mlps, count, max(count // n, fewest), small) for n in range(1, fewest + 1))
 
     rungs = (_rung(layers, *each[:3], tokens, min(each[3], tokens)) for each in settings())
     return [*dict.fromkeys(rungs)]

@@ -11,6 +11,7 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_ops import lm
 from mlx_ops.lm.cli.phases import with_mlx_lms_checkpoints
 from mlx_ops.lm.memory.layers import layers_of
+from mlx_ops.lm.memory.search import choices
 from mlx_ops.lm.packing.batches import packed_batches
 from mlx_ops.patching.levers import model_levers
 from mlx_ops.patching.levers.layers import LayerLevers
@@ -165,3 +166,13 @@ def test_with_dropout_in_tiles_the_gradient_is_that_of_the_loss(checkpointed, se
         values.append(seeded_step(model)[0].item())
     slope = sum((gradients[name] * d).sum().item() for name, d in tree_flatten(direction))
     assert (values[0] - values[1]) / 2 == pytest.approx(slope, 0.02)
+
+
+def test_groups_of_several_lengths():
+    with mx.stream(mx.cpu):
+        model = tiny("llama", num_hidden_layers=6, layer_types=None).train()
+        lm.patch(model, verify=False)
+        want, leanest = training_step(model, lm.loss), choices(layers_of(model), 1, 13)[-1]
+        assert [each.grouped for each in leanest.layers] == [0, 0, 3, 0, 2, 0]
+        model_levers.install(model, leanest, 0)
+        assert_same_step(training_step(model, lm.loss), want, 5e-4)
