@@ -122,6 +122,12 @@ def longest(shape: Shape) -> Rows:
         yield {"Step": f"{name}, with mlx-lm's checkpointing", "Tokens": tokens}
 
 
+def _under_this_limit(step: Callable[[], Any]) -> Callable[[], Any]:
+    """`step`, which first puts back MLX's memory limit as it is now. A plan may lower that."""
+    mx.set_memory_limit(limit := mx.set_memory_limit(_AMPLE))
+    return lambda: (mx.set_memory_limit(limit), step())[1]
+
+
 def times(shape: Shape) -> Rows:
     """The baseline is the patched model, so the figures show the plan's own gain or cost."""
     cut = length_cut()
@@ -133,10 +139,11 @@ def times(shape: Shape) -> Rows:
         ("10.5 GiB, over checkpointing", build(shape, lora=True), 49152, SMALL_MAC, True),
     ):
         sides = Trainer(stock, checkpoints=checkpoints), Trainer(stock)
+        steps = [_under_this_limit(sides[0].step(length // cut))]
+        sides[1].fit(length // cut, budget)
+        steps.append(_under_this_limit(sides[1].step(length // cut)))
         rounds = 3 if length == 4096 else 1  # A long step takes many seconds.
-        (baseline,) = timing.seconds([(sides[0].step(length // cut), ())], 1, rounds)
-        sides[1].fit(length // cut, budget)  # This may lower the memory limit of both sides.
-        (fitted,) = timing.seconds([(sides[1].step(length // cut), ())], 1, rounds)
+        baseline, fitted = timing.seconds([(step, ()) for step in steps], 1, rounds)
         lm.unpatch(sides[1].model)
         yield {"Case": name, "Tokens": f"{length // cut:,}", "Speed": f"{baseline / fitted:.2f}x"}
 
