@@ -1,7 +1,6 @@
 """What a forward pass knows. Every replacement reads it from here."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -52,14 +51,17 @@ _current = ContextVar("forward", default=_OUTSIDE)
 current = _current.get
 
 
-@contextmanager
-def entered(**changes: Any) -> Iterator[None]:
-    """Inside it, the forward pass has these fields."""
-    token = _current.set(current()._replace(**changes))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+class entered:
+    """Inside it, the forward pass has these fields. A generator would slow each decode step."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._token = _current.set(current()._replace(**self._changes))
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
 
 
 def apart(**fields: Any) -> Any:

@@ -43,7 +43,11 @@ class _Globals(dict[str, Any]):
         if name not in self._real:
             return _BUILTINS[name]
         known = self._rebinding.known.get(id(value := self._real[name]))  # It saves a call.
-        return known[1] if known else self._rebinding(value)
+        found = known[1] if known else self._rebinding(value)
+        # A decode step looks up `mx` in every layer, so the names of libraries are kept.
+        if type(value) is ModuleType and is_library(value.__name__):
+            self[name] = found
+        return found
 
 
 class _Module:
@@ -52,7 +56,7 @@ class _Module:
 
     def __getattr__(self, name: str) -> Any:
         value = self.__rebinding(getattr(self.__real, name))
-        # A decode step looks up MLX's names in every layer, so those that never change are kept.
+        # The names in a library are kept too, unless a dry run changes them.
         if is_library(self.__real.__name__) and name not in REPLACED:
             setattr(self, name, value)
         return value

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from copy import copy
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -118,12 +118,17 @@ def _numbered(shape: tuple[int, ...], repeats: int) -> mx.array:
     return mx.array(np.arange(math.prod(shape), dtype=np.uint32).reshape(shape).repeat(repeats, -1))
 
 
-def _chosen(layer: Any, x: mx.array, indices: mx.array) -> Any:
+@cache
+def _path_of(kind: Any) -> str | None:
+    """The path of mlx-lm's layer of experts that this class is, if it is one."""
+    return next((path for path in (_DENSE[0], QUANTIZED[0]) if kind is find(path)), None)
+
+
+def _chosen(layer: Any, x: mx.array, rows: mx.array, indices: mx.array) -> Any:
     """`layer(x, indices)`. MLX would launch a kernel for each product to number the rows of `x`."""
-    kind, rows = type(layer), _numbered(x.shape[:-2], indices.shape[-1] // x.shape[-3])
-    if kind is find(_DENSE[0]):
+    if (path := _path_of(layer.__class__)) == _DENSE[0]:
         y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rows, indices)
-    elif kind is find(QUANTIZED[0]) and layer.get("global_scale") is None:
+    elif path == QUANTIZED[0] and layer.get("global_scale") is None:
         weight = layer["weight"], layer["scales"], layer.get("biases")
         y = _gather_qmm(x, *weight, rows, indices, True, layer.group_size, layer.bits, layer.mode)
     else:
@@ -134,8 +139,12 @@ def _chosen(layer: Any, x: mx.array, indices: mx.array) -> Any:
 def _decode(module: Any, x: mx.array, indices: mx.array) -> Any:
     """mlx-lm's `SwitchGLU` for a few tokens, with three launches fewer."""
     x = mx.expand_dims(x, (-2, -3))
-    up, gate = _chosen(module["up_proj"], x, indices), _chosen(module["gate_proj"], x, indices)
-    return _chosen(module["down_proj"], module.activation(up, gate), indices).squeeze(-2)
+    tokens = _numbered(x.shape[:-2], indices.shape[-1])
+    up = _chosen(module["up_proj"], x, tokens, indices)
+    hidden = module.activation(up, _chosen(module["gate_proj"], x, tokens, indices))
+    return _chosen(module["down_proj"], hidden, _numbered(hidden.shape[:-2], 1), indices).squeeze(
+        -2
+    )
 
 
 class Experts(nn.Module):

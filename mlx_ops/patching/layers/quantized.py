@@ -29,7 +29,8 @@ def is_ours() -> bool:
 def prefers_dequantizing(x: mx.array) -> bool:
     """Whether `x` has enough rows for that on this device."""
     rows = forward.routed_size(x.size // max(x.shape[-1], 1))
-    return launch_configs.prefers_ours(context_of(None), x.dtype, rows)
+    is_many = rows >= launch_configs.MIN_ROWS  # It spares a decode step the other tests.
+    return is_many and launch_configs.prefers_ours(context_of(None), x.dtype, rows)
 
 
 @verified
