@@ -62,7 +62,7 @@ def ladder(layers: list[Layer], tokens: int, length: int, checkpoints: bool = Fa
         yield mlps, count, count, TILE
         small = min(ceil_div(tokens, MAX_TILES * 128) * 128, TILE)
         fewest = (math.isqrt(8 * count) + 1) // 2  # Groups of n, n - 1, ... must cover the layers.
-        yield from ((mlps, count, max(count // n, fewest), small) for n in range(1, fewest + 1))
+        yield from ((mlps, count, kept, small) for kept in range(count, fewest - 1, -1))
 
     rungs = (_rung(layers, *each[:3], tokens, min(each[3], tokens)) for each in settings())
     return [*dict.fromkeys(rungs)]

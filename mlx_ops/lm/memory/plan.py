@@ -91,7 +91,7 @@ class Plan:
             f"the batch runs {r['rows_at_a_time']} of its rows at a time": r["rows_at_a_time"]
             < r["batch_size"],
             f"{r['recomputed_layers']} of {r['layers']} layers run again": r["recomputed_layers"],
-            f"they do so in groups of up to {r['group']}": r["group"],
+            f"some do so in groups of up to {r['group']}": r["group"],
             f"the MLPs of {r['recomputed_mlps']} layers run again": r["recomputed_mlps"],
             f"MLPs take {r['tile']:,} tokens at a time": r["tile"],
         }
