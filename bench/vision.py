@@ -37,7 +37,8 @@ _QWEN_TOWER = Tower(24, 1024, 4096, 16, 64)
 _GEMMA_3 = Shape("gemma3", 34, 2560, 10240, (8, 4, 256), 262208, (1, 4096))
 MODELS = {
     "Qwen3-VL 2B": (SHAPES["Qwen 3 1.7B"]._replace(architecture="qwen3_vl"), _QWEN_TOWER, 4096),
-    "Gemma 3 4B": (_GEMMA_3, Tower(27, 1152, 4304, 14, 64), 4096),
+    # With 4,096 tokens, repeated steps of this case run out of an H100's memory.
+    "Gemma 3 4B": (_GEMMA_3, Tower(27, 1152, 4304, 14, 64), 2048),
     "Qwen 3.5 4B": (QWEN_HYBRID, _QWEN_TOWER, 8192),
 }
 
