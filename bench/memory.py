@@ -124,7 +124,7 @@ def longest(shape: Shape) -> Rows:
 
 def _under_this_limit(step: Callable[[], Any]) -> Callable[[], Any]:
     """`step`, which first puts back MLX's memory limit as it is now. A plan may lower that."""
-    mx.set_memory_limit(limit := mx.set_memory_limit(_AMPLE))
+    limit = mx.get_memory_limit()
     return lambda: (mx.set_memory_limit(limit), step())[1]
 
 

@@ -125,7 +125,7 @@ def _path_of(kind: Any) -> str | None:
 
 
 def _chosen(layer: Any, x: mx.array, rows: mx.array, indices: mx.array) -> Any:
-    """`layer(x, indices)`. MLX would launch a kernel for each product to number the rows of `x`."""
+    """`layer(x, indices)`. Without `rows`, MLX would launch a kernel to number those of `x`."""
     if (path := _path_of(layer.__class__)) == _DENSE[0]:
         y = mx.gather_mm(x, layer["weight"].swapaxes(-1, -2), rows, indices)
     elif path == QUANTIZED[0] and layer.get("global_scale") is None:
@@ -142,9 +142,8 @@ def _decode(module: Any, x: mx.array, indices: mx.array) -> Any:
     tokens = _numbered(x.shape[:-2], indices.shape[-1])
     up = _chosen(module["up_proj"], x, tokens, indices)
     hidden = module.activation(up, _chosen(module["gate_proj"], x, tokens, indices))
-    return _chosen(module["down_proj"], hidden, _numbered(hidden.shape[:-2], 1), indices).squeeze(
-        -2
-    )
+    slots = _numbered(hidden.shape[:-2], 1)
+    return _chosen(module["down_proj"], hidden, slots, indices).squeeze(-2)
 
 
 class Experts(nn.Module):

@@ -31,7 +31,7 @@ def command(monkeypatch, capsys):
                 status = end.code
         return status, capsys.readouterr().out
 
-    mx.set_memory_limit(limit := mx.set_memory_limit(1 << 40))
+    limit = mx.get_memory_limit()
     yield run
     mx.set_memory_limit(limit)
 

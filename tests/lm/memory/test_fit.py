@@ -27,7 +27,7 @@ SIZES = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 256, "l
 
 @pytest.fixture(autouse=True)
 def _memory_limit():
-    mx.set_memory_limit(limit := mx.set_memory_limit(1 << 40))
+    limit = mx.get_memory_limit()
     with without_compile():
         yield limit
     mx.set_memory_limit(limit)
