@@ -48,7 +48,9 @@ class Plan:
         self.fits, self.peak, self.limit = paced <= memory, free, 0
         if free * _NEAR > memory:
             self.peak = max(min(int(paced * (1 + _LEAD)), free, memory), paced)
-            self.limit = self.peak - largest
+            # MLX checks its limit only after an op. On CUDA it may then encode one more, since it
+            # stops waiting for a command buffer just before that buffer's arrays are freed.
+            self.limit = self.peak - 2 * largest
         # On an M5, rows that are shorter than planned would keep their scores, if there is room.
         elif (
             device.has_neural_accelerators() and (most := free + device.gpu_memory() // 4) <= memory
