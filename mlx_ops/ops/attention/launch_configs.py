@@ -88,7 +88,7 @@ HOPPER: dict[Pass, dict[int, Tiling]] = {
         192: Tiling(8, 64),
         256: Tiling(8, 48),
     },
-    "keys_and_values": {32: Tiling(4, 64, resident=3), 192: Tiling(4, 64, resident=2)},
+    "keys_and_values": {64: Tiling(4, 64, resident=3), 192: Tiling(4, 64, resident=2)},
     "keys": {192: Tiling(8, 64), 256: Tiling(8, 48)},
     "values": {256: Tiling(8, 64)},
     "mask": {256: Tiling(4, 64)},
