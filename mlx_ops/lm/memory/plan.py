@@ -44,7 +44,7 @@ class Plan:
         self._step, self._shape, self.memory = step, shape, memory
         self._layers, self._takes_images = layers_of(model), has_a_tower(model)
         self.levers = search.cheapest(step, self._layers, *shape, memory, checkpoints)
-        free, paced, largest, _ = step.peaks(*shape, self.levers)
+        free, paced, _, largest, _ = step.peaks(*shape, self.levers)
         self.fits, self.peak, self.limit = paced <= memory, free, 0
         if free * _NEAR > memory:
             self.peak = max(min(int(paced * (1 + _LEAD)), free, memory), paced)

@@ -28,6 +28,9 @@ from mlx_ops.runtime.trees import arrays_in, flattened, size_of
 _MARGIN = 1.03
 # Nor does it show a GPU library's workspace, or that allocations are rounded up.
 SPARE_BYTES = {"cpu": 1 << 18, "metal": 32 << 20, "cuda": 32 << 20}
+# A compiled step fuses ops, so its command buffers do not end quite where the graph's would. This
+# is the margin on what those keep alive in a paced step.
+_IN_FLIGHT_MARGIN = 0.15
 
 
 class CannotPredictError(ValueError):
@@ -124,6 +127,9 @@ class Step:
         if (key := (rows, length, levers)) not in self._known:
             found = self._of_the_graph(*key)
             held = self.gradients + self.state  # The graph has these as its inputs.
-            free, paced = (self._fixed + held + int((n - held) * _MARGIN) for n in found[:2])
-            self._known[key] = found._replace(free=free, paced=paced)
+            free, paced, needed = (
+                self._fixed + held + int((n - held) * _MARGIN) for n in found[:3]
+            )
+            paced = min(paced + int(_IN_FLIGHT_MARGIN * (paced - needed)), free)
+            self._known[key] = found._replace(free=free, paced=paced, needed=needed)
         return self._known[key]

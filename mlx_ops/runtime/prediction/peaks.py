@@ -29,12 +29,14 @@ class Peaks(NamedTuple):
     Attributes:
         free: The peak if the host runs as far ahead of the device as MLX lets it.
         paced: The peak if the host waits as often as a memory limit can make it.
+        needed: The peak if each array were freed as soon as its last reader is encoded.
         largest: The most that one primitive allocates.
         command_buffers: How many the graph would fill by its ops alone, and by its elements alone.
     """
 
     free: int
     paced: int
+    needed: int
     largest: int
     command_buffers: tuple[float, float]
 
@@ -180,6 +182,7 @@ def peaks(outputs: Sequence[Value], device: str) -> Peaks:
     return Peaks(
         peak(BUFFERS_IN_FLIGHT + 1, "free"),
         peak(_PACED_BUFFERS[device], "paced"),
+        peak(0, "needed"),
         largest,
         (*encoded[:, -1],),
     )
