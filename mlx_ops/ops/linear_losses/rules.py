@@ -113,7 +113,8 @@ class Rules:
         if of != self._made:
             warnings.warn(
                 "[linear_cross_entropy] training=True made a gradient for the head, which was not "
-                "asked for. Freeze the head, or pass it through mx.stop_gradient.",
+                "asked for. Freeze the head, or pass it through mx.stop_gradient inside the "
+                "function that you differentiate.",
                 stacklevel=1,
             )
         named, gradients = self._named(arrays), dict(zip(self._made, saved[1:], strict=True))

@@ -76,7 +76,8 @@ def test_a_mac_must_finish_each_tile_before_it_starts_many_more(mac, training):
     """It keeps 11 command buffers in flight. One ends when its arrays have over 50 Mi elements."""
     hidden, weight = mx.zeros((8192, 64), mx.bfloat16), mx.zeros((1 << 18, 64), mx.bfloat16)
     loss = partial(mlx_ops.linear_cross_entropy, reduction="sum", training=training)
-    results = mx.value_and_grad(loss)(hidden, mx.stop_gradient(weight), mx.zeros(8192, mx.int32))
+    targets = mx.zeros(8192, mx.int32)
+    results = mx.value_and_grad(lambda h: loss(h, mx.stop_gradient(weight), targets))(hidden)
     alive, buffers = [], [0]
     for name, sizes in mac.launches_and_sizes(results):
         if name != "end_buffer":
